@@ -1,0 +1,177 @@
+"""An interpreter that runs a jaxpr again, on padded rows and with the CPU's slow spots rewritten.
+
+An equation is opened only if something in it mentions a symbol or has a rewrite. Any other is
+bound as it stands, so every jaxpr without rows is accepted. Opened calls are inlined and lose
+their custom derivatives: differentiate before tracing, and not after replaying.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+from fedweave.kernels.masking import has_symbol, mask
+from fedweave.kernels.padding import Rows, Unmaskable, live_size
+from fedweave.kernels.rewrites import REWRITES, rewrite
+
+Values = Sequence[Any]
+
+
+def replay(
+    closed: ClosedJaxpr, args: Sequence[jax.Array], rows: Mapping[str, Rows] = {}
+) -> list[jax.Array]:
+    """Evaluate a jaxpr, with each symbol in `rows` padded to its capacity in arguments and results.
+
+    Raises `Unmaskable` if the padding could reach a live result. With no `rows` it never does,
+    and symbolic dimensions are left alone.
+    """
+    return [
+        x if isinstance(x, jax.Array) or aval.dtype == jax.dtypes.float0 else jnp.asarray(x)
+        for x, aval in zip(_run(closed, rows, *args), closed.out_avals, strict=True)
+    ]
+
+
+def _run(program: ClosedJaxpr | Jaxpr, rows: Mapping[str, Rows], *args: Any) -> list[Any]:
+    jaxpr, consts = (
+        (program.jaxpr, program.consts) if isinstance(program, ClosedJaxpr) else (program, [])
+    )
+    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else env[atom]
+
+    for eqn in jaxpr.eqns:
+        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+        with origin, eqn.ctx.manager:
+            results = _equation(eqn, [read(atom) for atom in eqn.invars], rows)
+        env.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _equation(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows]) -> Values:
+    primitive, params = eqn.primitive, eqn.params
+    masked = bool(rows) and _anywhere(_mentions_symbol, eqn)
+    if primitive.name in _NESTED and (masked or _worth_opening(eqn)):
+        return _NESTED[primitive.name](eqn, args, rows)
+    if masked:
+        if primitive.name == "dim_as_value":
+            return [live_size(params["dim"], rows, _avals(eqn.outvars)[0].dtype)]
+        if _inside(_mentions_symbol, eqn):
+            raise Unmaskable(f"{primitive.name} of a function of the rows")
+        args, params = mask(eqn, args, rows)
+    if primitive.name in REWRITES:
+        return [rewrite(primitive, args, params)]
+    results = primitive.bind(*args, **primitive.get_bind_params(params))
+    return results if primitive.multiple_results else [results]
+
+
+def _avals(atoms: Sequence[Any]) -> list[Any]:
+    return [atom.aval for atom in atoms]
+
+
+def _anywhere(holds: Callable[[JaxprEqn], bool], eqn: JaxprEqn) -> bool:
+    return holds(eqn) or _inside(holds, eqn)
+
+
+def _inside(holds: Callable[[JaxprEqn], bool], eqn: JaxprEqn) -> bool:
+    return any(_anywhere(holds, e) for jaxpr in jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
+
+
+def _mentions_symbol(eqn: JaxprEqn) -> bool:
+    shapes = [getattr(aval, "shape", ()) for aval in _avals([*eqn.invars, *eqn.outvars])]
+    return has_symbol([*shapes, *eqn.params.values()])
+
+
+def _worth_opening(eqn: JaxprEqn) -> bool:
+    """Whether there is a rewrite inside. Control flow over mutable references cannot be rebuilt."""
+    plain = all(isinstance(aval, ShapedArray) for aval in _avals(eqn.invars))
+    return plain and _inside(lambda inner: inner.primitive.name in REWRITES, eqn)
+
+
+def _call(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows]) -> Values:
+    return _run(eqn.params.get("call_jaxpr") or eqn.params["jaxpr"], rows, *args)
+
+
+def _checkpoint(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows]) -> Values:
+    # Without a barrier, XLA would keep the forward pass's values in place of recomputing them.
+    if eqn.params["differentiated"] and eqn.params["prevent_cse"]:
+        args = lax.optimization_barrier(args)
+    return _call(eqn, args, rows)
+
+
+def _cond(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows]) -> Values:
+    index, *operands = args
+    branches = [partial(_run, branch, rows) for branch in eqn.params["branches"]]
+    if platforms := eqn.params.get("branches_platforms"):
+        pairs = zip(platforms, branches, strict=True)
+        choices = {name: branch for names, branch in pairs for name in names or ["default"]}
+        return lax.platform_dependent(*operands, **choices)
+    return lax.switch(index, branches, *operands)
+
+
+def _while(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows]) -> Values:
+    test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+    i = eqn.params["cond_nconsts"]
+    j = i + eqn.params["body_nconsts"]
+    # Under vmap, each element has a predicate of its own and stops in its own time.
+    shape = test.out_avals[0].shape
+
+    def running(carry: Values) -> jax.Array:
+        (predicate,) = _run(test, rows, *args[:i], *carry)
+        return jnp.asarray(predicate)
+
+    def step(carry: Values) -> Values:
+        updated = _run(body, rows, *args[i:j], *carry)
+        if not shape:
+            return updated
+        go = running(carry)
+        return [
+            lax.select(lax.broadcast_in_dim(go, jnp.shape(old), range(go.ndim)), new, old)
+            for new, old in zip(updated, carry, strict=True)
+        ]
+
+    if rows and has_symbol(shape):
+        raise Unmaskable("a while loop for each row")
+    return lax.while_loop(lambda carry: running(carry).any(), step, list(args[j:]))
+
+
+def _scan(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows]) -> Values:
+    body, length = eqn.params["jaxpr"], eqn.params["length"]
+    if rows and has_symbol(length):
+        raise Unmaskable("scan along the rows")
+
+    # JAX versions count these in different ways, but only what is scanned over changes its rank.
+    def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.ndim == b.ndim for a, b in zip(_avals(outer), inner, strict=True))
+
+    carried = unscanned(eqn.outvars, body.out_avals)
+    j = unscanned(eqn.invars, body.in_avals)
+    i = j - carried
+
+    def step(carry: Values, xs: Values) -> tuple[Values, Values]:
+        results = _run(body, rows, *args[:i], *carry, *xs)
+        return results[:carried], results[carried:]
+
+    options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
+    carry, ys = lax.scan(step, list(args[i:j]), list(args[j:]), **options)
+    return [*carry, *ys]
+
+
+_NESTED: Mapping[str, Callable[[JaxprEqn, Values, Mapping[str, Rows]], Values]] = {
+    "jit": _call,
+    "closed_call": _call,
+    "eval_jaxpr": _call,
+    "custom_jvp_call": _call,
+    "custom_vjp_call": _call,
+    "remat2": _checkpoint,
+    "cond": _cond,
+    "while": _while,
+    "scan": _scan,
+}
