@@ -155,7 +155,7 @@ def _scan(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows]) -> Values:
     j = unscanned(eqn.invars, body.in_avals)
     i = j - carried
 
-    def step(carry: Values, xs: Values) -> tuple[Values, Values]:
+    def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
         results = _run(body, rows, *args[:i], *carry, *xs)
         return results[:carried], results[carried:]
 
