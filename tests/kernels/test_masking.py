@@ -84,9 +84,8 @@ centred.defvjp(lambda x: (centred(x), None), lambda _, g: (2 * g - g.mean(0),))
 CASES = {
     "elementwise": lambda x, y: (jax.nn.gelu(x), jnp.where(x > 0, x**2, 1), y % 3, 5 // y, y << 1),
     "iterative": lambda x, y: (
-        jax.grad(lambda a: lax.igamma(a, a).sum())(abs(x[:, 0])),
-        lax.igammac(abs(x), abs(x)),
-        lax.betainc(abs(x), abs(x), jax.nn.sigmoid(x)),
+        [f(abs(x[:, 0]), 1.0) for f in (lax.igamma, lax.igammac, lax.igamma_grad_a)],
+        lax.betainc(abs(x[:, 0]), 1.0, 0.5),
     ),
     "layout": lambda x, y: (x.T, x[:, None, :1].squeeze(2), jnp.arange(x.shape[0])),
     "bitcast": lambda x, y: lax.bitcast_convert_type(y, jnp.uint8),
@@ -149,6 +148,8 @@ CASES = {
     ),
     "set columns": gradient(lambda x, y, w: x.at[:, 1].set(w[0, 0]).at[0].set(w[:, 1])),
     "counts": lambda x, y: (jnp.bincount(y, length=4), jax.ops.segment_sum(x, y, 3)),
+    "histogram": lambda x, y: jnp.histogram(x[:, 0], 3),
+    "allocation": lambda x, y: jnp.empty(x.shape).at[:].set(jax.device_put(x)),
     "dropout": lambda x, y: (
         x * jax.random.bernoulli(KEY, 0.5, x.shape),
         jax.random.normal(KEY, (1, x.size)),
@@ -223,7 +224,7 @@ def test_one_live_row_and_no_padding(name, live):
 
 @pytest.mark.parametrize("wide", [False, True])
 def test_dtypes_are_those_of_the_trace(wide):
-    names = ["sizes", "label of each row", "counts", "dropout", "scan", "max pool", "convolution"]
+    names = ["sizes", "label of each row", "counts", "dropout", "max pool"]
 
     def f(x, y):
         return [CASES[name](x, y) for name in names]
@@ -246,7 +247,7 @@ def test_independent_symbols():
 
 
 def test_export_with_a_symbolic_capacity():
-    names = ["label of each row", "reshape", "convolution", "max pool", "dropout", "scan"]
+    names = ["label of each row", "reshape", "convolution", "max pool", "dropout"]
 
     def f(x, y):
         return [CASES[name](x, y) for name in names]

@@ -75,6 +75,7 @@ CONVOLUTIONS = {
 POOLS = {
     "halving": max_pool((1, 2, 2, 1), (1, 2, 2, 1)),
     "padded": max_pool((1, 3, 4, 1), (1, 3, 4, 1), "SAME"),
+    "channels first": max_pool((1, 1, 2, 3), (1, 1, 2, 3), "SAME"),
     "overlapping": max_pool((1, 3, 3, 1), (1, 2, 2, 1), "SAME"),
     "with gaps": max_pool((1, 2, 1, 1), (1, 3, 4, 1)),
     "sliding": max_pool((1, 1, 2, 3), (1, 1, 1, 1), [(0, 0), (0, 0), (1, 0), (1, 1)]),

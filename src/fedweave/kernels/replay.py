@@ -14,7 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    jaxprs_in_params,
+)
 
 from fedweave.kernels.masking import has_symbol, mask
 from fedweave.kernels.padding import Rows, Unmaskable, live_size
@@ -99,6 +105,17 @@ def _call(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows]) -> Values:
     return _run(eqn.params.get("call_jaxpr") or eqn.params["jaxpr"], rows, *args)
 
 
+def _expand(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows]) -> Values:
+    """Open a primitive that is defined by a JAX function, as `searchsorted` is in newer JAX."""
+    primitive = eqn.params["_prim"]
+    operands = jax.tree.unflatten(primitive.in_tree, _avals(eqn.invars))
+    try:
+        expansion = jax.make_jaxpr(primitive.expand)(*operands)
+    except Exception as error:  # Code that needs a concrete size fails in many ways.
+        raise Unmaskable(f"{type(primitive).__name__.lower()} along the rows") from error
+    return _run(expansion, rows, *args)
+
+
 def _checkpoint(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows]) -> Values:
     # Without a barrier, XLA would keep the forward pass's values in place of recomputing them.
     if eqn.params["differentiated"] and eqn.params["prevent_cse"]:
@@ -170,6 +187,7 @@ _NESTED: Mapping[str, Callable[[JaxprEqn, Values, Mapping[str, Rows]], Values]] 
     "eval_jaxpr": _call,
     "custom_jvp_call": _call,
     "custom_vjp_call": _call,
+    "call_hi_primitive": _expand,
     "remat2": _checkpoint,
     "cond": _cond,
     "while": _while,
