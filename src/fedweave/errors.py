@@ -1,0 +1,103 @@
+"""The errors that a user can cause, and the user's line that each one names."""
+
+import linecache
+import numbers
+import sys
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+from typing import NamedTuple
+
+_LIBRARIES = {"fedweave", "jax", "optax", "concurrent", "contextlib", "functools", "threading"}
+
+
+class Location(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        source = linecache.getline(self.file, self.line).strip()
+        return f"{self.file}:{self.line}" + (f": {source}" if source else "")
+
+
+def user_line(error: BaseException | None = None) -> Location | None:
+    """The innermost line outside our libraries: on the way to `error`, or else to here."""
+    frames: Iterable[tuple[FrameType, int]] = traceback.walk_stack(sys._getframe(1))
+    if error is not None:
+        frames = [*reversed(list(traceback.walk_tb(error.__traceback__))), *frames]
+    for frame, line in frames:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            return Location(frame.f_code.co_filename, line)
+    return None
+
+
+class FedweaveError(Exception):
+    """A mistake in a program, its arguments or its data. It names the user's line."""
+
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.location = location or user_line()
+
+    def add_context(self, where: str) -> None:
+        self.message += f"\n  {where}"
+
+    def __str__(self) -> str:
+        return self.message + (f"\n  at {self.location}" if self.location else "")
+
+
+class FedweaveTypeError(FedweaveError, TypeError):
+    pass
+
+
+class FedweaveValueError(FedweaveError, ValueError):
+    pass
+
+
+class FedweaveIndexError(FedweaveError, IndexError):
+    pass
+
+
+class FedweaveKeyError(FedweaveError, KeyError):
+    pass
+
+
+class FedweaveAttributeError(FedweaveError, AttributeError):
+    pass
+
+
+class FedweaveRuntimeError(FedweaveError, RuntimeError):
+    pass
+
+
+class _MissingAttributeError(FedweaveTypeError, AttributeError):
+    pass
+
+
+class _MissingIndexError(FedweaveTypeError, IndexError):
+    pass
+
+
+class _MissingKeyError(FedweaveTypeError, KeyError):
+    pass
+
+
+class _UnfitValueError(FedweaveTypeError, ValueError):
+    pass
+
+
+def ill_typed(habit: type[BaseException]) -> type[FedweaveTypeError]:
+    """The TypeError of an ill-typed program that is also what Python's `habit` expects."""
+    kinds = (_MissingAttributeError, _MissingIndexError, _MissingKeyError, _UnfitValueError)
+    return next((k for k in kinds if issubclass(habit, k.__bases__[1])), FedweaveTypeError)
+
+
+def require_count(name: str, value: object, least: int = 0) -> int:
+    """`value`, which a user gave for `name`, as a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise FedweaveTypeError(f"{name} must be a whole number, found {value!r}.")
+    if int(value) < least:
+        raise FedweaveValueError(f"{name} must be at least {least}, found {value}.")
+    return int(value)

@@ -1,0 +1,335 @@
+"""The types of the language. All are immutable and hashable."""
+
+import enum
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from fedweave.errors import FedweaveTypeError, ill_typed
+from fedweave.types import containers
+from fedweave.types.containers import Container, Name
+
+TEXT = np.dtype(str)
+DTYPES = {
+    name: np.dtype(jax.dtypes.bfloat16 if name == "bfloat16" else name)
+    for name in [
+        *("bool", "str", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    ]
+}
+PYTHON_DTYPES = {bool: "bool", int: "int32", float: "float32", complex: "complex64", str: "str"}
+
+
+class Placement(enum.Enum):
+    """Where a value lives."""
+
+    SERVER = "SERVER"
+    CLIENTS = "CLIENTS"
+
+    def __repr__(self) -> str:
+        return self.name
+
+    __str__ = __repr__
+
+
+SERVER, CLIENTS = Placement.SERVER, Placement.CLIENTS
+
+
+class Type:
+    """What all types share. `str` gives the compact notation, which `to_type` reads back."""
+
+    def is_assignable_from(self, source: Any) -> bool:
+        """Whether a value of type `source` is accepted where this type is expected."""
+        from fedweave.types.assignability import mismatch
+
+        return mismatch(self, _to_type(source)) is None
+
+    def is_equivalent_to(self, other: Any) -> bool:
+        """Whether each type is assignable from the other. Containers play no part."""
+        return self.is_assignable_from(other) and _to_type(other).is_assignable_from(self)
+
+    def formatted(self) -> str:
+        """The notation, spread over lines."""
+        from fedweave.types.notation import write
+
+        return write(self, indent="")
+
+    def __str__(self) -> str:
+        from fedweave.types.notation import write
+
+        return write(self)
+
+    def __bool__(self) -> Literal[True]:
+        return True  # even for an empty struct, so that `parameter and ...` asks if there is one
+
+    @property
+    def children(self) -> tuple["Type", ...]:
+        return ()
+
+    @cached_property
+    def leaves(self) -> tuple["Type", ...]:
+        """What is left when structs are dissolved, inside placements too."""
+        return (self,)
+
+    @cached_property
+    def kinds(self) -> frozenset[type]:
+        """The classes of this type and of every type inside it."""
+        return frozenset({type(self)}).union(*(child.kinds for child in self.children))
+
+    def _set(self, **fields: Any) -> None:
+        self.__dict__.update(fields)
+
+
+@dataclass(frozen=True, init=False)
+class TensorType(Type):
+    """An array. `None` in the shape is a size known only at run time, written `?`."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...]
+
+    def __init__(self, dtype: Any, shape: Iterable[int | None] = ()) -> None:
+        self._set(dtype=_dtype(dtype), shape=_shape(shape))
+
+    @property
+    def dtype_name(self) -> str:
+        return "str" if self.dtype == TEXT else self.dtype.name
+
+    def __repr__(self) -> str:
+        return f"TensorType({self.dtype_name!r}" + (f", {self.shape})" if self.shape else ")")
+
+
+@dataclass(frozen=True, init=False)
+class StructType(Type):
+    """An ordered struct. Each element is a type or a pair `(name, type)`."""
+
+    elements: tuple[tuple[Name, Type], ...]
+    container: Container
+
+    def __init__(self, elements: Any) -> None:
+        if isinstance(elements, Mapping):
+            _, keys, specs = containers.unpack(elements)  # type: ignore[misc]
+            elements = zip(keys, specs, strict=True)
+        elif isinstance(elements, StructType):
+            elements = elements.elements
+        elif isinstance(elements, str) or not isinstance(elements, Iterable):
+            raise FedweaveTypeError(f"A struct takes a list of elements, found {elements!r}.")
+        pairs = tuple(map(_element, elements))
+        named = [name for name, _ in pairs if name is not None]
+        if len(set(named)) < len(named):
+            raise ill_typed(ValueError)(f"A struct's names must all differ, found {named}.")
+        self._set(elements=pairs, container=None)
+
+    @cached_property
+    def names(self) -> tuple[Name, ...]:
+        return tuple(name for name, _ in self.elements)
+
+    @cached_property
+    def children(self) -> tuple[Type, ...]:
+        return tuple(child for _, child in self.elements)
+
+    @cached_property
+    def leaves(self) -> tuple[Type, ...]:
+        return tuple(leaf for child in self.children for leaf in child.leaves)
+
+    @property
+    def is_mapping(self) -> bool:
+        return issubclass(containers.python_class(self.container), Mapping)
+
+    def with_children(self, children: Iterable[Type]) -> "StructType":
+        """The same names and container around other types."""
+        return struct_of(self.container, self.names, children)
+
+    def __len__(self) -> int:
+        return len(self.elements)
+
+    def __iter__(self) -> Iterator[Type]:
+        return iter(self.children)
+
+    def __getitem__(self, key: int | str) -> Type:
+        return self.children[self.index(key)]
+
+    def index(self, key: int | str) -> int:
+        """The position of a field, given by name or by a position that may be negative."""
+        if isinstance(key, str):
+            if key not in self.names:
+                raise ill_typed(KeyError)(f"No field of {self} is named {key!r}.")
+            return self.names.index(key)
+        if not -len(self) <= key < len(self):
+            raise ill_typed(IndexError)(f"There is no field {key} in {self}.")
+        return key % len(self)
+
+    def __repr__(self) -> str:
+        return f"StructType({[t if name is None else (name, t) for name, t in self.elements]})"
+
+
+class StructWithPythonType(StructType):
+    """A struct whose values reach Python in `container`."""
+
+    def __init__(self, elements: Any, container: Container) -> None:
+        super().__init__(elements)
+        if not isinstance(container, type | jax.tree_util.PyTreeDef):
+            raise FedweaveTypeError(f"A container is a class such as dict, found {container!r}.")
+        self._set(container=container)
+        own = containers.field_names(container)
+        if container in (tuple, list) and any(name is not None for name in self.names):
+            fault = "it would drop the names. Use a dict or a namedtuple"
+        elif isinstance(container, type) and self.is_mapping and None in self.names:
+            fault = "a mapping needs a name for every element"
+        elif own is not None and (
+            len(own) != len(self)
+            or {name or field for name, field in zip(self.names, own, strict=True)} != set(own)
+        ):
+            fault = f"its fields are {list(own)}"
+        else:
+            return
+        raise FedweaveTypeError(f"{self} does not fit in a {container.__name__}: {fault}.")
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()} as {containers.python_class(self.container).__name__}"
+
+
+@dataclass(frozen=True, init=False)
+class SequenceType(Type):
+    """Any number of elements of one type, read in order."""
+
+    element: Type
+
+    def __init__(self, element: Any) -> None:
+        self._set(element=_plain(element, "A sequence"))
+
+    @property
+    def children(self) -> tuple[Type, ...]:
+        return (self.element,)
+
+
+@dataclass(frozen=True, init=False)
+class FunctionType(Type):
+    """A function of one parameter, or of none if `parameter` is None."""
+
+    parameter: Type | None
+    result: Type
+
+    def __init__(self, parameter: Any, result: Any) -> None:
+        parameter = None if parameter is None else _to_type(parameter)
+        self._set(parameter=parameter, result=_to_type(result))
+
+    @property
+    def children(self) -> tuple[Type, ...]:
+        return (self.result,) if self.parameter is None else (self.parameter, self.result)
+
+
+@dataclass(frozen=True, init=False)
+class FederatedType(Type):
+    """A value at a placement. By default it is all-equal at the server, and not at the clients."""
+
+    member: Type
+    placement: Placement
+    all_equal: bool
+
+    def __init__(self, member: Any, placement: Placement, all_equal: bool | None = None) -> None:
+        if not isinstance(placement, Placement):
+            raise FedweaveTypeError(f"A placement is fw.SERVER or fw.CLIENTS, found {placement!r}.")
+        all_equal = placement is SERVER if all_equal is None else bool(all_equal)
+        self._set(member=_plain(member, "A placed value"), placement=placement, all_equal=all_equal)
+
+    @property
+    def children(self) -> tuple[Type, ...]:
+        return (self.member,)
+
+    @property
+    def per_client(self) -> bool:
+        return self.placement is CLIENTS and not self.all_equal
+
+    @cached_property
+    def leaves(self) -> tuple[Type, ...]:
+        return tuple(FederatedType(t, self.placement, self.all_equal) for t in self.member.leaves)
+
+
+@dataclass(frozen=True)
+class AbstractType(Type):
+    """A type variable, for writing generic signatures. No value has this type."""
+
+    label: str
+
+
+@dataclass(frozen=True)
+class PlacementType(Type):
+    """The type of SERVER and CLIENTS themselves."""
+
+
+def at_server(member: Any) -> FederatedType:
+    """`member@SERVER`."""
+    return FederatedType(member, SERVER)
+
+
+def at_clients(member: Any, all_equal: bool = False) -> FederatedType:
+    """`{member}@CLIENTS`, or `member@CLIENTS` if it is the same at every client."""
+    return FederatedType(member, CLIENTS, all_equal)
+
+
+def struct_of(container: Container, names: Iterable[Name], children: Iterable[Type]) -> StructType:
+    elements = zip(names, children, strict=True)
+    return StructType(elements) if container is None else StructWithPythonType(elements, container)
+
+
+def is_static(type_: Type) -> bool:
+    """Whether every leaf is an array that XLA can hold, with a known shape."""
+    return all(
+        isinstance(leaf, TensorType) and leaf.dtype != TEXT and None not in leaf.shape
+        for leaf in type_.leaves
+    )
+
+
+def _to_type(spec: Any) -> Type:
+    if isinstance(spec, Type):
+        return spec
+    from fedweave.types.inference import to_type
+
+    return to_type(spec)
+
+
+def _plain(spec: Any, holder: str) -> Type:
+    type_ = _to_type(spec)
+    if type_.kinds & {FederatedType, FunctionType}:
+        raise FedweaveTypeError(f"{holder} cannot hold placed values or functions, found {type_}.")
+    return type_
+
+
+def _element(element: Any) -> tuple[Name, Type]:
+    if type(element) is tuple and len(element) == 2 and isinstance(element[0], str | None):
+        return element[0], _to_type(element[1])
+    return None, _to_type(element)
+
+
+def _dtype(spec: Any) -> np.dtype[Any]:
+    if isinstance(spec, type):
+        spec = PYTHON_DTYPES.get(spec, spec)
+    if isinstance(spec, str):
+        name = spec
+    else:
+        try:
+            name = "str" if np.dtype(spec).kind in "UT" else np.dtype(spec).name
+        except (TypeError, ValueError):
+            name = ""
+    if spec is None or name not in DTYPES:
+        mend = " Pass a random key as jax.random.key_data(key)." if "key<" in str(spec) else ""
+        raise ill_typed(ValueError)(f"{spec!r} is not one of the dtypes {', '.join(DTYPES)}.{mend}")
+    return DTYPES[name]
+
+
+def _shape(spec: Iterable[int | None]) -> tuple[int | None, ...]:
+    try:
+        shape = tuple(
+            None if size is None or jax.export.is_symbolic_dim(size) else operator.index(size)
+            for size in spec
+        )
+        if all(size is None or size >= 0 for size in shape):
+            return shape
+    except TypeError:
+        pass
+    raise ill_typed(ValueError)(f"A shape is a list of sizes, with None for `?`, found {spec!r}.")
