@@ -1,0 +1,1 @@
+"""Local functions: what runs at one place, on flat lists of leaves."""

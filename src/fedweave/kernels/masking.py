@@ -57,7 +57,7 @@ def mask(
     return op.args, op.params
 
 
-def has_symbol(value: object) -> bool:
+def has_symbol(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return any(map(has_symbol, value))
     return is_symbolic_dim(value)

@@ -161,7 +161,7 @@ def _pooled_shape(params: Params, x: jax.Array) -> tuple[int, ...]:
 
 
 def _pool_taps(params: Params, x: jax.Array) -> Iterator[jax.Array]:
-    padded = lax.pad(x, np.array(-np.inf, x.dtype), [(*edges, 0) for edges in params["padding"]])
+    padded = lax.pad(x, np.array(-np.inf, x.dtype), [(lo, hi, 0) for lo, hi in params["padding"]])
     window, strides = params["window_dimensions"], params["window_strides"]
     dilation = params.get("window_dilation", [1] * x.ndim)
     return _taps(padded, window, strides, dilation, _pooled_shape(params, x))

@@ -1,0 +1,75 @@
+"""What the compiler and the backends know of a local function."""
+
+import abc
+import math
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import jax
+
+from fedweave.errors import FedweaveTypeError, FedweaveValueError, Location
+from fedweave.types import FunctionType, Leaves
+
+# True while a user's local function runs, whether on tracers or on data.
+inside_kernel: ContextVar[bool] = ContextVar("inside_kernel", default=False)
+
+
+class Check(NamedTuple):
+    """A condition on values. Compiled code reports whether it held, and the driver raises."""
+
+    message: str
+    location: Location | None = None
+
+    def at(self, location: Location | None) -> "Check":
+        return Check(self.message, self.location or location)
+
+    def error(self) -> FedweaveValueError:
+        return FedweaveValueError(self.message, self.location)
+
+
+class Padded(NamedTuple):
+    """A traced array of which only the first `live` rows count. The rest may hold anything."""
+
+    array: jax.Array
+    live: jax.Array
+
+
+class LocalFunction(abc.ABC):
+    """An opaque function from the leaves of its parameter to those of its result."""
+
+    name: str
+    type: FunctionType
+
+    @abc.abstractmethod
+    def run(self, leaves: Leaves, location: Location | None = None) -> Leaves:
+        """Calls it now, uncompiled. `location` is the call's, for errors."""
+
+
+class Traceable(LocalFunction):
+    """A local function that JAX can trace, so that it can be fused, looped and saved."""
+
+    checks: tuple[Check, ...] = ()
+    cost: float = math.inf  # about how many numbers a call touches, if that is known
+
+    @abc.abstractmethod
+    def stage(self, leaves: Leaves) -> tuple[Leaves, Sequence[jax.Array]]:
+        """Adds it to the current JAX trace, giving its results and whether each check held.
+
+        The caller enables 64-bit types. With `Padded` leaves, this may raise `Unmaskable`.
+        """
+
+    def inline(self, leaves: Leaves) -> Leaves:
+        """Calls it from inside a user's JAX code."""
+        if self.checks:
+            raise FedweaveTypeError(
+                f"{self.name} checks its values, which it cannot do inside other JAX code. "
+                "Call both from a federated_computation."
+            )
+        with jax.enable_x64(True):
+            return self.stage(leaves)[0]
+
+    def enforce(self, held: Iterable[Any], location: Location | None) -> None:
+        for check, passed in zip(self.checks, held, strict=True):
+            if not passed:
+                raise check.at(location).error()
