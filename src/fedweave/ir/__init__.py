@@ -1,0 +1,1 @@
+"""Expressions, the table of intrinsics, and what evaluates, prints and checks them."""

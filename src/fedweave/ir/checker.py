@@ -1,0 +1,62 @@
+"""Verifies an expression that did not come straight from tracing."""
+
+from fedweave.errors import FedweaveTypeError
+from fedweave.ir.expressions import (
+    Block,
+    Call,
+    Expression,
+    Intrinsic,
+    Lambda,
+    Reference,
+    signature,
+    walk,
+)
+from fedweave.ir.intrinsics import OPERATORS
+from fedweave.types import require_assignable
+
+
+def check(root: Expression) -> None:
+    """Raises unless `root` is closed and well typed, and binds each variable once, before use."""
+    if root.free:
+        raise FedweaveTypeError("The program uses a variable that nothing binds.")
+    bound: list[Reference] = []
+    for expression in walk(root):
+        match expression:
+            case Lambda(parameter, body):
+                bound += [parameter] if parameter else []
+                require_assignable(signature(expression).result, body.type, "a function's result")
+            case Block(bindings):
+                bound += [variable for variable, _ in bindings]
+                _check_bindings(expression)
+            case Call():
+                _check_call(expression)
+            case Intrinsic():
+                _check_intrinsic(expression)
+    if len(set(bound)) < len(bound):
+        raise FedweaveTypeError("The program binds a variable twice.")
+
+
+def _check_bindings(block: Block) -> None:
+    later = {variable for variable, _ in block.bindings}
+    for variable, value in block.bindings:
+        if value.free & later:
+            raise FedweaveTypeError("The program uses a variable before it is bound.")
+        require_assignable(variable.type, value.type, "a variable")
+        later.discard(variable)
+
+
+def _check_call(call: Call) -> None:
+    parameter = signature(call.function).parameter
+    if parameter is not None and call.argument is not None:
+        require_assignable(parameter, call.argument.type, "a call's argument")
+    elif parameter or call.argument:
+        found = call.argument.type if call.argument else "no argument"
+        raise FedweaveTypeError(f"A function of type {call.function.type} is called with {found}.")
+
+
+def _check_intrinsic(intrinsic: Intrinsic) -> None:
+    if intrinsic.name not in OPERATORS:
+        raise FedweaveTypeError(f"The program calls {intrinsic.name!r}, which is no operator.")
+    expected = OPERATORS[intrinsic.name].at(intrinsic.declared.parameter, *intrinsic.options)
+    if not expected.type.is_equivalent_to(intrinsic.type):
+        raise FedweaveTypeError(f"{intrinsic.name} has type {expected.type}, not {intrinsic.type}.")
