@@ -1,0 +1,1 @@
+"""From a traced expression to a plan: normalise, lower and flatten, split, fuse."""

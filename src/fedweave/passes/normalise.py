@@ -1,0 +1,123 @@
+"""Call-dominant form: one flat block of calls to kernels and intrinsics.
+
+The program is evaluated symbolically, so every lambda that is called is inlined, and every
+selection from a struct is resolved. What is left are the functions handed to intrinsics, each in
+the same form. Equal calls merge, before they are inlined, so the time is linear in the result.
+
+Draws of entropy are never merged, and stay even if unused: a draw is known by its position.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+from fedweave.errors import Location
+from fedweave.ir.evaluator import Closure, Evaluator, Steps
+from fedweave.ir.expressions import (
+    Call,
+    Expression,
+    Intrinsic,
+    Kernel,
+    Lambda,
+    Literal,
+    Reference,
+    Selection,
+    Struct,
+    block,
+    signature,
+)
+from fedweave.ir.placing import ENTROPY
+from fedweave.types import FederatedType, FunctionType, StructType, Type
+
+_COMPARED_ITEMS = 64
+
+
+def normalise(program: Expression) -> Lambda:
+    normaliser = _Normaliser()
+    return normaliser.function(normaliser.evaluate(program), signature(program), None)
+
+
+class _Normaliser(Evaluator):
+    """Its values are variables, literals and selections of them, each built only once."""
+
+    def __init__(self) -> None:
+        self.atoms: dict[Hashable, Expression] = {}
+        self.bindings: list[tuple[Reference, Call]] = []
+        self.known: dict[Hashable, Any] = {}
+        self.impure_calls = 0
+
+    def literal(self, literal: Literal) -> Expression:
+        value = literal.value
+        small = value.size <= _COMPARED_ITEMS and value.dtype != object
+        return self.atoms.setdefault((literal.type, value.tobytes()) if small else literal, literal)
+
+    def select(self, source: Any, index: int) -> Any:
+        if isinstance(source, tuple):
+            return source[index]
+        return self.atoms.setdefault((source, index), Selection(source, index))
+
+    def enter(self, closure: Closure, argument: Any, location: Location | None) -> Steps:
+        if (closure, argument) in self.known:
+            return self.known[closure, argument]
+        before = self.impure_calls
+        result = yield super().enter(closure, argument, location)
+        if self.impure_calls == before:
+            self.known[closure, argument] = result
+        return result
+
+    def call(self, function: Expression, argument: Any, location: Location | None) -> Reference:
+        key = _identity(function), argument
+        if key in self.known:
+            return self.known[key]
+        parameter = signature(function).parameter
+        call = Call(function, parameter and self.written(argument, parameter, location), location)
+        variable = Reference(call.type)
+        self.bindings.append((variable, call))
+        if _is_impure(function):
+            self.impure_calls += 1
+        else:
+            self.known[key] = variable
+        return variable
+
+    def written(self, value: Any, type_: Type, location: Location | None) -> Expression:
+        if isinstance(value, tuple):
+            assert isinstance(type_, StructType)
+            pairs = zip(value, type_, strict=True)
+            return Struct(tuple(self.written(part, t, location) for part, t in pairs), type_)
+        if isinstance(value, Closure):
+            if value not in self.known:
+                self.known[value] = self.function(value, signature(value.function), location)
+            return self.known[value]
+        return value
+
+    def function(self, value: Any, type_: FunctionType, location: Location | None) -> Lambda:
+        outer = self.bindings, self.known, self.impure_calls
+        self.bindings, self.known = [], {}
+        parameter = type_.parameter and Reference(type_.parameter)
+        result = self.written(self.apply(value, parameter, location), type_.result, location)
+        live = _live(self.bindings, result, keep_draws=FederatedType in type_.kinds)
+        self.bindings, self.known, self.impure_calls = outer
+        return Lambda(parameter, block(live, result), type_.result)
+
+
+def _identity(function: Expression) -> Hashable:
+    if isinstance(function, Intrinsic):
+        return function.name, function.declared, function.options
+    return function.function if isinstance(function, Kernel) else function
+
+
+def _is_impure(function: Expression) -> bool:
+    """Whether it draws entropy, or may: nothing is known of a function that is a parameter."""
+    if isinstance(function, Intrinsic):
+        return function.name == ENTROPY.name
+    return not isinstance(function, Kernel) and FederatedType in function.type.kinds
+
+
+def _live(
+    bindings: list[tuple[Reference, Call]], result: Expression, keep_draws: bool
+) -> list[tuple[Reference, Call]]:
+    needed, live = set(result.free), []
+    for variable, call in reversed(bindings):
+        if variable in needed or (keep_draws and _is_impure(call.function)):
+            needed |= call.free
+            live.append((variable, call))
+    return live[::-1]
