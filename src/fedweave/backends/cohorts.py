@@ -1,0 +1,65 @@
+"""Cohorts: references to client data, which are resolved only where the clients run."""
+
+import abc
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedweave.backends.tables import Table
+from fedweave.errors import FedweaveIndexError
+from fedweave.types import Array, FederatedType, SequenceType, Type, at_clients
+from fedweave.types.runtime import to_python
+
+
+class Cohort(abc.ABC):
+    """A sequence of batches for each of some clients. It is a `{batch*}@CLIENTS` in a call."""
+
+    batch_type: Type
+    client_ids: Sequence[str]
+    lengths: Array  # how many batches each client has
+    rows: Array  # and how many rows they hold together
+
+    @abc.abstractmethod
+    def table(self, positions: Array) -> Table:
+        """The batches of the clients at these positions."""
+
+    @property
+    def type_signature(self) -> FederatedType:
+        return at_clients(SequenceType(self.batch_type))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, position: int) -> "Batches":
+        if not -len(self) <= operator.index(position) < len(self):
+            raise FedweaveIndexError(f"There is no client {position} in a cohort of {len(self)}.")
+        return Batches(self, position % len(self))
+
+    def __iter__(self) -> Iterator["Batches"]:
+        return (Batches(self, position) for position in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<cohort of {len(self)} clients: {self.type_signature}>"
+
+
+class Batches:
+    """One client's batches. It can be read any number of times, and gives the same each time."""
+
+    def __init__(self, cohort: Cohort, position: int) -> None:
+        self._cohort, self._position = cohort, position
+
+    @property
+    def type_signature(self) -> SequenceType:
+        return SequenceType(self._cohort.batch_type)
+
+    def __len__(self) -> int:
+        return int(self._cohort.lengths[self._position])
+
+    def __iter__(self) -> Iterator[Any]:
+        for leaves in self._cohort.table(np.array([self._position])):
+            yield to_python(self._cohort.batch_type, leaves)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} batches: {self.type_signature}>"

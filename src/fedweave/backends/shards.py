@@ -1,0 +1,211 @@
+"""The one unit of execution: a phase's client work and folds, over some of its clients.
+
+Clients go a chunk at a time through one compiled loop, which adds each one's values to the
+accumulators as it makes them. So memory depends on the chunk, and not on the number of clients.
+A chunk that the loop cannot take is driven from the host, client by client.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fedweave.backends import tables
+from fedweave.backends.columns import CohortColumn, Column, column_of
+from fedweave.backends.host import Host
+from fedweave.backends.protocols import Invocation
+from fedweave.backends.staging import Stage, Staged, elements, obstacle, row, traced
+from fedweave.errors import FedweaveError
+from fedweave.kernels.base import LocalFunction
+from fedweave.kernels.padding import Unmaskable
+from fedweave.passes.routines import Var, Vars
+from fedweave.passes.split import Phase
+from fedweave.types import Array, Leaves, SequenceType, StructType, is_static
+
+_STACKED_BYTES = 1 << 20  # of the tensors that go into and out of one chunk
+
+Held = Mapping[Var, Any]
+
+
+class Partial(NamedTuple):
+    """A shard's accumulators, and pieces of the stored columns with their clients' positions."""
+
+    carry: Leaves
+    stored: list[tuple[Array, Sequence[Column]]]
+
+
+@dataclass(frozen=True)
+class Load:
+    """For each client, its share of the work, and the fraction of a chunk that its data fills."""
+
+    work: Array
+    fill: Array
+
+
+class ClientWork:
+    """A phase's work at the clients, with what has been compiled for it."""
+
+    def __init__(self, phase: Phase, host: Host) -> None:
+        self.phase, self.host = phase, host
+        own = [var for var in phase.client.inputs if var.per_client]
+        self.stacked = tuple(var for var in own if is_static(var.type))
+        self.sequences = tuple(var for var in own if isinstance(var.type, SequenceType))
+        self.ragged = tuple(var for var in own if var not in self.stacked + self.sequences)
+        self.shared = phase.broadcast + phase.captured
+        self.obstacle = obstacle(phase.client, phase.accumulate) or next(
+            (f"a result of type {v.type}" for v in phase.stored if not is_static(v.type)), None
+        )
+        if not all(is_static(var.type) for var in phase.totals):
+            self.obstacle = "an accumulator whose size changes"
+        each = _bytes(self.stacked + phase.stored)
+        self.slots = min(max(_STACKED_BYTES // max(each, 1), 1), tables.MAX_CLIENTS)
+        self.loop = Staged(self._loop)
+        steps = (*phase.client.all_steps(), *phase.accumulate.all_steps())
+        kernels = (step.op for step in steps if isinstance(step.op, LocalFunction))
+        self.cost = sum(getattr(kernel, "cost", math.inf) for kernel in kernels)
+
+    def load(self, held: Held, count: int) -> Load:
+        work, fill = np.ones(count), np.zeros(count)
+        for var in self.sequences:
+            if isinstance(column := held[var], CohortColumn):
+                lengths = column.cohort.lengths
+                fill += column.cohort.rows / tables.USUAL_ROWS
+            else:
+                lengths = np.array([len(s) if isinstance(s, Sized) else 1 for s in column], int)
+                if not self.obstacle:
+                    fill += lengths * _typical_bytes(column) / tables.USUAL_BYTES
+            work += lengths
+            fill += lengths / tables.USUAL_BATCHES
+        for var in () if self.obstacle else self.ragged:
+            fill += np.array([array.nbytes for array in held[var]]) / tables.USUAL_BYTES
+        return Load(work, fill)
+
+    def run_shard(
+        self, held: Held, positions: Array, load: Load, invocation: Invocation
+    ) -> Partial:
+        carry: Leaves = [held[var] for var in self.phase.zero]
+        stored = []
+        pending = list(self._chunks(positions, load))[::-1]
+        while pending:
+            chunk = pending.pop()
+            try:
+                packed = self._packed(held, chunk)
+                if len(chunk) > 1 and any(table.is_wasteful for table in packed):
+                    pending += np.array_split(chunk, 2)[::-1]
+                    continue
+                carry, columns = self._compiled(held, chunk, packed, carry)
+            except Unmaskable:
+                carry, columns = self._driven(held, chunk, carry, invocation)
+            stored.append((chunk, columns))
+        return Partial(carry, stored)
+
+    def _chunks(self, positions: Array, load: Load) -> Iterator[Array]:
+        filled, start = np.cumsum(load.fill[positions]), 0
+        while start < len(positions):
+            full = np.searchsorted(filled, 1 + (filled[start - 1] if start else 0), "right")
+            stop = max(min(int(full), start + self.slots), start + 1)
+            yield positions[start:stop]
+            start = stop
+
+    def _packed(self, held: Held, chunk: Array) -> list[tables.Table]:
+        """A table for each sequence, and a last one if there are tensors with a leading `?`."""
+        if self.obstacle:
+            raise Unmaskable(self.obstacle)
+        packed = []
+        for var in self.sequences:
+            if isinstance(column := held[var], CohortColumn):
+                packed.append(column.table(chunk))
+            else:
+                packed.append(_tabulated([column[k] for k in chunk], var))
+        if self.ragged:
+            members = [[[held[var][k] for var in self.ragged]] for k in chunk]
+            packed.append(tables.tabulate(members, StructType(var.type for var in self.ragged)))
+        return packed
+
+    def _compiled(self, held: Held, chunk: Array, packed: Any, carry: Leaves) -> tuple[Leaves, Any]:
+        shared = [
+            _tabulated([held[var]], var) if isinstance(var.type, SequenceType) else held[var]
+            for var in self.shared
+        ]
+        stacked = [tables.padded(_rows(held[var], chunk, var), self.slots) for var in self.stacked]
+        results = self.loop(np.int32(len(chunk)), list(carry), shared, stacked, packed)
+        results = [
+            np.asarray(x) for x in results
+        ]  # waits, so that one chunk is in memory at a time
+        stored = [column[: len(chunk)] for column in results[len(carry) :]]
+        return results[: len(carry)], stored
+
+    def _loop(
+        self, stage: Stage, count: Any, carry: Leaves, shared: Leaves, stacked: Leaves, packed: Any
+    ) -> Leaves:
+        phase, width = self.phase, len(carry)
+        common = dict(zip(self.shared, map(traced, shared), strict=True))
+
+        def client(k: Any, state: Leaves) -> Leaves:
+            own: dict[Var, Any] = {v: row(x, k) for v, x in zip(self.stacked, stacked, strict=True)}
+            own |= {v: elements(table, k) for v, table in zip(self.sequences, packed, strict=False)}
+            if self.ragged:
+                own.update(zip(self.ragged, elements(packed[-1], k).at(k), strict=True))
+            own |= common
+            outputs = stage.run(phase.client, [own[var] for var in phase.client.inputs])
+            sent, kept = outputs[: len(phase.sent)], outputs[len(phase.sent) :]
+            captured = [common[var] for var in phase.captured]
+            return [
+                *stage.run(phase.accumulate, [*state[:width], *sent, *captured]),
+                *(
+                    lax.dynamic_update_index_in_dim(column, x, k, 0, allow_negative_indices=False)
+                    for column, x in zip(state[width:], kept, strict=True)
+                ),
+            ]
+
+        empty = [jnp.zeros((self.slots, *v.type.shape), v.type.dtype) for v in phase.stored]  # type: ignore[attr-defined]
+        return stage.loop(0, count, client, [*carry, *empty])
+
+    def _driven(
+        self, held: Held, chunk: Array, carry: Leaves, invocation: Invocation
+    ) -> tuple[Leaves, Any]:
+        phase, kept = self.phase, []
+        captured = [held[var] for var in phase.captured]
+        for k in chunk.tolist():
+            inputs = [held[var][k] if var.per_client else held[var] for var in phase.client.inputs]
+            try:
+                outputs = self.host.run(phase.client, inputs)
+            except FedweaveError as error:
+                invocation.blame(error, k)
+                raise
+            carry = self.host.run(
+                phase.accumulate, [*carry, *outputs[: len(phase.sent)], *captured]
+            )
+            kept.append(outputs[len(phase.sent) :])
+        return carry, [column_of(v.type, [o[i] for o in kept]) for i, v in enumerate(phase.stored)]
+
+
+def _bytes(variables: Vars) -> int:
+    return sum(
+        math.prod(var.type.shape) * var.type.dtype.itemsize  # type: ignore[attr-defined]
+        for var in variables
+        if is_static(var.type)
+    )
+
+
+def _typical_bytes(sequences: Sequence[Any]) -> int:
+    sized = (sequence for sequence in sequences if isinstance(sequence, Sized))
+    return tables.size_in_bytes(next((element for s in sized for element in s), []))  # type: ignore[attr-defined]
+
+
+def _rows(column: Column, chunk: Array, var: Var) -> Array:
+    return (
+        column_of(var.type, [column[k] for k in chunk])
+        if isinstance(column, list)
+        else column[chunk]
+    )
+
+
+def _tabulated(sequences: list[Any], var: Var) -> tables.Table:
+    if not all(isinstance(sequence, Sized) for sequence in sequences):
+        raise Unmaskable("a sequence with no len(), which may not fit in memory")
+    return tables.tabulate([list(sequence) for sequence in sequences], var.type.children[0])

@@ -1,0 +1,159 @@
+"""Routines as XLA programs, loops included.
+
+While tracing, a tensor is an array or `Padded`, and a sequence is `Elements`. Whatever cannot take
+that form raises `Unmaskable`, and the caller then drives it from the host at exact shapes.
+A failed check is a number carried through every loop, and raised once the program has returned.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fedweave.backends.tables import Table, fits_table
+from fedweave.kernels.base import Check, Padded, Traceable
+from fedweave.kernels.padding import Unmaskable
+from fedweave.passes.fuse import MAX_FUSED, Fused
+from fedweave.passes.routines import Map, Reduce, Routine, Step, Unstack
+from fedweave.types import Leaves, SequenceType
+
+
+class Elements(NamedTuple):
+    """A traced sequence: `at(j)` for `j` from `start` up to `stop`."""
+
+    start: Any
+    stop: Any
+    at: Callable[[Any], Leaves]
+
+
+def elements(table: Table, client: Any) -> Elements:
+    def at(j: Any) -> Leaves:
+        start, live = row(table.starts, j), None if table.sizes is None else row(table.sizes, j)
+
+        def rows(column: jax.Array) -> jax.Array:
+            return lax.dynamic_slice_in_dim(
+                column, start, table.width, allow_negative_indices=False
+            )
+
+        def batch(column: jax.Array) -> jax.Array | Padded:
+            if table.order is None:
+                array = rows(column)
+            else:
+                array = column.at[rows(table.order)].get(mode="promise_in_bounds")
+            return array if live is None else Padded(array, live)
+
+        pairs = zip(table.columns, table.batched, strict=True)
+        return [batch(column) if batched else row(column, j) for column, batched in pairs]
+
+    return Elements(row(table.first, client), row(table.first, client + 1), at)
+
+
+def row(array: Any, index: Any) -> jax.Array:
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def obstacle(*routines: Routine) -> str | None:
+    """Why these routines cannot be one XLA program, whatever their arguments, if they cannot."""
+    steps = [step for routine in routines for step in routine.all_steps()]
+    for step in steps:
+        if isinstance(step.op, Map):
+            return "a sequence as a result"
+        if not isinstance(step.op, Traceable | Reduce | Unstack):
+            return f"the host kernel {getattr(step.op, 'name', '')}"
+    for var in [v for r in routines for v in r.inputs] + [v for s in steps for v in s.inputs]:
+        if not fits_table(var.type.element if isinstance(var.type, SequenceType) else var.type):
+            return f"a value of type {var.type}"
+    if sum(len(step.op.body.steps) for step in steps if isinstance(step.op, Fused)) > MAX_FUSED:
+        return f"more than {MAX_FUSED} calls"
+    return None
+
+
+class Stage:
+    """One trace. `checks` numbers those that it meets, from 1."""
+
+    def __init__(self, checks: dict[Check, int]) -> None:
+        self.checks = checks
+        self.failure: Any = jnp.int32(0)
+
+    def run(self, routine: Routine, arguments: Leaves) -> Leaves:
+        return routine.run(arguments, self.apply)
+
+    def apply(self, step: Step, inputs: Leaves) -> Leaves:
+        match step.op:
+            case Reduce(body):
+                width = len(step.outputs)
+                sequence, zero, captured = inputs[0], inputs[1 : 1 + width], inputs[1 + width :]
+                return self.loop(
+                    sequence.start,
+                    sequence.stop,
+                    lambda j, carry: self.run(body, [*carry, *sequence.at(j), *captured]),
+                    zero,
+                )
+            case Unstack():
+                [array] = inputs
+                if not len(array):
+                    raise Unmaskable("an array with no rows")
+                return [Elements(0, len(array), lambda j: [row(array, j)])]
+        assert isinstance(step.op, Traceable)
+        results, held = step.op.stage(inputs)
+        for check, passed in zip(step.op.checks, held, strict=True):
+            number = self.checks.setdefault(check, len(self.checks) + 1)
+            self.failure = jnp.where((self.failure == 0) & ~passed, number, self.failure)
+        return results
+
+    def loop(
+        self, start: Any, stop: Any, step: Callable[[Any, Leaves], Leaves], zero: Leaves
+    ) -> Leaves:
+        def body(j: Any, state: Any) -> Any:
+            carry, self.failure = state
+            results = list(step(j, carry))
+            if _shapes(results) != shapes:
+                raise Unmaskable("a carried value whose size changes")
+            return results, self.failure
+
+        shapes = _shapes(zero)
+        bounds = jnp.asarray(start, jnp.int32), jnp.asarray(stop, jnp.int32)
+        results, self.failure = lax.fori_loop(*bounds, body, (list(zero), self.failure))
+        return results
+
+
+def _shapes(carry: Leaves) -> list[tuple[int, ...]]:
+    if any(isinstance(leaf, Padded | Elements) for leaf in carry):
+        raise Unmaskable("a carried value whose size changes")
+    return [leaf.shape for leaf in carry]
+
+
+class Staged:
+    """`function(stage, *arguments)`, compiled for each kind of arguments that it is called with."""
+
+    def __init__(self, function: Callable[..., Leaves]) -> None:
+        self._checks: dict[Check, int] = {}
+        self._refusals: dict[Hashable, str] = {}
+
+        def staged(*arguments: Any) -> tuple[Leaves, Any]:
+            stage = Stage(self._checks)
+            results = function(stage, *arguments)
+            return results, stage.failure if self._checks else None
+
+        self.jitted = jax.jit(staged)
+
+    def __call__(self, *arguments: Any) -> Leaves:
+        if self._refusals and (reason := self._refusals.get(jax.tree.structure(arguments))):
+            raise Unmaskable(reason)
+        try:
+            with jax.enable_x64(True):
+                results, failure = self.jitted(*arguments)
+        except Unmaskable as refusal:
+            self._refusals[jax.tree.structure(arguments)] = str(refusal)
+            raise
+        if failure is not None and (number := np.asarray(failure).item()):
+            raise list(self._checks)[number - 1].error()
+        return results
+
+
+def traced(value: Any) -> Any:
+    """An argument of a staged function, as a stage takes it."""
+    return elements(value, 0) if isinstance(value, Table) else value

@@ -1,0 +1,150 @@
+"""Sequences laid out for a compiled loop.
+
+Rows live in shared columns, and a batch is a start and a size, which are run-time values. Every
+array is allocated at one of a few capacities, so one compilation serves any number of clients,
+batches and rows. The spare room is zeros that are never touched, so it takes no memory. A column
+has at least `width` spare rows, since `dynamic_slice` would shift silently at its end.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedweave.kernels.padding import Unmaskable
+from fedweave.types import TEXT, Array, Leaves, TensorType, Type, is_static
+
+MAX_CLIENTS = 4096  # in one table
+USUAL_BATCHES = 16384
+USUAL_ROWS = 1 << 18
+USUAL_BYTES = 16 << 20
+
+_ALIGNMENT = 64  # XLA reads a NumPy array in place only if it is aligned so
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Client `k` has the elements `first[k]` up to `first[k + 1]`.
+
+    In a `batched` column, element `j` is `sizes[j]` rows from `starts[j]`, or the rows that
+    `order` lists there. With no `sizes`, all have `width` rows. Any other column has a row for
+    each element. Iterating over a table gives the elements of its first client.
+    """
+
+    columns: tuple[Any, ...]
+    first: Any
+    starts: Any
+    sizes: Any
+    order: Any
+    width: int = dataclasses.field(metadata={"static": True})
+    batched: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
+
+    def __len__(self) -> int:
+        return int(self.first[1])
+
+    def __iter__(self) -> Iterator[Leaves]:
+        for j in range(len(self)):
+            start = self.starts[j]
+            rows = slice(start, start + (self.width if self.sizes is None else self.sizes[j]))
+            rows = rows if self.order is None else self.order[rows]
+            yield [c[rows if b else j] for c, b in zip(self.columns, self.batched, strict=True)]
+
+    @property
+    def is_wasteful(self) -> bool:
+        """Whether one long batch makes the others mostly padding."""
+        if self.sizes is None:
+            return False
+        return int(self.first.max()) * self.width > 16 * int(self.sizes.sum()) + USUAL_ROWS
+
+
+def capacity(size: int, least: int, growth: int) -> int:
+    while least < size:
+        least *= growth
+    return least
+
+
+def width_for(rows: int) -> int:
+    """`rows`, rounded up to three binary digits: at most a quarter more."""
+    unit = 1 << max(rows.bit_length() - 3, 0)
+    return max(-(-rows // unit) * unit, 1)
+
+
+def blank(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.zeros(size + _ALIGNMENT, np.uint8)
+    offset = -raw.ctypes.data % _ALIGNMENT
+    return raw[offset : offset + size].view(dtype).reshape(shape)
+
+
+def padded(array: Array, rows: int) -> Array:
+    result = np.zeros((rows, *array.shape[1:]), array.dtype)
+    result[: len(array)] = array
+    return result
+
+
+def table(
+    columns: Sequence[Array],
+    batched: Sequence[bool],
+    lengths: Array,
+    starts: Array,
+    sizes: Array | None,
+    width: int,
+    order: Array | None = None,
+) -> Table:
+    """A table of clients that have `lengths` elements each, with its indexes padded."""
+    room = capacity(len(starts), USUAL_BATCHES, 16)
+    first = np.zeros(MAX_CLIENTS + 1, np.int32)
+    first[1 : len(lengths) + 1] = np.cumsum(lengths)
+    if order is not None:
+        order = padded(order.astype(np.int32), capacity(len(order) + width, 2 * USUAL_ROWS, 4))
+    if sizes is not None:
+        sizes = padded(sizes.astype(np.int32), room)
+    starts = padded(starts.astype(np.int32), room)
+    return Table(tuple(columns), first, starts, sizes, order, width, tuple(batched))
+
+
+def fits_table(element: Type) -> bool:
+    """Whether each leaf is an array of numbers, with no `?` but a leading one."""
+    return all(
+        isinstance(leaf, TensorType) and leaf.dtype != TEXT and None not in leaf.shape[1:]
+        for leaf in element.leaves
+    )
+
+
+def tabulate(sequences: Sequence[Sequence[Leaves]], element: Type) -> Table:
+    """Copies each client's elements, of a type that `fits_table`, into one table."""
+    elements = list(itertools.chain.from_iterable(sequences))
+    batched = [not is_static(leaf) for leaf in element.leaves]
+    lengths = {tuple(len(e[i]) for e in elements) for i in range(len(batched)) if batched[i]}
+    if len(lengths) > 1:
+        raise Unmaskable("arrays of different lengths in one value")
+    sizes = np.array(lengths.pop() if lengths else [0] * len(elements), np.int32)
+    if any(batched) and not sizes.all():
+        raise Unmaskable("an array with no rows")
+    width = width_for(int(sizes.max(initial=0)))
+    columns = [
+        _column([np.asarray(e[i]) for e in elements], leaf, width if batched[i] else 0)  # type: ignore[arg-type]
+        for i, leaf in enumerate(element.leaves)
+    ]
+    counts = np.array([len(sequence) for sequence in sequences])
+    starts = np.cumsum(sizes) - sizes
+    return table(columns, batched, counts, starts, sizes if any(batched) else None, width)
+
+
+def _column(items: list[Array], leaf: TensorType, spare: int) -> Array:
+    rows = sum(map(len, items)) if spare else len(items)
+    shape: Any = leaf.shape[1:] if spare else leaf.shape
+    least = capacity(2**16 // (math.prod(shape) * leaf.dtype.itemsize or 1), 1, 2)
+    column = blank((capacity(rows + spare, least, 16), *shape), leaf.dtype)
+    if items:
+        column[:rows] = np.concatenate(items) if spare else np.array(items)
+    return column
+
+
+def size_in_bytes(element: Leaves) -> int:
+    return sum(leaf.nbytes for leaf in element)
