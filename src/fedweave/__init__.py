@@ -1,0 +1,137 @@
+"""Fedweave: federated computation as typed programs.
+
+Names load on first use, since importing JAX alone takes a second.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedweave import aggregators, backends, data, learning
+    from fedweave.backends.context import using
+    from fedweave.errors import FedweaveError
+    from fedweave.language.computation import Computation
+    from fedweave.language.decorators import federated_computation, jax_computation
+    from fedweave.language.operators import (
+        federated_aggregate,
+        federated_broadcast,
+        federated_client_index,
+        federated_collect,
+        federated_entropy,
+        federated_eval,
+        federated_map,
+        federated_map_all_equal,
+        federated_max,
+        federated_mean,
+        federated_min,
+        federated_secure_modular_sum,
+        federated_secure_sum,
+        federated_secure_sum_bitwidth,
+        federated_select,
+        federated_sum,
+        federated_value,
+        federated_zip,
+        sequence_map,
+        sequence_reduce,
+        sequence_sum,
+    )
+    from fedweave.language.process import IterativeProcess
+    from fedweave.language.value import Value, to_value
+    from fedweave.types import (
+        CLIENTS,
+        SERVER,
+        AbstractType,
+        FederatedType,
+        FunctionType,
+        PlacementType,
+        SequenceType,
+        Struct,
+        StructType,
+        StructWithPythonType,
+        TensorType,
+        Type,
+        at_clients,
+        at_server,
+        infer_type,
+        to_type,
+        transform_type,
+    )
+
+__all__ = [
+    "CLIENTS",
+    "SERVER",
+    "AbstractType",
+    "Computation",
+    "FederatedType",
+    "FedweaveError",
+    "FunctionType",
+    "IterativeProcess",
+    "PlacementType",
+    "SequenceType",
+    "Struct",
+    "StructType",
+    "StructWithPythonType",
+    "TensorType",
+    "Type",
+    "Value",
+    "aggregators",
+    "at_clients",
+    "at_server",
+    "backends",
+    "data",
+    "federated_aggregate",
+    "federated_broadcast",
+    "federated_client_index",
+    "federated_collect",
+    "federated_computation",
+    "federated_entropy",
+    "federated_eval",
+    "federated_map",
+    "federated_map_all_equal",
+    "federated_max",
+    "federated_mean",
+    "federated_min",
+    "federated_secure_modular_sum",
+    "federated_secure_sum",
+    "federated_secure_sum_bitwidth",
+    "federated_select",
+    "federated_sum",
+    "federated_value",
+    "federated_zip",
+    "infer_type",
+    "jax_computation",
+    "learning",
+    "sequence_map",
+    "sequence_reduce",
+    "sequence_sum",
+    "to_type",
+    "to_value",
+    "transform_type",
+    "using",
+]
+
+_PACKAGES = ("aggregators", "backends", "data", "learning")
+_MODULES = (
+    "errors",
+    "types",
+    "backends.context",
+    "language.computation",
+    "language.decorators",
+    "language.operators",
+    "language.process",
+    "language.value",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"fedweave.{name}")
+    for home in _MODULES if name in __all__ else ():
+        if hasattr(module := importlib.import_module(f"fedweave.{home}"), name):
+            globals()[name] = getattr(module, name)
+            return globals()[name]
+    raise AttributeError(f"module 'fedweave' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The decorators, `Value`, the operators and processes. Users reach them through `fedweave`."""

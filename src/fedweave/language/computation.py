@@ -1,0 +1,114 @@
+"""Computations, and what calling one does: it is recorded, inlined or run."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from fedweave.errors import FedweaveAttributeError, FedweaveTypeError
+from fedweave.ir.expressions import Expression, Kernel, signature
+from fedweave.kernels.base import Traceable, inside_kernel
+from fedweave.kernels.jax_function import to_array
+from fedweave.language import running
+from fedweave.language.fitting import name_of
+from fedweave.language.packing import (
+    Packing,
+    accepts,
+    packing_for,
+    signature_of,
+    spread,
+    takes_only_varargs,
+)
+from fedweave.language.tracing import Symbolic, is_tracing, require_in_scope
+from fedweave.language.value import call
+from fedweave.types import FunctionType, to_type, values
+from fedweave.types.inference import infer_at
+
+
+class Computation(Symbolic):
+    """A typed function. Call it on data to run it, or on Values to build a larger one."""
+
+    def __init__(self, expression: Expression, packing: Packing | None = None) -> None:
+        self._expression = expression
+        self._packing = packing or Packing(signature(expression).parameter)
+        self.__name__ = "computation"
+
+    @property
+    def type_signature(self) -> FunctionType:
+        return signature(self._expression)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        argument = self._packing.pack(self.__name__, args, kwargs)
+        if inside_kernel.get() or (isinstance(self._expression, Kernel) and _has_tracers(argument)):
+            return self._inline(argument)
+        if is_tracing():
+            return call(self._expression, argument, f"{self.__name__}'s argument")
+        require_in_scope(self._expression)
+        return running.run(self._expression, argument, Computation)
+
+    def __repr__(self) -> str:
+        return f"<computation {self.__name__}: {self.type_signature}>"
+
+    def _inline(self, argument: Any) -> Any:
+        kernel, type_ = self._expression, self.type_signature
+        if not isinstance(kernel, Kernel) or not isinstance(kernel.function, Traceable):
+            raise FedweaveTypeError(
+                f"{self.__name__} is no JAX computation, so it cannot be called inside one. "
+                "Call both from a federated_computation."
+            )
+        path = f"{self.__name__}'s argument"
+        with jax.enable_x64(True):
+            leaves = (
+                values.flatten(argument, type_.parameter, path, to_array) if type_.parameter else []
+            )
+        return values.unflatten(type_.result, kernel.function.inline(leaves))
+
+
+class Polymorphic:
+    """A function that is traced once for each type of argument that it meets."""
+
+    def __init__(
+        self, fn: Callable[..., Any], make: Callable[[Packing], Computation], inlines: bool
+    ) -> None:
+        self._fn, self._make, self._inlines = fn, make, inlines
+        self._signature = signature_of(fn)
+        self._made: dict[Any, Computation] = {}
+        functools.update_wrapper(self, fn, updated=())
+
+    def for_types(self, *types: Any) -> Computation:
+        """The computation that the decorator would have given for these types."""
+        return self._concrete(packing_for(self._fn, [to_type(spec) for spec in types]))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._inlines and (inside_kernel.get() or _has_tracers((args, kwargs))):
+            return self._fn(*args, **kwargs)
+        name = name_of(self._fn)
+        if accepts(self._signature, len(args), list(kwargs)):
+            bound = self._signature.bind(*args, **kwargs)
+            args, kwargs = bound.args, bound.kwargs
+        elif kwargs:
+            raise FedweaveTypeError(f"{name}{self._signature} cannot take {[*kwargs]} by name.")
+        types = [infer_at(arg, f"{name}'s argument {i}") for i, arg in enumerate(args)]
+        named = {key: infer_at(arg, f"{name}'s argument {key}") for key, arg in kwargs.items()}
+        if named or (len(types) == 1 and takes_only_varargs(self._signature)):
+            return self._concrete(spread(self._fn, types, named))(*args, **kwargs)
+        return self.for_types(*types)(*args)
+
+    def _concrete(self, packing: Packing) -> Computation:
+        key = packing.parameter, packing.by_position
+        return self._made.get(key) or self._made.setdefault(key, self._make(packing))
+
+    @property
+    def type_signature(self) -> FunctionType:
+        raise FedweaveAttributeError(
+            f"{name_of(self._fn)} is polymorphic, so it has no one type. "
+            "Declare its types, or choose them with .for_types(...)."
+        )
+
+    def __repr__(self) -> str:
+        return f"<polymorphic computation {name_of(self._fn)}>"
+
+
+def _has_tracers(argument: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(argument))

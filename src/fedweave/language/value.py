@@ -1,0 +1,180 @@
+"""`Value`: what a federated computation's function sees while it is traced."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from fedweave.errors import FedweaveTypeError, ill_typed
+from fedweave.ir import totals
+from fedweave.ir.expressions import Call, Expression, Kernel, Lambda, Struct, select
+from fedweave.ir.operator import function_of, kernel
+from fedweave.kernels.base import inside_kernel
+from fedweave.language.fitting import convert, fit, lift, mapped, zipped
+from fedweave.language.packing import Packing
+from fedweave.language.tracing import CLOSED_OVER, Symbolic, bind
+from fedweave.types import (
+    FederatedType,
+    FunctionType,
+    StructType,
+    TensorType,
+    Type,
+    struct_of,
+    to_type,
+    values,
+)
+
+
+class Value(Symbolic):
+    """A stand-in for data, with a type and no contents.
+
+    A struct's fields, placed or not, are selected by attribute, name, position or slice.
+    """
+
+    __array_ufunc__ = None  # so that NumPy leaves `array + value` to us
+
+    def __init__(self, expression: Expression) -> None:
+        self._expression = expression
+
+    def __getattr__(self, name: str) -> "Value":
+        if name.startswith("__") or name == "_expression":
+            raise AttributeError(name)
+        if name not in dir(self):
+            advice = CLOSED_OVER if inside_kernel.get() else "" if dir(self) else _LOCAL
+            raise ill_typed(AttributeError)(
+                f"A Value of type {self.type_signature} has no field {name!r}. {advice}".rstrip()
+            )
+        return self[name]
+
+    def __getitem__(self, key: int | str | slice) -> "Value":
+        struct = self._struct("indexed")
+        if isinstance(key, slice):
+            chosen: Any = tuple(range(len(struct))[key])
+        elif isinstance(key, str) or hasattr(key, "__index__"):
+            chosen = struct.index(key if isinstance(key, str) else operator.index(key))
+        else:
+            raise FedweaveTypeError(f"A field is chosen by name, position or slice, not {key!r}.")
+        if isinstance(self.type_signature, FederatedType):
+            return Value(mapped(_chooser(struct, chosen), self._expression))
+        return Value(_choose(self._expression, chosen))
+
+    def __len__(self) -> int:
+        return len(self._struct("measured with len()"))
+
+    def __iter__(self) -> Iterator["Value"]:
+        return map(self.__getitem__, range(len(self._struct("iterated over"))))
+
+    def __dir__(self) -> list[str]:
+        type_ = _member(self.type_signature)
+        return [n for n in type_.names if n is not None] if isinstance(type_, StructType) else []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "Value":
+        if not isinstance(type_ := self.type_signature, FunctionType):
+            raise FedweaveTypeError(
+                f"A Value of type {type_} is no function, and cannot be called."
+            )
+        argument = Packing(type_.parameter).pack("The function", args, kwargs)
+        return call(self._expression, argument, "argument")
+
+    def __add__(self, other: Any) -> "Value":
+        if inside_kernel.get():
+            raise FedweaveTypeError(CLOSED_OVER)
+        return Value(_add(self._expression, other))
+
+    __radd__ = __add__
+
+    def __bool__(self) -> NoReturn:
+        self._refuse(
+            "Tracing has no data, so a Value is neither true nor false. "
+            "Choose inside a jax_computation, with jnp.where or lax.cond."
+        )
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int | float | np.generic):
+            self._compute()
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def _compute(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self._refuse(f"Tracing has no data, and a Value's only arithmetic is `+`. {_LOCAL}")
+
+    __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __neg__ = _compute
+    __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __lt__ = __le__ = __gt__ = __ge__ = _compute
+    __float__ = __int__ = __array__ = __jax_array__ = _compute
+
+    def __repr__(self) -> str:
+        return f"<Value of type {self.type_signature}>"
+
+    def _refuse(self, message: str) -> NoReturn:
+        raise FedweaveTypeError(CLOSED_OVER if inside_kernel.get() else message)
+
+    def _struct(self, use: str) -> StructType:
+        if not isinstance(type_ := _member(self.type_signature), StructType):
+            self._refuse(f"Only a struct can be {use}, and this is {self.type_signature}. {_LOCAL}")
+        return type_
+
+
+_LOCAL = "Compute on data in a jax_computation, applied with federated_map if the value is placed."
+
+
+def to_value(value: Any, type_spec: Any = None) -> Value:
+    """A `Value` for a constant, a computation or a container, of the given type if there is one."""
+    return Value(lift(value) if type_spec is None else fit(value, to_type(type_spec), "value"))
+
+
+def call(function: Expression, argument: Any, path: str) -> Value:
+    assert isinstance(function.type, FunctionType)
+    parameter = function.type.parameter
+    return Value(bind(Call(function, parameter and fit(argument, parameter, path))))
+
+
+def _member(type_: Type) -> Type:
+    return type_.member if isinstance(type_, FederatedType) else type_
+
+
+def _choose(source: Expression, chosen: int | tuple[int, ...]) -> Expression:
+    if isinstance(chosen, int):
+        return select(source, chosen)
+    whole = source.type
+    assert isinstance(whole, StructType)
+    container = whole.container if whole.container in (tuple, list) else None
+    layout = struct_of(container, [whole.names[i] for i in chosen], [whole[i] for i in chosen])
+    return Struct(tuple(select(source, index) for index in chosen), layout)
+
+
+# These two are cached so that equal selections and sums are equal calls, which merge.
+@functools.lru_cache(maxsize=1024)
+def _chooser(struct: StructType, chosen: int | tuple[int, ...]) -> Lambda:
+    return function_of(struct, lambda source: _choose(source, chosen))
+
+
+@functools.lru_cache(maxsize=1024)
+def _adder(left: Type, right: Type) -> Kernel:
+    def add(pair: Any) -> Any:
+        leaves = map(operator.add, totals.flat(pair[0], left), totals.flat(pair[1], right))
+        return values.unflatten(left, leaves)
+
+    for leaf in left.leaves:
+        if not isinstance(leaf, TensorType) or leaf.dtype.kind in "bU":
+            raise FedweaveTypeError(f"`+` adds numbers, and structs of them, found {left}.")
+    return kernel("add", add, StructType([left, right]))
+
+
+def _add(left: Expression, other: Any) -> Expression:
+    left, path = zipped(left), "the operand of +"
+    type_, placed = _member(left.type), isinstance(left.type, FederatedType)
+    if isinstance(type_, TensorType) and np.isscalar(other):
+        right = fit(other, TensorType(type_.dtype), path)
+    elif placed and FederatedType in lift(other, path).type.kinds:
+        right = convert(zipped(lift(other)), FederatedType(type_, left.type.placement), path)  # type: ignore[attr-defined]
+        same = not any(leaf.per_client for leaf in (*left.type.leaves, *right.type.leaves))  # type: ignore[attr-defined]
+        return mapped(_adder(type_, _member(right.type)), zipped(Struct((left, right)), same))
+    else:
+        right = fit(other, type_, path)
+    add = _adder(type_, right.type)
+    if placed:
+        return mapped(function_of(type_, lambda x: Call(add, Struct((x, right)))), left)
+    return bind(Call(add, Struct((left, right))))
