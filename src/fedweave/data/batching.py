@@ -1,0 +1,98 @@
+"""How a cohort's rows are cut into batches, for all its clients at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedweave.backends import tables
+from fedweave.backends.cohorts import Cohort
+from fedweave.data.store import Store
+from fedweave.errors import FedweaveValueError, require_count
+from fedweave.types import Array
+
+
+@dataclass(frozen=True)
+class Batching:
+    size: int
+    epochs: int
+    steps: int | None
+    shuffle: int | None
+    drop_last: bool
+
+    def __post_init__(self) -> None:
+        require_count("The batch size", self.size, 1)
+        require_count("epochs", self.epochs)
+        if self.shuffle is not None:
+            require_count("shuffle, which is a seed,", self.shuffle)
+        if self.steps is not None:
+            require_count("steps", self.steps)
+            if self.epochs != 1:
+                raise FedweaveValueError("Give epochs or steps, and not both.")
+
+
+class BatchedCohort(Cohort):
+    def __init__(self, store: Store, clients: Array, batching: Batching) -> None:
+        self._store, self._clients, self._batching = store, clients, batching
+        self.batch_type = store.batch_type
+        sizes = store.sizes[clients]
+        self._size = min(batching.size, store.largest + 1)
+        whole, rest = np.divmod(sizes, self._size)
+        self._per_epoch = whole if batching.drop_last else whole + (rest > 0)
+        if batching.steps is None:
+            self.lengths = self._per_epoch * batching.epochs
+        else:
+            self.lengths = np.where(self._per_epoch > 0, batching.steps, 0)
+        self._epochs = -(-self.lengths // np.maximum(self._per_epoch, 1))
+        self.rows = self._epochs * sizes
+
+    @property
+    def client_ids(self) -> Sequence[str]:  # type: ignore[override]
+        return self._store.ids[self._clients]  # type: ignore[return-value]
+
+    def table(self, positions: Array) -> tables.Table:
+        store, size, seed = self._store, self._size, self._batching.shuffle
+        clients, lengths = self._clients[positions], self.lengths[positions]
+        rows = store.sizes[clients]
+        owner, number = _ranges(lengths)
+        epoch, within = np.divmod(number, self._per_epoch[positions][owner])
+        sizes = np.minimum(size, rows[owner] - within * size)
+        if seed is None:
+            order, starts = None, store.offsets[clients][owner] + within * size
+        else:
+            order = self._shuffled(clients, self._epochs[positions], seed)
+            read = self.rows[positions]
+            starts = (np.cumsum(read) - read)[owner] + epoch * rows[owner] + within * size
+        # What is compiled depends on these two, so they depend on the data set and not the cohort.
+        full = self._batching.drop_last or store.divisor % size == 0
+        width = min(size, tables.width_for(store.largest))
+        batched = [True] * len(store.columns)
+        return tables.table(
+            store.columns, batched, lengths, starts, None if full else sizes, width, order
+        )
+
+    def _shuffled(self, clients: Array, epochs: Array, seed: int) -> Array:
+        """The rows of each epoch of each client, in an order that only they and `seed` decide."""
+        store = self._store
+        client, epoch = _ranges(epochs)
+        seeds = _mixed(store.id_hashes[clients] + _mixed(np.array([seed % 2**64], np.uint64)))
+        streams = _mixed(seeds[client] + epoch.astype(np.uint64))
+        run, row = _ranges(store.sizes[clients][client])
+        keys = _mixed(streams[run] + row.astype(np.uint64)) >> np.uint64(32)
+        order = np.argsort(run.astype(np.uint64) << np.uint64(32) | keys, kind="stable")
+        return store.offsets[clients][client][run] + row[order]
+
+
+def _ranges(counts: Array) -> tuple[Array, Array]:
+    """`i` and `j` for every `j` in `range(counts[i])`."""
+    index = np.repeat(np.arange(len(counts)), counts)
+    return index, np.arange(len(index)) - (np.cumsum(counts) - counts)[index]
+
+
+def _mixed(x: Array) -> Any:
+    """The output function of SplitMix64 (Steele, Lea and Flood, 2014)."""
+    x = (x + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)
