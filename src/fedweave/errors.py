@@ -1,12 +1,15 @@
 """The errors that a user can cause, and the user's line that each one names."""
 
+import contextlib
+import functools
+import inspect
 import linecache
 import numbers
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _LIBRARIES = {"fedweave", "jax", "optax", "concurrent", "contextlib", "functools", "threading"}
 
@@ -16,6 +19,12 @@ class Location(NamedTuple):
 
     file: str
     line: int
+
+    @staticmethod
+    def of(function: Callable[..., Any]) -> "Location | None":
+        """Where a Python function is defined."""
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        return code and Location(code.co_filename, code.co_firstlineno)
 
     def __str__(self) -> str:
         source = linecache.getline(self.file, self.line).strip()
@@ -92,6 +101,28 @@ def ill_typed(habit: type[BaseException]) -> type[FedweaveTypeError]:
     """The TypeError of an ill-typed program that is also what Python's `habit` expects."""
     kinds = (_MissingAttributeError, _MissingIndexError, _MissingKeyError, _UnfitValueError)
     return next((k for k in kinds if issubclass(habit, k.__bases__[1])), FedweaveTypeError)
+
+
+def adopted(error: Exception, message: str, location: Location | None) -> FedweaveError:
+    """A FedweaveError for what a user's own code raised, of that class too, with its attributes."""
+    try:
+        kind = _also(type(error))
+        twin = kind.__new__(kind, *error.args)
+    except TypeError:  # a class that allows no subclass
+        return FedweaveRuntimeError(message, location)
+    for name, _ in inspect.getmembers(type(error), inspect.ismemberdescriptor):
+        with contextlib.suppress(AttributeError):  # unset or read-only
+            setattr(twin, name, getattr(error, name))
+    vars(twin).update(vars(error), message=message, location=location)
+    twin.args = error.args
+    return twin
+
+
+@functools.cache
+def _also(kind: type[Exception]) -> type[FedweaveError]:
+    if issubclass(kind, StopIteration):  # it would quietly end whichever loop it met first
+        return FedweaveRuntimeError
+    return type(kind.__name__, (FedweaveError, kind), {"__module__": kind.__module__})
 
 
 def require_count(name: str, value: object, least: int = 0) -> int:

@@ -1,0 +1,85 @@
+"""A user's plain Python function as a kernel. It is never traced, so its type is declared.
+
+The arrays that it is given may be shared, between clients or with the caller, so they are
+read-only. Those that it returns may be buffers that it will use again, so they are copied.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fedweave.errors import FedweaveError, FedweaveTypeError, Location, adopted, user_line
+from fedweave.kernels.base import LocalFunction, inside_kernel
+from fedweave.types import FunctionType, Leaves, SequenceType, TensorType, Type, runtime
+
+
+class HostFunction(LocalFunction):
+    """`function` takes the one argument in its containers, or nothing.
+
+    `original` is the callable that the user wrote, which tells two kernels of one name apart.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        type_: FunctionType,
+        name: str,
+        original: Callable[..., Any] | None = None,
+    ) -> None:
+        self.function, self.type, self.name = function, type_, name
+        self.original = function if original is None else original
+        for leaf in (leaf for side in type_.children for leaf in side.leaves):
+            if not isinstance(leaf, TensorType | SequenceType):
+                raise FedweaveTypeError(
+                    f"{name} is a Python computation, and cannot take or return {leaf}. "
+                    "Apply it to placed values with federated_map."
+                )
+
+    def run(self, leaves: Leaves, location: Location | None = None) -> Leaves:
+        given = []
+        if parameter := self.type.parameter:
+            given.append(runtime.to_python(parameter, _each(_read_only, parameter, leaves)))
+        token = inside_kernel.set(True)
+        try:
+            result = self.function(*given)
+            # A generator's body runs here, as it is read.
+            result = list(result) if isinstance(result, Iterator) else result
+        except FedweaveError:
+            raise
+        except Exception as error:
+            raise self._explained(error) from error
+        finally:
+            inside_kernel.reset(token)
+        try:
+            found = runtime.to_leaves(result, self.type.result, f"the result of {self.name}")
+            return _each(_owned, self.type.result, found)
+        except FedweaveError as error:
+            error.location = Location.of(self.original) or location or error.location
+            raise
+
+    def _explained(self, error: Exception) -> FedweaveError:
+        message = f"{self.name} raised {type(error).__name__}: {error}"
+        if isinstance(error, ValueError) and "read-only" in str(error):
+            message += ". Its arguments may be shared, so change a .copy() of them."
+        return adopted(error, message, user_line(error))
+
+
+def _each(change: Callable[[Any], Any], type_: Type, leaves: Leaves) -> Leaves:
+    """`leaves`, with every array changed, inside sequences too."""
+    return [
+        [_each(change, own.element, element) for element in leaf]
+        if isinstance(own, SequenceType)
+        else change(leaf)
+        for own, leaf in zip(type_.leaves, leaves, strict=True)
+    ]
+
+
+def _read_only(leaf: Any) -> Any:
+    view = np.asarray(leaf, object if isinstance(leaf, str) else None).view()
+    view.flags.writeable = False
+    return view
+
+
+def _owned(array: Any) -> Any:
+    return array.copy() if array.flags.writeable else array
