@@ -1,0 +1,14 @@
+from hypothesis import given, settings
+
+import fedweave as fw
+from tests.programs import assert_same, programs
+
+BACKENDS = [fw.backends.Compiled(workers) for workers in (1, 2, 3, 4)]
+
+
+@settings(max_examples=20)
+@given(programs() | programs(one_round=True))
+def test_the_backends_agree(program):
+    expected = program.expected()
+    for backend in BACKENDS:
+        assert_same(program.outcome(backend=backend), expected)
