@@ -7,35 +7,43 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
-from fedweave.types import Array, TensorType, Type, containers, field_path, struct_of
+from fedweave.types import Array, TensorType, Type, containers, field_path, struct_of, values
 
 
 def client_ids(clients: Any) -> tuple[Array, Array]:
     """The ids, as sorted text, and the position among them of each row's."""
     owners = np.asarray(clients, object if isinstance(clients, list | tuple) else None)
-    if owners.ndim != 1:
-        raise FedweaveValueError(f"clients must name one client for each row, found {clients!r}.")
-    if owners.dtype.kind in "Of":
-        missing = [k for k, owner in enumerate(owners.tolist()) if owner is None or owner != owner]
-        if missing:
-            raise FedweaveValueError(f"clients[{missing[0]}] is missing: every row needs a client.")
-    if owners.dtype == object:
-        owners = owners.astype(np.dtypes.StringDType())
-    distinct, inverse = np.unique(owners, return_inverse=True)
-    ids, rank = np.unique(distinct.astype(np.dtypes.StringDType()), return_inverse=True)
-    return ids.astype(object), rank[inverse]
+    if owners.ndim == 1 and owners.dtype.kind in "iu":
+        distinct, inverse = np.unique(owners, return_inverse=True)  # no Python work for each row
+        ids, positions = client_ids(distinct.tolist())
+        return ids, positions[inverse]
+    items = owners.tolist()
+    if owners.ndim != 1 or any(issubclass(t, list | np.ndarray) for t in set(map(type, items))):
+        raise FedweaveValueError(
+            f"clients must name one client for each row, found {values.describe(clients)}."
+        )
+    missing = next((k for k, item in enumerate(items) if item is None or item != item), None)
+    if missing is not None:
+        raise FedweaveValueError(f"clients[{missing}] is missing: every row needs a client.")
+    names = list(map(str, items if owners.dtype.kind in "OUT" else owners))
+    rank = {name: position for position, name in enumerate(sorted(set(names)))}
+    return np.array(list(rank), object), np.fromiter(map(rank.__getitem__, names), np.intp)
 
 
 def columns_of(arrays: Any, rows: int, dtypes: Mapping[str, Any]) -> tuple[Type, list[Array]]:
     """The type of a batch, and the source of each of its leaves."""
+    if not isinstance(dtypes, Mapping):
+        raise FedweaveTypeError(f"dtypes must map columns' names to dtypes, found {dtypes!r}.")
     sources: list[Array] = []
     unused = set(dtypes)
 
     def visit(value: Any, path: str, dtype: Any) -> Type:
         parts = containers.unpack(value)
-        if parts is None or (isinstance(value, list) and not _holds_columns(value, rows, path)):
-            sources.append(source := _source(value, rows, path))
-            return TensorType(dtype or _usual_dtype(source, path), (None, *source.shape[1:]))
+        if parts is None or (isinstance(value, list) and not _holds_columns(value, path)):
+            source = _source(value, rows, path)
+            leaf = TensorType(dtype or _usual_dtype(source, path), (None, *source.shape[1:]))
+            sources.append(_converted(source, leaf.dtype))
+            return leaf
         container, names, children = parts
         unused.difference_update(names)
         types = [
@@ -54,22 +62,35 @@ def columns_of(arrays: Any, rows: int, dtypes: Mapping[str, Any]) -> tuple[Type,
     return batch_type, sources
 
 
-def _holds_columns(value: list[Any], rows: int, path: str) -> bool:
-    """A list is a column, unless it is the outermost container and holds whole arrays."""
-    return path == "arrays" and all(
-        np.ndim(x) and hasattr(x, "shape") and len(x) == rows for x in value
-    )
+def _holds_columns(value: list[Any], path: str) -> bool:
+    """A list is a column, unless it is the outermost container and starts with a whole array."""
+    return path == "arrays" and any(getattr(first, "ndim", 0) for first in value[:1])
 
 
 def _source(value: Any, rows: int, path: str) -> Array:
+    if np.ma.is_masked(value):
+        raise FedweaveValueError(f"{path} has masked entries. Fill them in, or drop their rows.")
     try:
         source = np.asarray(value)
+        if source.dtype.kind == "U" and isinstance(value, list):
+            source = np.asarray(value, object)  # or numbers among the text would turn into text
     except ValueError:
         raise FedweaveValueError(f"{path}: its rows differ in shape. Pad them to one.") from None
     if source.shape[:1] != (rows,):
         raise FedweaveValueError(
             f"{path} has the shape {source.shape}, but clients names the owners of {rows} rows."
         )
+    return source
+
+
+def _converted(source: Array, dtype: np.dtype[Any]) -> Array:
+    """Booleans may become numbers and whole floats integers, since nothing is lost."""
+    if source.dtype == bool and jnp.issubdtype(dtype, np.number):
+        return source.view(np.uint8)
+    if source.dtype.kind == "f" and dtype.kind in "iu":
+        with np.errstate(invalid="ignore"):
+            whole = source.astype(np.int64)
+        return whole if np.array_equal(whole, source) else source
     return source
 
 

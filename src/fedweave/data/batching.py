@@ -8,7 +8,7 @@ import numpy as np
 
 from fedweave.backends import tables
 from fedweave.backends.cohorts import Cohort
-from fedweave.data.store import Store
+from fedweave.data.store import MAX_ROWS, Store
 from fedweave.errors import FedweaveValueError, require_count
 from fedweave.types import Array
 
@@ -37,9 +37,14 @@ class BatchedCohort(Cohort):
         self._store, self._clients, self._batching = store, clients, batching
         self.batch_type = store.batch_type
         sizes = store.sizes[clients]
-        self._size = min(batching.size, store.largest + 1)
+        self._size = min(int(batching.size), store.largest + 1)
         whole, rest = np.divmod(sizes, self._size)
         self._per_epoch = whole if batching.drop_last else whole + (rest > 0)
+        repeats = int(batching.epochs) * max(store.largest, 1)
+        if max(repeats, int(batching.steps or 0) * int(self._size)) > MAX_ROWS:
+            raise FedweaveValueError(
+                f"A client's batches hold at most {MAX_ROWS:,} rows. Ask for fewer epochs or steps."
+            )
         if batching.steps is None:
             self.lengths = self._per_epoch * batching.epochs
         else:
@@ -76,7 +81,7 @@ class BatchedCohort(Cohort):
         """The rows of each epoch of each client, in an order that only they and `seed` decide."""
         store = self._store
         client, epoch = _ranges(epochs)
-        seeds = _mixed(store.id_hashes[clients] + _mixed(np.array([seed % 2**64], np.uint64)))
+        seeds = _mixed(store.id_hashes[clients] + _mixed(np.array([int(seed) % 2**64], np.uint64)))
         streams = _mixed(seeds[client] + epoch.astype(np.uint64))
         run, row = _ranges(store.sizes[clients][client])
         keys = _mixed(streams[run] + row.astype(np.uint64)) >> np.uint64(32)

@@ -110,8 +110,8 @@ class Client:
     ) -> Batches:
         """A sequence of batches of `size` rows. An epoch's last may be short, but none is empty.
 
-        `steps` repeats the epochs until there are exactly that many batches. `shuffle` is a seed,
-        and each epoch is shuffled anew.
+        `steps` repeats the epochs until there are exactly that many batches, unless `drop_last`
+        leaves none. `shuffle` is a seed, and each epoch is shuffled anew.
         """
         return self._alone.batches(size, epochs, steps, shuffle, drop_last)[0]
 
