@@ -1,10 +1,11 @@
 """What every aggregator offers."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import fedweave as fw
 
 
+@runtime_checkable
 class Aggregator(Protocol):
     """Both methods are called while a federated computation is traced."""
 

@@ -25,6 +25,7 @@ class _Mean:
 
 @fw.jax_computation
 def _weigh(value: Any, weight: jax.Array) -> Any:
+    # Floats of 16 bits widen here, so that they cannot overflow.
     weight = weight.astype(jnp.float32)
     return jax.tree.map(lambda x: x * weight, value), weight
 

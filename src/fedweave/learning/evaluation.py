@@ -6,19 +6,19 @@ import jax
 import jax.numpy as jnp
 
 import fedweave as fw
-from fedweave.learning.model import Model, Tally
+from fedweave.learning.model import Model, Tally, require_model
 
 
 def evaluation(model: Model) -> fw.Computation:
-    """The computation `(params, cohort) -> metrics`."""
+    """The computation `(params, cohort) -> metrics`. They are means over all the examples."""
+    require_model(model)
 
+    @fw.jax_computation
     def count(params: Any, tally: Tally, batch: Any) -> Tally:
         return jax.tree.map(jnp.add, tally, model.tally(params, batch))
 
     def at_client(params: fw.Value, batches: fw.Value) -> fw.Value:
-        add = fw.federated_computation(
-            lambda tally, batch: fw.jax_computation(count)(params, tally, batch)
-        )
+        add = fw.federated_computation(lambda tally, batch: count(params, tally, batch))
         return fw.sequence_reduce(batches, model.empty_tally(), add)
 
     cohort_type = fw.at_clients(fw.SequenceType(model.batch_type))

@@ -8,8 +8,9 @@ import optax
 
 import fedweave as fw
 from fedweave.aggregators import Aggregator, mean
-from fedweave.errors import FedweaveValueError
-from fedweave.learning.model import Model, Tally
+from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.learning import optimizers
+from fedweave.learning.model import Model, Tally, require_model
 from fedweave.learning.process import LearningProcess
 
 
@@ -32,27 +33,41 @@ def fed_avg(
     `weighting` is `"examples"`, the default, or `"uniform"`.
     A round with no examples changes nothing.
     """
+    require_model(model)
     if weighting not in (None, "examples", "uniform"):
         raise FedweaveValueError(f"weighting is 'examples' or 'uniform', found {weighting!r}.")
-    server_optimizer, aggregator = server_optimizer or optax.sgd(1.0), aggregator or mean()
+    client = optimizers.checked("client_optimizer", client_optimizer)
+    server_optimizer = optax.sgd(1.0) if server_optimizer is None else server_optimizer
+    server = optimizers.checked("server_optimizer", server_optimizer)
+    aggregator = mean() if aggregator is None else aggregator
+    if not isinstance(aggregator, Aggregator):
+        raise FedweaveTypeError(
+            f"aggregator must have initialize and aggregate, found {aggregator!r}."
+        )
+    params_type = fw.infer_type(model.params)
 
     @fw.jax_computation
     def start(params: Any) -> Any:
-        return params, client_optimizer.init(params), model.empty_tally()
+        return params, client.init(params), model.empty_tally()
 
     def step(carry: Any, batch: Any) -> Any:
         params, optimizer, tally = carry
         grads, more = model.gradient(params, batch)
-        updates, optimizer = client_optimizer.update(grads, optimizer, params)
+        updates, optimizer = client.update(
+            grads,
+            optimizer,
+            params,
+            # What line searches and Polyak steps ask for. Other optimizers ignore it.
+            grad=grads,
+            value=model.report(more)["loss"],
+            value_fn=lambda params: model.report(model.tally(params, batch))["loss"],
+        )
         return optax.apply_updates(params, updates), optimizer, jax.tree.map(jnp.add, tally, more)
 
     @fw.jax_computation
     def finish(params: Any, trained: Any, tally: Tally) -> Any:
-        weight = (
-            jnp.minimum(tally["num_examples"], 1)
-            if weighting == "uniform"
-            else tally["num_examples"]
-        )
+        count = tally["num_examples"]
+        weight = jnp.minimum(count, 1) if weighting == "uniform" else count
         return jax.tree.map(jnp.subtract, params, trained), weight.astype(jnp.float32), tally
 
     def train(params: fw.Value, batches: fw.Value) -> Any:
@@ -60,7 +75,7 @@ def fed_avg(
         return finish(params, trained, tally)
 
     def update(state: State, delta: Any, aggregator: Any, tally: Tally) -> State:
-        updates, optimizer = server_optimizer.update(delta, state.optimizer, state.params)
+        updates, optimizer = server.update(delta, state.optimizer, state.params)
         moved = optax.apply_updates(state.params, updates), optimizer
         empty = tally["num_examples"] == 0
         params, optimizer = jax.tree.map(lambda a, b: jnp.where(empty, a, b), state[:2], moved)
@@ -69,8 +84,8 @@ def fed_avg(
     @fw.federated_computation
     def initialize() -> fw.Value:
         params = fw.federated_value(model.params, fw.SERVER)
-        optimizer = fw.federated_map(lambda params: server_optimizer.init(params), params)
-        return fw.federated_zip(State(params, optimizer, aggregator.initialize(model.params_type)))
+        optimizer = fw.federated_map(lambda params: server.init(params), params)
+        return fw.federated_zip(State(params, optimizer, aggregator.initialize(params_type)))
 
     state_type = initialize.type_signature.result
 
@@ -82,13 +97,21 @@ def fed_avg(
         tally = fw.federated_sum(tally)
         state = fw.federated_map(update, (state, delta, memory, tally))
         metrics = fw.federated_map(model.report, tally)
-        return state, fw.federated_zip({name: metrics[name] for name in dir(metrics)} | measured)
+        if both := measured.keys() & model.empty_tally():
+            raise FedweaveValueError(f"The model and the aggregator both report {sorted(both)}.")
+        named = {name: metrics[name] for name in model.empty_tally()}
+        return state, fw.federated_zip(named | measured)
 
-    return LearningProcess(
-        initialize,
-        next_round,
-        fw.federated_computation(lambda state: state.params, state_type.member),
-        fw.federated_computation(
-            lambda state, params: State(params, *state[1:]), state_type.member, model.params_type
-        ),
-    )
+    # Each changes only the containers: to the user's own, and to those of the state.
+    outward = fw.federated_computation(lambda params: params, model.params_type)
+    inward = fw.federated_computation(lambda params: params, params_type)
+
+    @fw.federated_computation(state_type.member)
+    def get_params(state: fw.Value) -> fw.Value:
+        return outward(state.params)
+
+    @fw.federated_computation(state_type.member, model.params_type)
+    def set_params(state: fw.Value, params: fw.Value) -> State:
+        return State(inward(params), state.optimizer, state.aggregator)
+
+    return LearningProcess(initialize, next_round, get_params, set_params)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 import fedweave as fw
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.types import values
 
 PerExample = Callable[[Any, Any], jax.Array]
 Tally = dict[str, jax.Array]
@@ -18,6 +19,9 @@ class Model:
 
     A *tally* holds sums over examples. Tallies add up across batches and clients, and `report`
     turns one into metrics.
+
+    `params` is always a pytree, as JAX and optax need: a `fw.Struct` stands in for any dataclass
+    or attrs class that JAX does not know. The loss still gets the containers of `params_type`.
     """
 
     def __init__(
@@ -28,9 +32,17 @@ class Model:
         metrics: Mapping[str, PerExample] | None = None,
         predict: Callable[[Any, Any], Any] | None = None,
     ) -> None:
-        self.params = jax.tree.map(jnp.asarray, params)
-        self.loss, self.metrics, self.predict = loss, dict(metrics or {}), predict
-        self.params_type, self.batch_type = fw.infer_type(self.params), fw.to_type(batch_type)
+        metrics = {} if metrics is None else metrics
+        if not callable(loss):
+            raise FedweaveTypeError(f"loss must be a function of (params, batch), found {loss!r}.")
+        if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
+            raise FedweaveTypeError(f"metrics must map names to functions, found {metrics!r}.")
+        self.loss, self.metrics, self.predict = loss, dict(metrics), predict
+        self.batch_type = _batch_type(batch_type)
+        given = fw.infer_type(params)
+        leaves = values.flatten(params, given, "params", _trainable)
+        self.params_type = fw.infer_type(values.unflatten(given, leaves))
+        self.params = values.unflatten(fw.transform_type(given, _as_pytree), leaves)
         if taken := {"loss", "num_examples"} & self.metrics.keys():
             raise FedweaveValueError(f"{sorted(taken)} is always reported. Rename that metric.")
 
@@ -64,10 +76,46 @@ class Model:
         return sums | {"num_examples": jnp.asarray(losses.shape[0], jnp.int32)}
 
     def _per_example(self, name: str, fn: PerExample, params: Any, batch: Any) -> jax.Array:
-        found, rows = fn(params, batch), jax.tree.leaves(batch)[0].shape[0]
+        params = values.unflatten(self.params_type, _leaves(params, self.params_type))
+        found, rows = fn(params, batch), _leaves(batch, self.batch_type)[0].shape[0]
         if getattr(found, "shape", None) != (rows,):
             raise FedweaveTypeError(
                 f"The model's {name} must give one number for each example, found "
                 f"{fw.infer_type(found)}. Leave the mean over the batch out, and reduce other axes."
             )
         return found
+
+
+def require_model(given: object) -> None:
+    if not isinstance(given, Model):
+        raise FedweaveTypeError(f"model must be a fw.learning.Model, found {given!r}.")
+
+
+def _batch_type(given: Any) -> fw.Type:
+    type_ = fw.to_type(given)
+    if not type_.leaves or not all(isinstance(t, fw.TensorType) and t.shape for t in type_.leaves):
+        raise FedweaveTypeError(
+            f"batch_type must hold columns with a leading axis of rows, found {type_}. "
+            "Give data.batch_type."
+        )
+    return type_
+
+
+def _trainable(value: Any, type_: fw.Type, path: str) -> jax.Array:
+    if not (isinstance(type_, fw.TensorType) and jnp.issubdtype(type_.dtype, jnp.inexact)):
+        raise FedweaveTypeError(
+            f"{path}: expected floats, found {type_}. Let the loss close over what is not trained."
+        )
+    return jnp.array(value)
+
+
+def _as_pytree(type_: fw.Type) -> fw.Type:
+    if isinstance(type_, fw.StructType) and jax.tree_util.all_leaves(
+        [values.build(type_, lambda _: 0)]
+    ):
+        return fw.StructType(type_.elements)
+    return type_
+
+
+def _leaves(value: Any, type_: fw.Type) -> list[Any]:
+    return values.flatten(value, type_, "the model's argument", lambda leaf, *_: leaf)
