@@ -1,1 +1,35 @@
-"""The command line."""
+"""The command line, with one module for each command.
+
+A command imports JAX and whatever else is heavy inside its function, so that `--help` is quick.
+"""
+
+import sys
+
+import typer
+
+from fedweave.cli.demo import demo
+from fedweave.errors import FedweaveError
+
+# With no markup, help and usage errors are plain text, and need not import rich.
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(demo)
+
+
+@app.callback()
+def _about() -> None:
+    """Federated learning and analytics, as typed programs."""
+
+
+def main(args: list[str] | None = None) -> None:
+    """Runs a command. A user's mistake exits 2, with a short message and no traceback."""
+    try:
+        app(args, prog_name="fedweave")
+    except (FedweaveError, OSError) as error:
+        message = error.message if isinstance(error, FedweaveError) else error
+        print(f"Error: {message}", file=sys.stderr)
+        sys.exit(2)
