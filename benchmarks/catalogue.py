@@ -1,0 +1,19 @@
+"""Every benchmark, as `module:function`. The function takes nothing, and yields `Row`s."""
+
+import pkgutil
+
+from benchmarks.measuring import Row
+
+BENCHMARKS = {
+    "linear": "rounds:linear",
+    "mlp": "rounds:mlp",
+    "cnn": "rounds:cnn",
+    "mean": "scale:mean",
+    "memory": "scale:memory",
+    "call": "overhead:call",
+    "chains": "overhead:chains",
+}
+
+
+def measure(name: str) -> list[Row]:
+    return list(pkgutil.resolve_name(f"benchmarks.{BENCHMARKS[name]}")())

@@ -1,0 +1,31 @@
+"""A figure beside its target, and the clock."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+
+class Row(NamedTuple):
+    what: str
+    figure: float
+    limit: float
+    unit: str = ""
+    detail: str = ""
+
+    @property
+    def met(self) -> bool:
+        return bool(self.figure <= self.limit)
+
+    def __str__(self) -> str:
+        figure, limit = f"{self.figure:.3g} {self.unit}", f"{self.limit:g} {self.unit}"
+        verdict = "met" if self.met else "MISSED"
+        return f"{self.what:38} {figure:12} at most {limit:9} {verdict:6} {self.detail}".rstrip()
+
+
+def timed(fn: Callable[..., Any], *args: Any) -> tuple[float, Any]:
+    """The seconds until the result is ready, and the result."""
+    start = time.perf_counter()
+    result = jax.block_until_ready(fn(*args))
+    return time.perf_counter() - start, result
