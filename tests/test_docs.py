@@ -1,0 +1,59 @@
+"""Runs the manual: every Python block of every page, and every example."""
+
+import ast
+import contextlib
+import io
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+EXAMPLES = sorted(ROOT.glob("examples/*.py"))
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run_page(page):
+    """Blocks share a namespace. A comment that ends a top-level `print(...)` is its output."""
+    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    lines = text.split("\n")
+    for block in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        above = "\n" * text.count("\n", 0, block.start(1))  # so that errors name the page's line
+        for statement in ast.parse(above + block[1], page).body:
+            code = compile(ast.Module([statement], []), page, "exec")
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                exec(code, namespace)
+            _, commented, expected = lines[statement.end_lineno - 1].partition(")  # ")
+            if commented and lines[statement.lineno - 1].startswith("print("):
+                assert printed.getvalue().strip() == expected, f"{page}:{statement.lineno}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_a_pages_code_runs_and_prints_what_it_says(page):
+    run_page(page)
+
+
+def test_a_wrong_comment_is_caught(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("```python\nx = 1\n```\n\n```python\nprint(x + 1)  # 3\n```\n")
+    with pytest.raises(AssertionError, match=r"page\.md:6"):
+        run_page(page)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_a_pages_links_lead_somewhere(page):
+    prose = re.sub(r"`+[^`]*`+", "", page.read_text(encoding="utf-8"))
+    targets = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("script", EXAMPLES, ids=lambda path: path.name)
+def test_an_example_runs(script, capsys):
+    runpy.run_path(str(script), run_name="__main__")
+    assert capsys.readouterr().out
