@@ -48,7 +48,7 @@ class Program:
     origin: str
 
     def outcome(self, computation=None, backend=None, seed=0):
-        """What `computation`, by default its own, gives for the arguments, or the error it raises."""
+        """What `computation`, by default its own, gives for the arguments, or what it raises."""
         with fw.using(backend, seed=seed, num_clients=self.num_clients):
             try:
                 return (computation or self.computation)(*self.arguments)
@@ -402,7 +402,7 @@ class Builder:
         self.clients.append(fw.federated_client_index())
 
     def nested(self):
-        """Calls an inner computation twice on one argument: its draws differ, and all else merges."""
+        """Calls an inner computation twice on one argument: draws differ, and all else merges."""
         placed = self.recent(self.clients)
 
         @fw.federated_computation(placed.type_signature)

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -42,9 +41,11 @@ class Compiled(Backend):
         executable = executable_of(program)
         graph = executable.plan.graph
         held = _inputs(executable, arguments, invocation)
-        for work in executable.work:
+        for work, spent in zip(executable.work, executable.spent, strict=True):
             executable.advance(work.phase.server, held)
             self._run_phase(work, held, invocation)
+            for var in spent:
+                held.pop(var, None)
         executable.advance(executable.plan.finish, held)
         return [
             _column(var, held, invocation)
@@ -112,8 +113,9 @@ def shards(work: Array, workers: int, ordered: bool) -> list[Array]:
 class Executable:
     """A plan, with all that has been compiled for it. Every `Compiled` shares it."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.host = plan, Host()
+    def __init__(self, program: Expression) -> None:
+        self.plan = plan = plan_of(program)
+        self.host, self.spent = Host(), _spent(plan)
         self.work = [ClientWork(phase, self.host) for phase in plan.phases]
         self._constant: dict[Routine, Leaves] = {}
         graph = plan.graph
@@ -129,13 +131,19 @@ class Executable:
         held.update(zip(routine.outputs, results, strict=True))
 
 
-_executables: WeakKeyDictionary[Expression, Executable] = WeakKeyDictionary()
-
-
 def executable_of(program: Expression) -> Executable:
-    return _executables.get(program) or _executables.setdefault(
-        program, Executable(plan_of(program))
-    )
+    return program.derived(Executable)
+
+
+def _spent(plan: Plan) -> list[set[Var]]:
+    """For each phase, what it is the last to read."""
+    later, spent = {*plan.graph.results, *plan.finish.inputs}, []
+    for phase in reversed(plan.phases):
+        read = {*phase.server.inputs, *phase.client.inputs}
+        read.update(var for step in phase.aggregations for var in step.inputs)
+        spent.append(read - later)
+        later |= read
+    return spent[::-1]
 
 
 def _inputs(executable: Executable, arguments: Leaves, invocation: Invocation) -> dict[Var, Any]:

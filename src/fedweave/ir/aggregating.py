@@ -38,8 +38,8 @@ class _Aggregate(Operator):
 
     def meaning(self, world: World, argument: Any) -> Any:
         value, carry, accumulate, _, report = argument
-        for member in world.members(value):
-            carry = world.apply(accumulate, (carry, member))
+        for client, member in enumerate(world.members(value)):
+            carry = world.apply(accumulate, (carry, member), client)
         return world.apply(report, carry)
 
 

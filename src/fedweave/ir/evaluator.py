@@ -31,7 +31,7 @@ from fedweave.types import FederatedType, StructType, Type
 Steps = Generator["Steps", Any, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Closure:
     """A lambda, with a value for each of its free variables in turn."""
 
@@ -49,6 +49,9 @@ class Evaluator(abc.ABC):
 
     def select(self, source: Any, index: int) -> Any:
         return source[index]
+
+    def close(self, function: Lambda, captured: tuple[Any, ...]) -> Closure:
+        return Closure(function, captured)
 
     def evaluate(self, expression: Expression) -> Any:
         """The value of an expression that has no free variables."""
@@ -90,7 +93,7 @@ class Evaluator(abc.ABC):
                     scope[variable] = yield self._evaluate(value, scope, location)
                 return (yield self._evaluate(result, scope, location))
             case Lambda():
-                return Closure(expression, tuple(scope[variable] for variable in expression.free))
+                return self.close(expression, tuple(scope[var] for var in expression.free))
             case Literal():
                 return self.literal(expression)
         assert isinstance(expression, Kernel | Intrinsic)

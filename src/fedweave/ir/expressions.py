@@ -6,13 +6,15 @@ number of calls.
 """
 
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from fedweave.errors import Location
 from fedweave.kernels.base import LocalFunction
 from fedweave.types import Array, FunctionType, StructType, TensorType, Type
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,6 +24,11 @@ class Expression:
 
     def _set(self, type_: Type, free: Iterable["Reference"] = ()) -> None:
         self.__dict__.update(type=type_, free=frozenset(free))
+
+    def derived(self, make: Callable[["Expression"], T]) -> T:
+        """`make(self)`, computed once. It is kept here, so that both are freed together."""
+        kept = self.__dict__.setdefault("_derived", {})
+        return kept[make] if make in kept else kept.setdefault(make, make(self))
 
     def __bool__(self) -> typing.Literal[True]:
         return True
@@ -48,6 +55,7 @@ class Literal(Expression):
     declared: TensorType
 
     def __post_init__(self) -> None:
+        self.value.setflags(write=False)  # it may be handed to the user as a result
         self._set(self.declared)
 
 

@@ -49,6 +49,8 @@ from fedweave.types import (
     leaf_paths,
 )
 
+_MAX_MAPS = 50  # in one loop: each map repeats those before it, so a chain takes quadratic time
+
 _Functions = list[tuple[Any, Location | None]]
 
 
@@ -189,7 +191,8 @@ class _Flattener(Evaluator):
         body = self.body(lambda x: self.through(functions, x), element)
         captured = body.inputs[len(element.leaves) :]
         mapped = self.emit(Map(body), [source, *captured], result, location)
-        self.mapped[mapped] = self.at_clients, source, functions
+        if len(functions) < _MAX_MAPS:
+            self.mapped[mapped] = self.at_clients, source, functions
         return mapped
 
     def reduce(self, sequence: Var, zero: Any, op: Any, carry: Type, location: Any) -> Any:

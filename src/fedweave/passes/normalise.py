@@ -37,10 +37,10 @@ def normalise(program: Expression) -> Lambda:
 
 
 class _Normaliser(Evaluator):
-    """Its values are variables, literals and selections of them, each built only once."""
+    """Its values are variables, literals, selections and closures, each built only once."""
 
     def __init__(self) -> None:
-        self.atoms: dict[Hashable, Expression] = {}
+        self.atoms: dict[Hashable, Any] = {}
         self.bindings: list[tuple[Reference, Call]] = []
         self.known: dict[Hashable, Any] = {}
         self.impure_calls = 0
@@ -54,6 +54,9 @@ class _Normaliser(Evaluator):
         if isinstance(source, tuple):
             return source[index]
         return self.atoms.setdefault((source, index), Selection(source, index))
+
+    def close(self, function: Lambda, captured: tuple[Any, ...]) -> Closure:
+        return self.atoms.setdefault((function, captured), Closure(function, captured))
 
     def enter(self, closure: Closure, argument: Any, location: Location | None) -> Steps:
         if (closure, argument) in self.known:
