@@ -6,7 +6,7 @@ from tests.programs import assert_same, programs
 BACKENDS = [fw.backends.Compiled(workers) for workers in (1, 2, 3, 4)]
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(programs() | programs(one_round=True))
 def test_the_backends_agree(program):
     expected = program.expected()

@@ -85,6 +85,4 @@ def _pieces(sequence: Iterable[Leaves]) -> Iterator[Any]:
 
 def _table(piece: Any, element: Type) -> tables.Table:
     table = piece if isinstance(piece, tables.Table) else tables.tabulate([piece], element)
-    if table.is_wasteful:
-        raise Unmaskable("batches of very different sizes")
-    return table
+    return table.tight(1)

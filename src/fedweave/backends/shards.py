@@ -6,6 +6,7 @@ A chunk that the loop cannot take is driven from the host, client by client.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -93,12 +94,12 @@ class ClientWork:
         while pending:
             chunk = pending.pop()
             try:
-                packed = self._packed(held, chunk)
-                if len(chunk) > 1 and any(table.is_wasteful for table in packed):
-                    pending += np.array_split(chunk, 2)[::-1]
-                    continue
+                packed = self._packed(held, chunk, load), self._grouped(held, chunk)
                 carry, columns = self._compiled(held, chunk, packed, carry)
-            except Unmaskable:
+            except Unmaskable as refusal:
+                if isinstance(refusal, tables.Uneven) and len(chunk) > 1:
+                    pending += [part for part in np.split(chunk, refusal.cuts)[::-1] if len(part)]
+                    continue
                 carry, columns = self._driven(held, chunk, carry, invocation)
             stored.append((chunk, columns))
         return Partial(carry, stored)
@@ -111,45 +112,55 @@ class ClientWork:
             yield positions[start:stop]
             start = stop
 
-    def _packed(self, held: Held, chunk: Array) -> list[tables.Table]:
-        """A table for each sequence, and a last one if there are tensors with a leading `?`."""
+    def _packed(self, held: Held, chunk: Array, load: Load) -> list[tables.Table]:
+        """A table for each sequence."""
         if self.obstacle:
             raise Unmaskable(self.obstacle)
         packed = []
         for var in self.sequences:
             if isinstance(column := held[var], CohortColumn):
                 packed.append(column.table(chunk))
+            elif load.fill[chunk[0]] > 1:
+                raise Unmaskable("a sequence that is too long to copy whole")
             else:
                 packed.append(_tabulated([column[k] for k in chunk], var))
-        if self.ragged:
-            members = [[[held[var][k] for var in self.ragged]] for k in chunk]
-            packed.append(tables.tabulate(members, StructType(var.type for var in self.ragged)))
-        return packed
+        return [table.tight(len(chunk)) for table in packed]
+
+    def _grouped(self, held: Held, chunk: Array) -> dict[tuple[int, ...], tables.Table]:
+        """A table for those of `ragged`, by position, that have the same lengths as each other."""
+        groups = defaultdict(list)
+        for position, var in enumerate(self.ragged):
+            groups[tuple(len(held[var][k]) for k in chunk)].append(position)
+        grouped = {}
+        for group in groups.values():
+            variables = [self.ragged[position] for position in group]
+            members = [[[held[var][k] for var in variables]] for k in chunk]
+            table = tables.tabulate(members, StructType(var.type for var in variables))
+            grouped[tuple(group)] = table.tight(len(chunk))
+        return grouped
 
     def _compiled(self, held: Held, chunk: Array, packed: Any, carry: Leaves) -> tuple[Leaves, Any]:
-        shared = [
-            _tabulated([held[var]], var) if isinstance(var.type, SequenceType) else held[var]
-            for var in self.shared
-        ]
+        shared = [_shared(held[var], var) for var in self.shared]
         stacked = [tables.padded(_rows(held[var], chunk, var), self.slots) for var in self.stacked]
         results = self.loop(np.int32(len(chunk)), list(carry), shared, stacked, packed)
-        results = [
-            np.asarray(x) for x in results
-        ]  # waits, so that one chunk is in memory at a time
-        stored = [column[: len(chunk)] for column in results[len(carry) :]]
+        # This waits, so that one chunk is in memory at a time.
+        results = [np.asarray(x) for x in results]
+        stored = [column[: len(chunk)].copy() for column in results[len(carry) :]]
         return results[: len(carry)], stored
 
     def _loop(
         self, stage: Stage, count: Any, carry: Leaves, shared: Leaves, stacked: Leaves, packed: Any
     ) -> Leaves:
-        phase, width = self.phase, len(carry)
+        phase, width, (sequences, groups) = self.phase, len(carry), packed
         common = dict(zip(self.shared, map(traced, shared), strict=True))
 
         def client(k: Any, state: Leaves) -> Leaves:
             own: dict[Var, Any] = {v: row(x, k) for v, x in zip(self.stacked, stacked, strict=True)}
-            own |= {v: elements(table, k) for v, table in zip(self.sequences, packed, strict=False)}
-            if self.ragged:
-                own.update(zip(self.ragged, elements(packed[-1], k).at(k), strict=True))
+            own |= {v: elements(t, k) for v, t in zip(self.sequences, sequences, strict=True)}
+            for group, table in groups.items():
+                own.update(
+                    zip([self.ragged[i] for i in group], elements(table, k).at(k), strict=True)
+                )
             own |= common
             outputs = stage.run(phase.client, [own[var] for var in phase.client.inputs])
             sent, kept = outputs[: len(phase.sent)], outputs[len(phase.sent) :]
@@ -174,12 +185,11 @@ class ClientWork:
             inputs = [held[var][k] if var.per_client else held[var] for var in phase.client.inputs]
             try:
                 outputs = self.host.run(phase.client, inputs)
+                sent = outputs[: len(phase.sent)]
+                carry = self.host.run(phase.accumulate, [*carry, *sent, *captured])
             except FedweaveError as error:
                 invocation.blame(error, k)
                 raise
-            carry = self.host.run(
-                phase.accumulate, [*carry, *outputs[: len(phase.sent)], *captured]
-            )
             kept.append(outputs[len(phase.sent) :])
         return carry, [column_of(v.type, [o[i] for o in kept]) for i, v in enumerate(phase.stored)]
 
@@ -203,6 +213,13 @@ def _rows(column: Column, chunk: Array, var: Var) -> Array:
         if isinstance(column, list)
         else column[chunk]
     )
+
+
+def _shared(value: Any, var: Var) -> Any:
+    try:
+        return _tabulated([value], var).tight(1) if isinstance(var.type, SequenceType) else value
+    except tables.Uneven as refusal:  # no cut among the clients would help
+        raise Unmaskable(str(refusal)) from None
 
 
 def _tabulated(sequences: list[Any], var: Var) -> tables.Table:

@@ -20,6 +20,14 @@ from fedweave.passes.fuse import MAX_FUSED, Fused
 from fedweave.passes.routines import Map, Reduce, Routine, Step, Unstack
 from fedweave.types import Leaves, SequenceType
 
+# Before JAX 0.12, XLA emits a small loop as one function, in time that can double with each
+# operation: 18 of `x*.5 + x[::-1]` take over 20 s. Without that, a turn takes 70 ns longer.
+_OPTIONS = (
+    {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
+    if jax.__version_info__ < (0, 12)
+    else {}
+)
+
 
 class Elements(NamedTuple):
     """A traced sequence: `at(j)` for `j` from `start` up to `stop`."""
@@ -138,7 +146,7 @@ class Staged:
             results = function(stage, *arguments)
             return results, stage.failure if self._checks else None
 
-        self.jitted = jax.jit(staged)
+        self.jitted = jax.jit(staged, compiler_options=_OPTIONS)
 
     def __call__(self, *arguments: Any) -> Leaves:
         if self._refusals and (reason := self._refusals.get(jax.tree.structure(arguments))):

@@ -26,6 +26,14 @@ USUAL_BYTES = 16 << 20
 _ALIGNMENT = 64  # XLA reads a NumPy array in place only if it is aligned so
 
 
+class Uneven(Unmaskable):
+    """Some clients do not go in one table with the others. It may help to cut them at `cuts`."""
+
+    def __init__(self, reason: str, cuts: Array) -> None:
+        super().__init__(reason)
+        self.cuts = cuts
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Table:
@@ -54,12 +62,17 @@ class Table:
             rows = rows if self.order is None else self.order[rows]
             yield [c[rows if b else j] for c, b in zip(self.columns, self.batched, strict=True)]
 
-    @property
-    def is_wasteful(self) -> bool:
-        """Whether one long batch makes the others mostly padding."""
+    def tight(self, clients: int) -> "Table":
+        """Itself, narrowed if it is mostly padding. Raises if one long batch keeps it so."""
         if self.sizes is None:
-            return False
-        return int(self.first.max()) * self.width > 16 * int(self.sizes.sum()) + USUAL_ROWS
+            return self
+        batches = int(self.first[clients])
+        widest = (16 * int(self.sizes[:batches].sum()) + USUAL_ROWS) // max(batches, 1)
+        if self.width <= widest:
+            return self
+        if (width := capacity(int(self.sizes.max()), 1, 4)) <= widest:
+            return dataclasses.replace(self, width=width)
+        raise Uneven("batches of very different sizes", np.array([clients // 2]))
 
 
 def capacity(size: int, least: int, growth: int) -> int:
@@ -124,14 +137,15 @@ def tabulate(sequences: Sequence[Sequence[Leaves]], element: Type) -> Table:
     if len(lengths) > 1:
         raise Unmaskable("arrays of different lengths in one value")
     sizes = np.array(lengths.pop() if lengths else [0] * len(elements), np.int32)
+    counts = np.array([len(sequence) for sequence in sequences])
     if any(batched) and not sizes.all():
-        raise Unmaskable("an array with no rows")
+        owners = np.repeat(np.arange(len(counts)), counts)[sizes == 0]
+        raise Uneven("an array with no rows", np.union1d(owners, owners + 1))
     width = width_for(int(sizes.max(initial=0)))
     columns = [
         _column([np.asarray(e[i]) for e in elements], leaf, width if batched[i] else 0)  # type: ignore[arg-type]
         for i, leaf in enumerate(element.leaves)
     ]
-    counts = np.array([len(sequence) for sequence in sequences])
     starts = np.cumsum(sizes) - sizes
     return table(columns, batched, counts, starts, sizes if any(batched) else None, width)
 
