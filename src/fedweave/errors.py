@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
-_LIBRARIES = {"fedweave", "jax", "optax", "concurrent", "contextlib", "functools", "threading"}
+_LIBRARIES = {"fedweave", "jax", "numpy", "optax", *sys.stdlib_module_names}
 
 
 class Location(NamedTuple):
@@ -35,7 +35,9 @@ def user_line(error: BaseException | None = None) -> Location | None:
     """The innermost line outside our libraries: on the way to `error`, or else to here."""
     frames: Iterable[tuple[FrameType, int]] = traceback.walk_stack(sys._getframe(1))
     if error is not None:
-        frames = [*reversed(list(traceback.walk_tb(error.__traceback__))), *frames]
+        below = reversed(list(traceback.walk_tb(error.__traceback__)))
+        # Other installed packages come last, but are not ruled out: the user's may be one.
+        frames = [*sorted(below, key=lambda at: "-packages" in at[0].f_code.co_filename), *frames]
     for frame, line in frames:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
             return Location(frame.f_code.co_filename, line)
@@ -106,7 +108,7 @@ def ill_typed(habit: type[BaseException]) -> type[FedweaveTypeError]:
 def adopted(error: Exception, message: str, location: Location | None) -> FedweaveError:
     """A FedweaveError for what a user's own code raised, of that class too, with its attributes."""
     try:
-        kind = _also(type(error))
+        kind = _also(type(error))  # type: ignore[arg-type]
         twin = kind.__new__(kind, *error.args)
     except TypeError:  # a class that allows no subclass
         return FedweaveRuntimeError(message, location)
@@ -119,7 +121,7 @@ def adopted(error: Exception, message: str, location: Location | None) -> Fedwea
 
 
 @functools.cache
-def _also(kind: type[Exception]) -> type[FedweaveError]:
+def _also(kind: type) -> type[FedweaveError]:
     if issubclass(kind, StopIteration):  # it would quietly end whichever loop it met first
         return FedweaveRuntimeError
     return type(kind.__name__, (FedweaveError, kind), {"__module__": kind.__module__})

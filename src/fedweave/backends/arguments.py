@@ -57,18 +57,19 @@ class ClientValues(Sequence[Any]):
 class Arguments:
     """The leaves of a Python argument, checked against `type_`, and what they show of clients."""
 
-    def __init__(self, value: Any, type_: Type | None) -> None:
+    def __init__(self, value: Any, type_: Type | None, path: str = "argument") -> None:
         self.leaves: list[Any] = []
         self.num_clients: int | None = None
         self.client_ids: Sequence[str] | None = None
         self._counted = ""
         if type_ is not None:
-            values.flatten(value, type_, "argument", self._add)
+            values.flatten(value, type_, path, self._add)
 
-    def _add(self, value: Any, type_: Type, path: str) -> None:
+    def _add(self, value: Any, type_: Type, path: str) -> Any:
         if not isinstance(type_, FederatedType):
             self.leaves.append(to_leaf(value, type_, path))
-        elif not type_.per_client:
+            return self.leaves[-1]  # so that `flatten` can check a Ragged or a Sparse
+        if not type_.per_client:
             if isinstance(value, Cohort | ClientValues):
                 require_assignable(type_, value.type_signature, path)
             self.leaves += to_leaves(value, type_.member, path)
@@ -85,6 +86,7 @@ class Arguments:
                 f"{path}: expected {type_}, found {values.describe(value)}. Give a list with an "
                 "entry for each client, or a cohort such as data.select(ids).batches(10)."
             )
+        return None
 
     def _count(self, count: int, path: str) -> None:
         if self.num_clients not in (None, count):

@@ -17,7 +17,7 @@ from fedweave.ir.evaluator import leaves_of, nest
 from fedweave.ir.expressions import Call, Expression
 from fedweave.ir.operator import Operator, kernel
 from fedweave.kernels.symbols import tensors
-from fedweave.types import Leaves, StructType, TensorType, Type, leaf_paths, values
+from fedweave.types import COMPOSITES, Leaves, StructType, TensorType, Type, leaf_paths, values
 
 NUMBERS = ("numbers", (jnp.number,))
 REALS = ("integers or floats", (jnp.integer, jnp.floating))
@@ -35,6 +35,8 @@ class Fold(NamedTuple):
 def require(owner: Operator, type_: Type, kind: tuple[str, Sequence[Any]], role: str) -> None:
     """Raises unless every leaf is a tensor of known shape and of this kind."""
     description, dtypes = kind
+    if type_.kinds & COMPOSITES:
+        owner.refuse(role, description, f"a Ragged or a Sparse in {type_}", "Make it dense first.")
     for path, leaf in zip(leaf_paths(type_, role), type_.leaves, strict=True):
         if not isinstance(leaf, TensorType):
             owner.refuse(path, description, leaf, "Reduce it to a tensor first.")

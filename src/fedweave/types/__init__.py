@@ -23,6 +23,9 @@ from fedweave.types.classes import at_clients as at_clients
 from fedweave.types.classes import at_server as at_server
 from fedweave.types.classes import is_static as is_static
 from fedweave.types.classes import struct_of as struct_of
+from fedweave.types.composites import COMPOSITES as COMPOSITES
+from fedweave.types.composites import Ragged as Ragged
+from fedweave.types.composites import Sparse as Sparse
 from fedweave.types.containers import Struct as Struct
 from fedweave.types.inference import infer_type as infer_type
 from fedweave.types.inference import to_type as to_type

@@ -2,6 +2,8 @@
 
 import enum
 import operator
+import reprlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +14,7 @@ import numpy as np
 
 from fedweave.errors import FedweaveTypeError, ill_typed
 from fedweave.types import containers
+from fedweave.types.composites import COMPOSITES
 from fedweave.types.containers import Container, Name
 
 TEXT = np.dtype(str)
@@ -23,6 +26,7 @@ DTYPES = {
     ]
 }
 PYTHON_DTYPES = {bool: "bool", int: "int32", float: "float32", complex: "complex64", str: "str"}
+MAX_RANK = 64  # NumPy's own
 
 
 class Placement(enum.Enum):
@@ -78,8 +82,9 @@ class Type:
 
     @cached_property
     def kinds(self) -> frozenset[type]:
-        """The classes of this type and of every type inside it."""
-        return frozenset({type(self)}).union(*(child.kinds for child in self.children))
+        """The classes of this type and of every type inside it, and `Ragged` or `Sparse`."""
+        own = {type(self), *(c for c in COMPOSITES if c is getattr(self, "container", None))}
+        return frozenset(own).union(*(child.kinds for child in self.children))
 
     def _set(self, **fields: Any) -> None:
         self.__dict__.update(fields)
@@ -121,7 +126,8 @@ class StructType(Type):
         pairs = tuple(map(_element, elements))
         named = [name for name, _ in pairs if name is not None]
         if len(set(named)) < len(named):
-            raise ill_typed(ValueError)(f"A struct's names must all differ, found {named}.")
+            [(name, _)] = Counter(named).most_common(1)
+            raise ill_typed(ValueError)(f"A struct's names must all differ, but {name!r} recurs.")
         self._set(elements=pairs, container=None)
 
     @cached_property
@@ -159,7 +165,9 @@ class StructType(Type):
             if key not in self.names:
                 raise ill_typed(KeyError)(f"No field of {self} is named {key!r}.")
             return self.names.index(key)
-        if not -len(self) <= key < len(self):
+        if not hasattr(key, "__index__"):
+            raise FedweaveTypeError(f"A field is chosen by name or position, not {key!r}.")
+        if not -len(self) <= (key := operator.index(key)) < len(self):
             raise ill_typed(IndexError)(f"There is no field {key} in {self}.")
         return key % len(self)
 
@@ -256,6 +264,10 @@ class AbstractType(Type):
 
     label: str
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.label, str):
+            raise FedweaveTypeError(f"A label is text, such as 'T', found {self.label!r}.")
+
 
 @dataclass(frozen=True)
 class PlacementType(Type):
@@ -328,8 +340,11 @@ def _shape(spec: Iterable[int | None]) -> tuple[int | None, ...]:
             None if size is None or jax.export.is_symbolic_dim(size) else operator.index(size)
             for size in spec
         )
-        if all(size is None or size >= 0 for size in shape):
+        if len(shape) <= MAX_RANK and all(size is None or 0 <= size < 2**63 for size in shape):
             return shape
     except TypeError:
         pass
-    raise ill_typed(ValueError)(f"A shape is a list of sizes, with None for `?`, found {spec!r}.")
+    raise ill_typed(ValueError)(
+        f"A shape is a list of up to {MAX_RANK} sizes, with None for `?`, "
+        f"found {reprlib.repr(spec)}."
+    )

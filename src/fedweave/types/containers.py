@@ -11,7 +11,13 @@ from typing import Any
 
 from jax import tree_util
 
-from fedweave.errors import FedweaveAttributeError, FedweaveIndexError, FedweaveKeyError
+from fedweave.errors import (
+    FedweaveAttributeError,
+    FedweaveIndexError,
+    FedweaveKeyError,
+    FedweaveTypeError,
+)
+from fedweave.types.composites import COMPOSITES
 
 Name = str | None
 Container = Any
@@ -40,6 +46,8 @@ class Struct:
             if key not in self._names:
                 raise FedweaveKeyError(f"No field is named {key!r}. The names are {dir(self)}.")
             return self._values[self._names.index(key)]
+        if not hasattr(key, "__index__"):
+            raise FedweaveTypeError(f"A field is chosen by name, position or slice, not {key!r}.")
         if not -len(self) <= key < len(self):
             raise FedweaveIndexError(f"There is no field {key} in a struct of {len(self)}.")
         return self._values[key]
@@ -97,15 +105,28 @@ def unpack(value: Any) -> tuple[Container, Sequence[Name], Sequence[Any]] | None
     registered = tree_util.is_tree_node(kind)
     if kind is dict or kind is OrderedDict or (isinstance(value, Mapping) and not registered):
         if not all(isinstance(key, str) for key in value):
+            if any(isinstance(key, str) for key in value):
+                raise FedweaveTypeError(f"A mapping's keys are all text or none, found {[*value]}.")
             return _unpack_pytree(value if registered else dict(value))
         kept = isinstance(value, OrderedDict)
         keys = list(value) if kept else sorted(value)
         return OrderedDict if kept else dict, keys, [value[key] for key in keys]
-    if registered:
+    if registered and kind not in COMPOSITES:
         return _unpack_pytree(value)
     if (names := field_names(kind)) is not None:
         return kind, names, [getattr(value, name) for name in names]
     return None
+
+
+def contents(value: Any) -> Iterator[Any]:
+    """Everything in `value` that is no container."""
+    pending, seen = [value], {}
+    while pending:
+        if (parts := unpack(item := pending.pop())) is None:
+            yield item
+        elif id(item) not in seen:  # a container that holds itself is refused later, by name
+            seen[id(item)] = item
+            pending += parts[2]
 
 
 def _unpack_pytree(value: Any) -> tuple[Container, Sequence[Name], Sequence[Any]]:

@@ -1,6 +1,7 @@
 """Types from specifications, from values and from other types."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from fedweave.errors import FedweaveTypeError
 from fedweave.types import containers, notation
 from fedweave.types.assignability import field_path
 from fedweave.types.classes import (
+    DTYPES,
     PYTHON_DTYPES,
     FederatedType,
     FunctionType,
@@ -21,6 +23,9 @@ from fedweave.types.classes import (
     Type,
     struct_of,
 )
+from fedweave.types.composites import Composite
+
+_Parts = tuple[containers.Container, Sequence[containers.Name], Sequence[Any]]
 
 
 def to_type(spec: Any) -> Type:
@@ -28,6 +33,11 @@ def to_type(spec: Any) -> Type:
 
     >>> print(to_type({"y": np.int32, "x": "float32[?,3]"}))
     <x=float32[?,3],y=int32>
+
+    A pair `(dtype, shape)` is a tensor, and a list of pairs `(name, type)` a struct.
+
+    >>> print(to_type([("y", np.int32), ("x", (np.float32, [None, 3]))]))
+    <y=int32,x=float32[?,3]>
     """
     return _walk(spec, _specified, "type", 0)
 
@@ -61,20 +71,20 @@ def transform_type(type_: Any, transform: Callable[[Type], Any]) -> Type:
     return node if changed is None else to_type(changed)
 
 
-def _walk(value: Any, leaf: Callable[[Any, str], Type], path: str, depth: int) -> Type:
-    if isinstance(value, Type) or (parts := containers.unpack(value)) is None:
-        return leaf(value, path)
+def _walk(value: Any, read: Callable[[Any, str], Type | _Parts], path: str, depth: int) -> Type:
+    if isinstance(found := read(value, path), Type):
+        return found
     if depth >= notation.MAX_DEPTH:
         raise FedweaveTypeError(f"Containers nest at most {notation.MAX_DEPTH} levels deep.")
-    container, names, children = parts
+    container, names, children = found
     types = [
-        _walk(child, leaf, field_path(path, name, index), depth + 1)
+        _walk(child, read, field_path(path, name, index), depth + 1)
         for index, (name, child) in enumerate(zip(names, children, strict=True))
     ]
     return struct_of(container, names, types)
 
 
-def _specified(spec: Any, path: str) -> Type:
+def _specified(spec: Any, path: str) -> Type | _Parts:
     if isinstance(spec, Type):
         return spec
     if isinstance(spec, str):
@@ -83,16 +93,45 @@ def _specified(spec: Any, path: str) -> Type:
         return TensorType(spec.dtype, spec.shape)
     if isinstance(spec, type | np.dtype):
         return TensorType(spec)
+    if _is_pair(spec) and isinstance(spec[0], type | np.dtype) and _is_shape(spec[1]):
+        return TensorType(*spec)
+    if type(spec) in (list, tuple) and any(map(_is_named, spec)):
+        pairs = [item if _is_named(item) else (None, item) for item in spec]
+        return None, [name for name, _ in pairs], [item for _, item in pairs]
+    if (parts := containers.unpack(spec)) is not None:
+        return parts
     raise FedweaveTypeError(
         f"{path}: expected notation such as 'float32[?,3]', a dtype or a container of them, "
         f"found {type(spec).__name__}. For the type of a value, use fw.infer_type."
     )
 
 
-def _inferred(value: Any, path: str) -> Type:
+def _is_pair(spec: Any) -> bool:
+    return type(spec) is tuple and len(spec) == 2
+
+
+def _is_shape(spec: Any) -> bool:
+    sizes = spec if type(spec) in (list, tuple) else ()
+    return bool(sizes) and all(isinstance(size, int | None) for size in sizes)
+
+
+def _is_named(spec: Any) -> bool:
+    """Whether it is a pair `(name, type)`. What could be a pair of types is taken for one."""
+    name = spec[0] if _is_pair(spec) else None
+    return isinstance(name, str) and name.isidentifier() and name not in DTYPES
+
+
+def _inferred(value: Any, path: str) -> Type | _Parts:
+    if isinstance(value, Composite):
+        value = value._mapped(lambda field, varies: _stand_in(field, varies, path))
+    if (parts := containers.unpack(value)) is not None:
+        return parts
     if isinstance(value, np.ndarray | np.generic | jax.Array | jax.ShapeDtypeStruct):
         # An array of objects is how text is held. Its items are checked when it is passed.
-        return TensorType(str if value.dtype == object else value.dtype, value.shape)
+        try:
+            return TensorType(str if value.dtype == object else value.dtype, value.shape)
+        except FedweaveTypeError as error:
+            raise type(error)(f"{path}: {error.message}") from None
     for python, dtype in PYTHON_DTYPES.items():
         if isinstance(value, python):
             return TensorType(dtype)
@@ -106,3 +145,20 @@ def _inferred(value: Any, path: str) -> Type:
         f"{path}: cannot infer a type for {type(value).__name__}. Expected arrays, numbers, text "
         "or containers of them. For a sequence or a value at the clients, declare the type."
     )
+
+
+def _stand_in(value: Any, varies: bool, path: str) -> Any:
+    """Something that has the type of a composite's array. There, a list is an array too."""
+    if isinstance(value, list | tuple):
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            raise FedweaveTypeError(f"{path}: an array's rows must be equally long.") from None
+        first = next(iter(array.flat), 0.0)
+        dtype = type(first.item() if isinstance(first, np.generic) else first)
+        type_: Type = TensorType(dtype, array.shape)
+    else:
+        type_ = infer_at(value, path)
+    if varies and isinstance(type_, TensorType) and type_.shape:
+        type_ = TensorType(type_.dtype, (None, *type_.shape[1:]))
+    return SimpleNamespace(type_signature=type_)

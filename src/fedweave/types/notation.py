@@ -28,8 +28,9 @@ from fedweave.types.classes import (
 from fedweave.types.containers import Name
 
 MAX_DEPTH = 100
+MAX_LENGTH = 1 << 22
 
-_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"?|\w+|->|\S', re.DOTALL)
+_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|\w+|->|\S', re.DOTALL)
 _T = TypeVar("_T")
 
 
@@ -63,6 +64,10 @@ def write(type_: Type, indent: str | None = None) -> str:
 
 
 def parse(text: str) -> Type:
+    if len(text) > MAX_LENGTH:
+        raise ill_typed(ValueError)(
+            f"The notation for a type has at most {MAX_LENGTH:,} characters, found {len(text):,}."
+        )
     parser = _Parser(text)
     type_, _ = parser.type(0)
     parser.expect("")
@@ -170,7 +175,7 @@ class _Parser:
     def size(self) -> int | None:
         if self.accept("?"):
             return None
-        if not re.fullmatch(r"[0-9]{1,18}", self.token):
+        if not re.fullmatch(r"[0-9]{1,19}", self.token):
             self.fail("a size or '?'")
         return int(self.advance())
 

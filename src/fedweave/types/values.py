@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.errors import FedweaveError, FedweaveTypeError, FedweaveValueError
 from fedweave.types import containers
 from fedweave.types.assignability import field_path, shape_fits
-from fedweave.types.classes import TEXT, StructType, TensorType, Type
+from fedweave.types.classes import TEXT, StructType, StructWithPythonType, TensorType, Type
+from fedweave.types.composites import COMPOSITES
 from fedweave.types.containers import Name
 
 Array = np.ndarray[Any, Any]
@@ -60,15 +61,23 @@ def field_order(names: Sequence[Name], type_: StructType) -> Sequence[int] | Non
 
 
 def flatten(value: Any, type_: Type, path: str, leaf: Callable[[Any, Any, str], Any]) -> list[Any]:
-    """What `leaf(value, type, path)` gives for each part of `value` that is no struct."""
+    """What `leaf(value, type, path)` gives for each part of `value` that is no struct.
+
+    A `Ragged` or a `Sparse` is checked here, if that gives NumPy arrays.
+    """
     if not isinstance(type_, StructType):
         return [leaf(value, type_, path)]
     pairs = zip(fields(value, type_, path), type_.elements, strict=True)
-    return [
+    leaves = [
         found
         for index, (child, (name, child_type)) in enumerate(pairs)
         for found in flatten(child, child_type, field_path(path, name, index), leaf)
     ]
+    for kind in COMPOSITES:
+        concerned = type_.container is kind or type(value) is kind
+        if concerned and all(isinstance(found, np.ndarray) for found in leaves):
+            unflatten(StructWithPythonType(type_, kind), leaves)._check(path)
+    return leaves
 
 
 def build(type_: Type, leaf: Callable[[Any], Any]) -> Any:
@@ -87,6 +96,13 @@ def to_tensor(value: Any, type_: TensorType, path: str) -> Array:
     """`value` as a NumPy array of `type_`. Numbers may round, but never wrap or overflow."""
     try:
         array = np.asarray(value, object if type_.dtype == TEXT else None)
+    except jax.errors.TracerArrayConversionError:
+        raise FedweaveTypeError(
+            f"{path}: expected data, found a JAX tracer. Of the computations, only a "
+            "jax_computation can be called under jax.jit, jax.grad and the like."
+        ) from None
+    except FedweaveError:  # a Value, which says why it is no array
+        raise
     except (TypeError, ValueError):
         array = None
     if array is not None and array.shape == (0,) and len(type_.shape) > 1:
@@ -103,7 +119,7 @@ def to_tensor(value: Any, type_: TensorType, path: str) -> Array:
         if all(isinstance(item, str) for item in array.flat):
             return array
     else:
-        if not isinstance(value, np.ndarray) and _kind(type_.dtype) == "integer":
+        if array.size and not isinstance(value, np.ndarray) and _kind(type_.dtype) == "integer":
             # NumPy reads a list as floats if it holds integers on both sides of int64's limit.
             array = np.asarray(value, object) if array.dtype == float else array
         if array.size == 0 or _kind(type_.dtype) in _CASTS[_kind_of(array)]:
