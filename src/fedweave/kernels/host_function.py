@@ -11,7 +11,16 @@ import numpy as np
 
 from fedweave.errors import FedweaveError, FedweaveTypeError, Location, adopted, user_line
 from fedweave.kernels.base import LocalFunction, inside_kernel
-from fedweave.types import FunctionType, Leaves, SequenceType, TensorType, Type, runtime
+from fedweave.types import (
+    AbstractType,
+    FederatedType,
+    FunctionType,
+    Leaves,
+    PlacementType,
+    SequenceType,
+    Type,
+    runtime,
+)
 
 
 class HostFunction(LocalFunction):
@@ -29,10 +38,10 @@ class HostFunction(LocalFunction):
     ) -> None:
         self.function, self.type, self.name = function, type_, name
         self.original = function if original is None else original
-        for leaf in (leaf for side in type_.children for leaf in side.leaves):
-            if not isinstance(leaf, TensorType | SequenceType):
+        for side in type_.children:
+            if side.kinds & {FederatedType, FunctionType, AbstractType, PlacementType}:
                 raise FedweaveTypeError(
-                    f"{name} is a Python computation, and cannot take or return {leaf}. "
+                    f"{name} is a Python computation, and cannot take or return {side}. "
                     "Apply it to placed values with federated_map."
                 )
 
@@ -42,18 +51,20 @@ class HostFunction(LocalFunction):
             given.append(runtime.to_python(parameter, _each(_read_only, parameter, leaves)))
         token = inside_kernel.set(True)
         try:
-            result = self.function(*given)
-            # A generator's body runs here, as it is read.
-            result = list(result) if isinstance(result, Iterator) else result
+            return self._checked(self.function(*given), location)
         except FedweaveError:
             raise
         except Exception as error:
             raise self._explained(error) from error
         finally:
             inside_kernel.reset(token)
+
+    def _checked(self, result: Any, location: Location | None) -> Leaves:
+        type_, path = self.type.result, f"the result of {self.name}"
         try:
-            found = runtime.to_leaves(result, self.type.result, f"the result of {self.name}")
-            return _each(_owned, self.type.result, found)
+            if isinstance(result, Iterator) and isinstance(type_, SequenceType):
+                return _each(_owned, type_, [runtime.Stream(result, type_.element, path)])
+            return _each(_owned, type_, runtime.to_leaves(result, type_, path))
         except FedweaveError as error:
             error.location = Location.of(self.original) or location or error.location
             raise

@@ -20,9 +20,9 @@ from fedweave.language.packing import (
     spread,
     takes_only_varargs,
 )
-from fedweave.language.tracing import Symbolic, is_tracing, require_in_scope
-from fedweave.language.value import call
-from fedweave.types import FunctionType, to_type, values
+from fedweave.language.tracing import CLOSED_OVER, Symbolic, is_tracing, require_in_scope
+from fedweave.language.value import Value, call
+from fedweave.types import FunctionType, StructType, containers, runtime, to_type, values
 from fedweave.types.inference import infer_at
 
 
@@ -40,7 +40,8 @@ class Computation(Symbolic):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         argument = self._packing.pack(self.__name__, args, kwargs)
-        if inside_kernel.get() or (isinstance(self._expression, Kernel) and _has_tracers(argument)):
+        traceable = isinstance(getattr(self._expression, "function", None), Traceable)
+        if inside_kernel.get() or (traceable and _has_tracers(argument)):
             return self._inline(argument)
         if is_tracing():
             return call(self._expression, argument, f"{self.__name__}'s argument")
@@ -52,17 +53,21 @@ class Computation(Symbolic):
 
     def _inline(self, argument: Any) -> Any:
         kernel, type_ = self._expression, self.type_signature
-        if not isinstance(kernel, Kernel) or not isinstance(kernel.function, Traceable):
+        local = kernel.function if isinstance(kernel, Kernel) else None
+        given, path = type_.parameter or StructType([]), f"{self.__name__}'s argument"
+        if any(isinstance(part, Value) for part in containers.contents(argument)):
+            raise FedweaveTypeError(CLOSED_OVER)
+        if isinstance(local, Traceable):
+            with jax.enable_x64(True):
+                leaves = values.flatten(argument, given, path, to_array)
+            return values.unflatten(type_.result, local.inline(leaves))
+        if local is None or _has_tracers(argument):
             raise FedweaveTypeError(
-                f"{self.__name__} is no JAX computation, so it cannot be called inside one. "
+                f"{self.__name__} is a {'Python' if local else 'federated'} computation, so it "
+                f"cannot be called inside {'JAX code' if local else 'a local one'}. "
                 "Call both from a federated_computation."
             )
-        path = f"{self.__name__}'s argument"
-        with jax.enable_x64(True):
-            leaves = (
-                values.flatten(argument, type_.parameter, path, to_array) if type_.parameter else []
-            )
-        return values.unflatten(type_.result, kernel.function.inline(leaves))
+        return runtime.to_python(type_.result, local.run(runtime.to_leaves(argument, given, path)))
 
 
 class Polymorphic:
@@ -111,4 +116,4 @@ class Polymorphic:
 
 
 def _has_tracers(argument: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(argument))
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in containers.contents(argument))

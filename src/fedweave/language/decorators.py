@@ -1,18 +1,28 @@
 """The decorators that make computations of Python functions."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from fedweave.errors import FedweaveTypeError, Location
 from fedweave.ir.expressions import Expression, Kernel
+from fedweave.kernels.host_function import HostFunction
 from fedweave.kernels.jax_function import JaxFunction
 from fedweave.language.computation import Computation, Polymorphic
 from fedweave.language.fitting import lift, name_of
 from fedweave.language.packing import Packing, packing_for, signature_of
-from fedweave.language.tracing import trace
+from fedweave.language.tracing import CLOSED_OVER, trace
 from fedweave.language.value import Value
-from fedweave.types import AbstractType, PlacementType, SequenceType, Type, to_type, values
+from fedweave.types import (
+    AbstractType,
+    FunctionType,
+    PlacementType,
+    SequenceType,
+    Type,
+    to_type,
+    values,
+)
 
 Function = Callable[..., Any]
 
@@ -29,6 +39,22 @@ def federated_computation(*args: Any) -> Any:
 def jax_computation(*args: Any) -> Any:
     """Makes a local computation of a pure JAX function. Use it like `federated_computation`."""
     return decorate(args, _jax, inlines=True)
+
+
+def python_computation(*args: Any, result: Any = None, name: str | None = None) -> Any:
+    """Makes a local computation of plain Python, on NumPy values, text and lists of elements.
+
+    The function is not traced, so the type of its `result` is declared, and checked at each call.
+    A saved program knows it by `name`, by default the function's own.
+    """
+    if result is None:
+        raise FedweaveTypeError(
+            "A python_computation is not traced, so nothing shows the type of its result. "
+            "Declare it, as in result='float32'."
+        )
+    if name is not None and not (isinstance(name, str) and name):
+        raise FedweaveTypeError(f"A python_computation's name is text, found {name!r}.")
+    return decorate(args, functools.partial(_host, to_type(result), name))
 
 
 def specialised(fn: Function, parameter: Type | None) -> Computation:
@@ -71,10 +97,9 @@ def _federated(fn: Function, packing: Packing) -> Expression:
     def body(*parameter: Expression) -> Expression:
         result = packing.invoke(fn, iter, *map(Value, parameter))
         if result is None:
-            code = getattr(fn, "__code__", None)
             raise FedweaveTypeError(
                 f"{name_of(fn)} returns nothing. Return its result, or () if it has none.",
-                code and Location(code.co_filename, code.co_firstlineno),
+                Location.of(fn),
             )
         return lift(result, f"the result of {name_of(fn)}")
 
@@ -91,4 +116,25 @@ def on_data(fn: Function, packing: Packing) -> Function:
 
 
 def _jax(fn: Function, packing: Packing) -> Expression:
-    return Kernel(JaxFunction(on_data(fn, packing), packing.parameter, name_of(fn)))
+    try:
+        return Kernel(JaxFunction(on_data(fn, packing), packing.parameter, name_of(fn)))
+    except FedweaveTypeError as error:
+        # JAX refuses a Value in many ways, and in some the Value has no say.
+        if CLOSED_OVER not in error.message and _closes_over_a_value(fn):
+            error.add_context(CLOSED_OVER)
+        raise
+
+
+def _host(result: Type, name: str | None, fn: Function, packing: Packing) -> Expression:
+    if _closes_over_a_value(fn):  # asked now, since nothing runs it until there is data
+        raise FedweaveTypeError(CLOSED_OVER)
+    type_ = FunctionType(packing.parameter, result)
+    return Kernel(HostFunction(on_data(fn, packing), type_, name or name_of(fn), fn))
+
+
+def _closes_over_a_value(fn: Function) -> bool:
+    for cell in getattr(fn, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # an empty cell
+            if isinstance(cell.cell_contents, Value):
+                return True
+    return False

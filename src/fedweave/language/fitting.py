@@ -15,6 +15,7 @@ from fedweave.ir.sequences import SEQUENCE_MAP
 from fedweave.language.tracing import Symbolic, bind, trace
 from fedweave.types import (
     CLIENTS,
+    COMPOSITES,
     FederatedType,
     FunctionType,
     SequenceType,
@@ -54,11 +55,18 @@ def fit(value: Any, target: Type, path: str) -> Expression:
         return convert(value._expression, target, path)
     if isinstance(target, StructType):
         children = values.fields(value, target, path)
+        if type(value) in COMPOSITES and not symbols_in(value):
+            values.flatten(value, target, path, values.to_tensor)
         return _struct(target, lambda index, type_, where: fit(children[index], type_, where), path)
     if isinstance(target, TensorType):
         array = values.to_tensor(value, target, path).copy()
+        array.flags.writeable = False  # a result may be this very array
         return Literal(array, TensorType(target.dtype, array.shape))
     return convert(lift(value, path), target, path)
+
+
+def symbols_in(value: Any) -> list[Symbolic]:
+    return [part for part in containers.contents(value) if isinstance(part, Symbolic)]
 
 
 def convert(source: Expression, target: Type, path: str) -> Expression:

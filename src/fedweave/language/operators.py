@@ -7,11 +7,12 @@ A struct of placed values is zipped wherever one placed value is expected.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fedweave.errors import FedweaveTypeError
 from fedweave.ir import aggregating, placing, secure, sequences
 from fedweave.ir.expressions import Expression, Struct, select, signature
 from fedweave.ir.operator import Operator
-from fedweave.language.fitting import adapted, fit, function, lift, zipped
-from fedweave.language.tracing import Symbolic, bind, trace
+from fedweave.language.fitting import adapted, fit, function, lift, name_of, symbols_in, zipped
+from fedweave.language.tracing import Symbolic, bind, require_tracing, trace
 from fedweave.language.value import Value
 from fedweave.types import (
     SERVER,
@@ -28,7 +29,7 @@ from fedweave.types import (
 
 def federated_value(value: Any, placement: Placement) -> Value:
     """Places an unplaced value at the server, or at every client."""
-    return _call(placing.VALUE, lift(value), options=[placement])
+    return _call(placing.VALUE, _operand(value), options=[placement])
 
 
 def federated_eval(fn: Any, placement: Placement) -> Value:
@@ -48,12 +49,12 @@ def federated_map(fn: Any, value: Any) -> Value:
 
 def federated_map_all_equal(fn: Any, value: Any) -> Value:
     """Applies `fn` to a value that is the same at every client, as the result then is."""
-    return _map(placing.MAP_ALL_EQUAL, fn, zipped(lift(value), all_equal=True))
+    return _map(placing.MAP_ALL_EQUAL, fn, zipped(_operand(value), all_equal=True))
 
 
 def federated_zip(value: Any) -> Value:
     """Turns a struct of values at one placement into one placed struct."""
-    return _call(placing.ZIP, lift(value))
+    return _call(placing.ZIP, _operand(value))
 
 
 def federated_client_index() -> Value:
@@ -137,7 +138,7 @@ def sequence_map(fn: Any, value: Any) -> Value:
         element = sequences.SEQUENCE_MAP.element(sequence.type)
         return bind(sequences.SEQUENCE_MAP(function(fn, element, "sequence_map: fn"), sequence))
 
-    return _wherever(local, lift(value))
+    return _wherever(local, _operand(value))
 
 
 def sequence_reduce(value: Any, zero: Any, op: Any) -> Value:
@@ -148,7 +149,7 @@ def sequence_reduce(value: Any, zero: Any, op: Any) -> Value:
         start, step, _ = _fold(operator.name, start, "op", op, operator.element(sequence.type))
         return bind(operator(sequence, start, step))
 
-    sequence = lift(value)
+    sequence = _operand(value)
     if isinstance(sequence.type, FederatedType) and _is_placed(zero):
         both = zipped(Struct((sequence, lift(zero, "zero"))))
         return _wherever(lambda pair: local(select(pair, 0), Value(select(pair, 1))), both)
@@ -157,22 +158,29 @@ def sequence_reduce(value: Any, zero: Any, op: Any) -> Value:
 
 def sequence_sum(value: Any) -> Value:
     """The total of a sequence's elements, placed or not."""
-    return _wherever(lambda sequence: bind(sequences.SEQUENCE_SUM(sequence)), lift(value))
+    return _wherever(lambda sequence: bind(sequences.SEQUENCE_SUM(sequence)), _operand(value))
 
 
 def _call(operator: Operator, *arguments: Expression, options: Sequence[Any] = ()) -> Value:
     return Value(bind(operator(*arguments, options=options)))
 
 
+def _operand(value: Any) -> Expression:
+    require_tracing()  # first, or data given by mistake would be blamed for its type
+    if callable(value) and not isinstance(value, Value) and containers.unpack(value) is None:
+        raise FedweaveTypeError(
+            f"value: expected data, found the function {name_of(value)}. "
+            "Check the order of the operator's arguments."
+        )
+    return lift(value)
+
+
 def _placed(value: Any) -> Expression:
-    return zipped(lift(value))
+    return zipped(_operand(value))
 
 
 def _is_placed(value: Any) -> bool:
-    if isinstance(value, Symbolic):
-        return FederatedType in value.type_signature.kinds
-    parts = containers.unpack(value)
-    return parts is not None and any(map(_is_placed, parts[2]))
+    return any(FederatedType in part.type_signature.kinds for part in symbols_in(value))
 
 
 def _map(operator: Operator, fn: Any, placed: Expression) -> Value:

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedweave.errors import FedweaveTypeError
@@ -19,15 +19,18 @@ class Packing:
     """`names` are those that positional arguments take in a call.
 
     If `by_position` is None, the function receives the parameter whole. Otherwise it receives that
-    many of the struct's fields by position, and the rest by name.
+    many of the struct's fields by position, and the rest by name. A call may leave out the fields
+    that have `defaults`.
     """
 
     parameter: Type | None
     names: Sequence[Name] = ()
     by_position: int | None = None
+    defaults: Mapping[str, Any] = field(default_factory=dict)
 
     def pack(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The one argument that a call's arguments make."""
+        kwargs = {**kwargs, **self._left_out(len(args), kwargs)}
         count, type_ = len(args) + len(kwargs), self.parameter
         if type_ is None and not count:
             return None
@@ -45,6 +48,15 @@ class Packing:
             )
         names = itertools.chain(type_.names if whole else self.names, itertools.repeat(None))
         return Struct(zip(names, args, strict=False), **kwargs)
+
+    def _left_out(self, count: int, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The defaults that complete a call, if they do."""
+        if not self.defaults:
+            return {}
+        own = self.names if self.by_position is None else self.parameter.names  # type: ignore[union-attr]
+        missing = [name for name in own if name not in self.names[:count] and name not in given]
+        complete = all(name in self.defaults for name in missing)
+        return {name: self.defaults[name] for name in missing if name and complete}
 
     def invoke(self, fn: Callable[..., Any], fields: Callable[[Any], Any], *argument: Any) -> Any:
         """Calls `fn` on an argument, which `fields` takes apart."""
@@ -82,9 +94,21 @@ def _positional(signature: inspect.Signature) -> list[str]:
 def packing_for(fn: Callable[..., Any], types: Sequence[Type]) -> Packing:
     """How `fn` takes the types that were declared for it."""
     signature = signature_of(fn)
+    parameters = signature.parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+    return replace(_packing(fn, signature, types), defaults=defaults)
+
+
+def _packing(
+    fn: Callable[..., Any], signature: inspect.Signature, types: Sequence[Type]
+) -> Packing:
     own = _positional(signature)
     if len(types) != 1 and accepts(signature, len(types)):
         return spread(fn, types, {}) if types else Packing(None)
+    keywords = [p.name for p in signature.parameters.values() if p.kind is p.KEYWORD_ONLY]
+    named = dict(zip(keywords, types[len(own) :], strict=False))
+    if named and len(types) == len(own) + len(named) > 1 and accepts(signature, len(own), [*named]):
+        return spread(fn, types[: len(own)], named)
     type_ = types[0] if len(types) == 1 else StructWithPythonType(types, tuple)
     whole = bool(types) and accepts(signature, 1)
     if isinstance(type_, StructType) and types:
@@ -92,7 +116,7 @@ def packing_for(fn: Callable[..., Any], types: Sequence[Type]) -> Packing:
             if not whole or (len(type_) > 1 and set(type_.names) <= set(signature.parameters)):
                 return Packing(type_, [name for name in own if name in type_.names], 0)
         elif accepts(signature, len(type_)) and not (whole and own):
-            if not any(type_.names):
+            if not any(type_.names) or list(type_.names) == own:
                 return spread(fn, type_.children, {})
             if not own:
                 return Packing(type_, type_.names, len(type_))

@@ -1,5 +1,6 @@
 """Processes: a state, and a computation that advances it by a round."""
 
+from collections.abc import Callable
 from typing import Any
 
 from fedweave.errors import FedweaveTypeError
@@ -20,9 +21,9 @@ class IterativeProcess:
             raise FedweaveTypeError(f"initialize must take no argument, found {first}.")
         if step.parameter is None:
             raise FedweaveTypeError(f"next must take the state, found {step}.")
-        taken = _whole_or_first(step.parameter, lambda part: fits(part, first.result))
+        taken = _whole_or_first(step.parameter, first.result, lambda part: fits(part, first.result))
         require_fit(taken, first.result, "next's state, as initialize gives it")
-        given = _whole_or_first(step.result, lambda part: fits(taken, part))
+        given = _whole_or_first(step.result, taken, lambda part: fits(taken, part))
         require_fit(taken, given, "next's state, as next gives it")
         self.state_type = taken
 
@@ -52,9 +53,8 @@ def fits(target: Type, source: Type) -> bool:
     return True
 
 
-def _whole_or_first(type_: Type, is_state: Any) -> Type:
-    return (
-        type_
-        if is_state(type_) or not isinstance(type_, StructType) or not len(type_)
-        else type_[0]
-    )
+def _whole_or_first(type_: Type, state: Type, is_state: Callable[[Type], bool]) -> Type:
+    """The part of `type_` that is the state or, if neither is, that was more likely meant to be."""
+    choices = [type_, *(type_.children[:1] if isinstance(type_, StructType) else ())]
+    nearest = min(choices[::-1], key=lambda part: abs(len(part.leaves) - len(state.leaves)))
+    return next(filter(is_state, choices), nearest)

@@ -8,15 +8,25 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from fedweave.backends.arguments import Arguments, to_result
 from fedweave.backends.context import current
 from fedweave.backends.protocols import Invocation
 from fedweave.errors import FedweaveError, FedweaveTypeError, user_line
 from fedweave.ir.expressions import Call, Expression, Lambda, select, signature
 from fedweave.language.fitting import lift
-from fedweave.language.tracing import bind, trace
+from fedweave.language.tracing import Symbolic, bind, trace
 from fedweave.language.value import Value, call
-from fedweave.types import FunctionType, StructType, Type, containers, values
+from fedweave.types import (
+    FederatedType,
+    FunctionType,
+    SequenceType,
+    StructType,
+    Type,
+    containers,
+    values,
+)
 
 
 def run(program: Expression, argument: Any, wrap: Callable[[Expression], Any]) -> Any:
@@ -29,7 +39,10 @@ def run(program: Expression, argument: Any, wrap: Callable[[Expression], Any]) -
     parts = values.flatten(argument, type_.parameter, "argument", _part)
     functions = tuple(part for part, own in parts if isinstance(own, FunctionType))
     data = [(part, own) for part, own in parts if not isinstance(own, FunctionType)]
-    specialised = _specialised(program, functions, StructType(own for _, own in data))
+    # What a plain function reads may change between calls, so it is traced anew for each.
+    settled = all(isinstance(fn, Symbolic) or hasattr(fn, "for_types") for fn in functions)
+    specialise = _specialised if settled else _specialised.__wrapped__
+    specialised = specialise(program, functions, StructType(own for _, own in data))
     return _run(specialised, [part for part, _ in data])
 
 
@@ -39,7 +52,8 @@ def _run(program: Expression, argument: Any) -> Any:
     count = context.num_clients if given.num_clients is None else given.num_clients
     invocation = Invocation(context.next_entropy(), count, given.client_ids)
     try:
-        leaves = context.backend.run(program, given.leaves, invocation)
+        with jax.core.eval_context():  # the caller may be under jax.jit, with data for arguments
+            leaves = context.backend.run(program, given.leaves, invocation)
     except FedweaveError as error:
         error.location = error.location or user_line()  # a worker's thread has no user's line
         raise
@@ -66,11 +80,15 @@ def _specialised(program: Expression, functions: tuple[Any, ...], data: StructTy
 
 
 def _applied(program: Expression, argument: Any) -> Lambda:
-    try:
-        return trace(None, lambda: lift(call(program, argument, "argument")))
-    except FedweaveTypeError as error:
-        error.add_context("A call that returns a function takes only tensors and functions.")
-        raise
+    """`program` with its argument built in as constants, for the functions that it returns."""
+    parameter = signature(program).parameter
+    for leaf in parameter.leaves if parameter else ():
+        if isinstance(leaf, FederatedType | SequenceType):
+            raise FedweaveTypeError(
+                f"A call that returns a function takes only tensors and functions, found {leaf}. "
+                "Call both from a federated_computation."
+            )
+    return trace(None, lambda: lift(call(program, argument, "argument")))
 
 
 def _result(applied: Lambda, path: tuple[int, ...], type_: Type, wrap: Any) -> Any:

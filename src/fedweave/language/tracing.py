@@ -61,23 +61,28 @@ def trace(parameter: Type | None, body: Callable[..., Expression]) -> Lambda:
 
 def bind(call: Call) -> Reference:
     """A new variable for the result of `call`, which is recorded with the user's line."""
+    if inside_kernel.get() and call.free:
+        raise FedweaveTypeError(CLOSED_OVER)
+    require_in_scope(call)
+    frame = require_tracing()
+    variable = Reference(call.type)
+    frame.variables.add(variable)
+    frame.bindings.append((variable, Call(call.function, call.argument, user_line())))
+    return variable
+
+
+def require_tracing() -> _Frame:
     if inside_kernel.get():
         raise FedweaveTypeError(
-            CLOSED_OVER
-            if call.free
-            else "Federated operators cannot run inside a local computation. Call them from a "
+            "Federated operators cannot run inside a local computation. Call them from a "
             "federated_computation, and pass their results in."
         )
-    require_in_scope(call)
     if (frame := _frame.get()) is None:
         raise FedweaveTypeError(
             "Federated operators work only while a computation is traced. "
             "Decorate the function that calls them with @fw.federated_computation."
         )
-    variable = Reference(call.type)
-    frame.variables.add(variable)
-    frame.bindings.append((variable, Call(call.function, call.argument, user_line())))
-    return variable
+    return frame
 
 
 def require_in_scope(expression: Expression) -> None:

@@ -16,6 +16,7 @@ from fedweave.language.fitting import convert, fit, lift, mapped, zipped
 from fedweave.language.packing import Packing
 from fedweave.language.tracing import CLOSED_OVER, Symbolic, bind
 from fedweave.types import (
+    COMPOSITES,
     FederatedType,
     FunctionType,
     StructType,
@@ -33,12 +34,12 @@ class Value(Symbolic):
     A struct's fields, placed or not, are selected by attribute, name, position or slice.
     """
 
-    __array_ufunc__ = None  # so that NumPy leaves `array + value` to us
-
     def __init__(self, expression: Expression) -> None:
         self._expression = expression
 
     def __getattr__(self, name: str) -> "Value":
+        if name == "__jax_array__":  # JAX looks for this on whatever it is given
+            self._compute()
         if name.startswith("__") or name == "_expression":
             raise AttributeError(name)
         if name not in dir(self):
@@ -50,12 +51,13 @@ class Value(Symbolic):
 
     def __getitem__(self, key: int | str | slice) -> "Value":
         struct = self._struct("indexed")
+        chosen: Any
         if isinstance(key, slice):
-            chosen: Any = tuple(range(len(struct))[key])
-        elif isinstance(key, str) or hasattr(key, "__index__"):
-            chosen = struct.index(key if isinstance(key, str) else operator.index(key))
+            if any(isinstance(end, str | float) for end in (key.start, key.stop, key.step)):
+                raise FedweaveTypeError(f"A slice goes by position, found {key}.")
+            chosen = tuple(range(len(struct))[key])
         else:
-            raise FedweaveTypeError(f"A field is chosen by name, position or slice, not {key!r}.")
+            chosen = struct.index(key)
         if isinstance(self.type_signature, FederatedType):
             return Value(mapped(_chooser(struct, chosen), self._expression))
         return Value(_choose(self._expression, chosen))
@@ -65,6 +67,9 @@ class Value(Symbolic):
 
     def __iter__(self) -> Iterator["Value"]:
         return map(self.__getitem__, range(len(self._struct("iterated over"))))
+
+    def __contains__(self, name: object) -> bool:
+        return name in dir(self)
 
     def __dir__(self) -> list[str]:
         type_ = _member(self.type_signature)
@@ -85,6 +90,11 @@ class Value(Symbolic):
 
     __radd__ = __add__
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> "Value":
+        if (ufunc, method) != (np.add, "__call__") or options:
+            self._compute()
+        return self + operands[operands[0] is self]
+
     def __bool__(self) -> NoReturn:
         self._refuse(
             "Tracing has no data, so a Value is neither true nor false. "
@@ -92,7 +102,7 @@ class Value(Symbolic):
         )
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, int | float | np.generic):
+        if self is not other and isinstance(other, Value | int | float | str | np.generic):
             self._compute()
         return self is other
 
@@ -103,7 +113,8 @@ class Value(Symbolic):
 
     __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __neg__ = _compute
     __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __lt__ = __le__ = __gt__ = __ge__ = _compute
-    __float__ = __int__ = __array__ = __jax_array__ = _compute
+    __floordiv__ = __rfloordiv__ = __mod__ = __abs__ = __and__ = __or__ = __invert__ = _compute
+    __float__ = __int__ = __index__ = __array__ = _compute
 
     def __repr__(self) -> str:
         return f"<Value of type {self.type_signature}>"
@@ -157,6 +168,8 @@ def _adder(left: Type, right: Type) -> Kernel:
         leaves = map(operator.add, totals.flat(pair[0], left), totals.flat(pair[1], right))
         return values.unflatten(left, leaves)
 
+    if (left.kinds | right.kinds) & COMPOSITES:
+        raise FedweaveTypeError("`+` cannot add a Ragged or a Sparse. Make it dense first.")
     for leaf in left.leaves:
         if not isinstance(leaf, TensorType) or leaf.dtype.kind in "bU":
             raise FedweaveTypeError(f"`+` adds numbers, and structs of them, found {left}.")
@@ -166,6 +179,8 @@ def _adder(left: Type, right: Type) -> Kernel:
 def _add(left: Expression, other: Any) -> Expression:
     left, path = zipped(left), "the operand of +"
     type_, placed = _member(left.type), isinstance(left.type, FederatedType)
+    if not placed and isinstance(other, Value) and isinstance(other.type_signature, FederatedType):
+        return _add(other._expression, Value(left))
     if isinstance(type_, TensorType) and np.isscalar(other):
         right = fit(other, TensorType(type_.dtype), path)
     elif placed and FederatedType in lift(other, path).type.kinds:
