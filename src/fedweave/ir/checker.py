@@ -1,18 +1,20 @@
 """Verifies an expression that did not come straight from tracing."""
 
-from fedweave.errors import FedweaveTypeError
+from fedweave.errors import FedweaveError, FedweaveTypeError
 from fedweave.ir.expressions import (
     Block,
     Call,
     Expression,
     Intrinsic,
     Lambda,
+    Literal,
     Reference,
     signature,
     walk,
 )
 from fedweave.ir.intrinsics import OPERATORS
-from fedweave.types import require_assignable
+from fedweave.ir.placing import CLIENT_INDEX, ENTROPY
+from fedweave.types import infer_type, require_assignable
 
 
 def check(root: Expression) -> None:
@@ -30,6 +32,8 @@ def check(root: Expression) -> None:
                 _check_bindings(expression)
             case Call():
                 _check_call(expression)
+            case Literal():
+                require_assignable(expression.type, infer_type(expression.value), "a constant")
             case Intrinsic():
                 _check_intrinsic(expression)
     if len(set(bound)) < len(bound):
@@ -55,8 +59,16 @@ def _check_call(call: Call) -> None:
 
 
 def _check_intrinsic(intrinsic: Intrinsic) -> None:
-    if intrinsic.name not in OPERATORS:
-        raise FedweaveTypeError(f"The program calls {intrinsic.name!r}, which is no operator.")
-    expected = OPERATORS[intrinsic.name].at(intrinsic.declared.parameter, *intrinsic.options)
+    name, parameter, options = intrinsic.name, intrinsic.declared.parameter, intrinsic.options
+    if name not in OPERATORS:
+        raise FedweaveTypeError(f"The program calls {name!r}, which is no operator.")
+    if parameter and OPERATORS[name] in (CLIENT_INDEX, ENTROPY):
+        raise FedweaveTypeError(f"{name} takes no argument, found {parameter}.")
+    try:
+        expected = OPERATORS[name].at(parameter, *options)
+    except FedweaveError:
+        raise
+    except TypeError as error:
+        raise FedweaveTypeError(f"{name} cannot have the options {options}.") from error
     if not expected.type.is_equivalent_to(intrinsic.type):
-        raise FedweaveTypeError(f"{intrinsic.name} has type {expected.type}, not {intrinsic.type}.")
+        raise FedweaveTypeError(f"{name} has type {expected.type}, not {intrinsic.type}.")
