@@ -19,10 +19,11 @@ class Context:
     steps: Iterator[int] | None = None
     num_clients: int | None = None
 
+    def next_step(self) -> int:
+        return 0 if self.steps is None else next(self.steps)
+
     def next_entropy(self) -> Entropy:
-        if self.seed is None or self.steps is None:
-            return Entropy()
-        return Entropy.seeded(self.seed, next(self.steps))
+        return Entropy() if self.seed is None else Entropy.seeded(self.seed, self.next_step())
 
 
 _DEFAULT = Context(Compiled())
