@@ -213,7 +213,7 @@ def test_an_unknown_size_is_a_number_to_jax(backend):
 
 
 @pytest.mark.parametrize(
-    "fn", [lambda x: x if x.shape[0] > 2 else -x, lambda x: x / len(x), lambda x: sum(x)]
+    "fn", [lambda x: x if x.shape[0] > 2 else -x, lambda x: x / len(x), lambda x: range(x.shape[0])]
 )
 def test_python_control_flow_cannot_depend_on_an_unknown_size(fn):
     with refused(TypeError, "A `?` size is unknown while tracing", line="lambda x"):
