@@ -4,14 +4,16 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from fedweave.backends import tables
 from fedweave.backends.columns import Collected
 from fedweave.backends.staging import Stage, Staged, obstacle, traced
+from fedweave.ir.sequences import stacked
 from fedweave.kernels.base import LocalFunction, Traceable
 from fedweave.kernels.padding import Unmaskable
-from fedweave.passes.routines import Map, Reduce, Routine, Step, Unstack
+from fedweave.passes.routines import Map, Reduce, Routine, Stack, Step, Unstack
 from fedweave.types import Leaves, SequenceType, Type
 
 
@@ -35,6 +37,8 @@ class Host:
                 )
             case Map(body):
                 return [[self.run(body, [*element, *inputs[1:]]) for element in inputs[0]]]
+            case Stack():
+                return stacked([var.type for var in step.outputs], inputs[0])
             case Unstack():
                 return [Collected([np.asarray(inputs[0])], len(inputs[0]))]
         assert isinstance(step.op, LocalFunction)
@@ -60,6 +64,7 @@ class Host:
         for piece in _pieces(sequence) if loop else [sequence]:
             if loop:
                 with contextlib.suppress(Unmaskable):
+                    jax.block_until_ready(carry)  # or the tables of many pieces would queue up
                     carry = loop(_table(piece, element), *carry, *captured)
                     continue
             for leaves in piece:

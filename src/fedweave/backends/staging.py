@@ -14,11 +14,12 @@ import numpy as np
 from jax import lax
 
 from fedweave.backends.tables import Table, fits_table
-from fedweave.kernels.base import Check, Padded, Traceable
+from fedweave.kernels.base import Check, LocalFunction, Padded, Traceable
 from fedweave.kernels.padding import Unmaskable
 from fedweave.passes.fuse import MAX_FUSED, Fused
-from fedweave.passes.routines import Map, Reduce, Routine, Step, Unstack
+from fedweave.passes.routines import Map, Reduce, Routine, Stack, Step, Unstack
 from fedweave.types import Leaves, SequenceType
+from fedweave.types.notation import quoted
 
 # Before JAX 0.12, XLA emits a small loop as one function, in time that can double with each
 # operation: 18 of `x*.5 + x[::-1]` take over 20 s. Without that, a turn takes 70 ns longer.
@@ -69,8 +70,10 @@ def obstacle(*routines: Routine) -> str | None:
     for step in steps:
         if isinstance(step.op, Map):
             return "a sequence as a result"
-        if not isinstance(step.op, Traceable | Reduce | Unstack):
-            return f"the host kernel {getattr(step.op, 'name', '')}"
+        if isinstance(step.op, Stack):
+            return "sequence_stack"
+        if isinstance(step.op, LocalFunction) and not isinstance(step.op, Traceable):
+            return f"the host kernel {quoted(step.op.name)}"
     for var in [v for r in routines for v in r.inputs] + [v for s in steps for v in s.inputs]:
         if not fits_table(var.type.element if isinstance(var.type, SequenceType) else var.type):
             return f"a value of type {var.type}"

@@ -19,7 +19,16 @@ from fedweave.ir.expressions import Block, Call, Expression, Reference, Struct, 
 from fedweave.ir.operator import Operator, World, function_of, kernel
 from fedweave.ir.placing import MAP
 from fedweave.kernels.symbols import tensors
-from fedweave.types import StructType, TensorType, Type, at_server, field_path, leaf_paths, values
+from fedweave.types import (
+    StructType,
+    TensorType,
+    Type,
+    at_clients,
+    at_server,
+    field_path,
+    leaf_paths,
+    values,
+)
 
 
 @dataclass(frozen=True)
@@ -84,6 +93,17 @@ class SecureSum(Operator):
         checked = Call(kernel(self.parameter, check, given.type, self._unfit(member)), given)
         variable = Reference(checked.type)
         return Block(((variable, checked),), self.summed(value, variable))
+
+    def merger(self, member: Type, parameter: Expression) -> Expression:
+        """The function that joins a pair of totals, each of some of the clients."""
+        lowering: Any = self.lower(Struct((Reference(at_clients(member)), parameter)))
+        _, zero, accumulate, _, report = lowering.result.argument.elements
+
+        def merge(pair: Expression) -> Expression:
+            first = Call(accumulate, Struct((zero, select(pair, 0))))
+            return Call(report, Call(accumulate, Struct((first, select(pair, 1)))))
+
+        return Block(lowering.bindings, function_of(StructType([member, member]), merge))
 
     def _unfit(self, member: Type) -> list[str]:
         return [

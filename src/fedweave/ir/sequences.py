@@ -1,5 +1,6 @@
 """The operators on unplaced sequences, and `federated_select`, which gives each client one."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +11,18 @@ from fedweave.ir.evaluator import leaves_of, nest
 from fedweave.ir.expressions import Call, Expression, Struct, select
 from fedweave.ir.operator import Operator, PerClient, World, function_of, kernel
 from fedweave.ir.placing import BROADCAST, MAP, ZIP
-from fedweave.types import SERVER, SequenceType, StructType, TensorType, Type, at_clients
+from fedweave.types import (
+    SERVER,
+    Array,
+    Leaves,
+    SequenceType,
+    StructType,
+    TensorType,
+    Type,
+    at_clients,
+    is_static,
+    transform_type,
+)
 
 _KEY = TensorType("int32")
 
@@ -51,6 +63,29 @@ class _Sum(Operator):
     def lower(self, argument: Expression) -> Expression:
         fold = totals.summing(self.name, argument.type.children[0])
         return Call(fold.report, SEQUENCE_REDUCE(argument, fold.zero, fold.accumulate))
+
+
+class _Stack(Operator):
+    def rule(self, argument: Type) -> Type:
+        if not is_static(element := self.element(argument)):
+            self.refuse("element", "numbers of a known shape", element)
+        return transform_type(
+            element,
+            lambda t: TensorType(t.dtype, (None, *t.shape)) if isinstance(t, TensorType) else t,
+        )
+
+    def meaning(self, world: World, argument: Any) -> Any:
+        result = world.intrinsic.declared.result
+        return nest(result, stacked(result.leaves, argument))
+
+
+def stacked(columns: Sequence[Any], sequence: Iterable[Leaves]) -> list[Array]:
+    """An array of each of these types, with a row for each element."""
+    elements = list(sequence)
+    return [
+        np.array([own[i] for own in elements], t.dtype).reshape(len(elements), *t.shape[1:])
+        for i, t in enumerate(columns)
+    ]
 
 
 class _Unstack(Operator):
@@ -112,5 +147,6 @@ class _Select(Operator):
 SEQUENCE_MAP = _Map("sequence_map")
 SEQUENCE_REDUCE = _Reduce("sequence_reduce")
 SEQUENCE_SUM = _Sum("sequence_sum")
+STACK = _Stack("sequence_stack")
 UNSTACK = _Unstack("sequence_unstack")
 SELECT = _Select("federated_select")

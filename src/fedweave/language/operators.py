@@ -161,6 +161,11 @@ def sequence_sum(value: Any) -> Value:
     return _wherever(lambda sequence: bind(sequences.SEQUENCE_SUM(sequence)), _operand(value))
 
 
+def sequence_stack(value: Any) -> Value:
+    """A sequence's elements, placed or not, as arrays with a leading `?`: a row for each."""
+    return _wherever(lambda sequence: bind(sequences.STACK(sequence)), lift(value))
+
+
 def _call(operator: Operator, *arguments: Expression, options: Sequence[Any] = ()) -> Value:
     return Value(bind(operator(*arguments, options=options)))
 

@@ -30,6 +30,7 @@ from fedweave.passes.routines import (
     Map,
     Reduce,
     Routine,
+    Stack,
     Step,
     Unstack,
     Var,
@@ -138,6 +139,8 @@ class _Flattener(Evaluator):
                 return self.map(argument[0], argument[1], type_.result, location)
             case sequences.SEQUENCE_REDUCE:
                 return self.reduce(argument[0], argument[1], argument[2], type_.result, location)
+            case sequences.STACK:
+                return self.emit(Stack(), [argument], type_.result, location)
         assert function.name == sequences.UNSTACK.name
         return self.emit(Unstack(), [argument], type_.result, location)
 

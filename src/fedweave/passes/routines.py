@@ -36,6 +36,11 @@ class Map:
 
 
 @dataclass(frozen=True, eq=False)
+class Stack:
+    """Reads a sequence, and gives an array for each leaf, with a row for each element."""
+
+
+@dataclass(frozen=True, eq=False)
 class Unstack:
     """Reads a tensor, and gives the sequence of its rows."""
 
@@ -62,7 +67,7 @@ class Aggregation:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    op: LocalFunction | Reduce | Map | Unstack | Aggregation
+    op: LocalFunction | Reduce | Map | Stack | Unstack | Aggregation
     inputs: Vars
     outputs: Vars
     location: Location | None = None
