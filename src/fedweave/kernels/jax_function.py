@@ -8,6 +8,7 @@ its parameter has one, since the setting changes the default dtype of the arrays
 
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,10 +45,10 @@ class JaxFunction(Traceable):
         self._wide = jax.config.jax_enable_x64 or any(  # type: ignore[attr-defined]
             leaf.dtype.name in _WIDE for leaf in symbols.tensors(parameter)
         )
-        self._retrace = functools.lru_cache(maxsize=4)(self._trace)
-        self.signature, self._jaxpr = self._first_trace()
+        self._retrace = functools.lru_cache(maxsize=4)(self.trace)
+        self.signature, self.jaxpr = self._first_trace()
         self.type = FunctionType(parameter, self._result)
-        self.cost = _cost(self._jaxpr.jaxpr)
+        self.cost = _cost(self.jaxpr.jaxpr)
 
     def run(self, leaves: Leaves, location: Location | None = None) -> Leaves:
         with jax.enable_x64(True):
@@ -62,7 +63,7 @@ class JaxFunction(Traceable):
         arrays, shapes, rows = symbols.unpad(leaves)
         symbols.require_ties(self.name, self._parameter, self.signature, shapes)
         if tuple(shapes) == self.signature:
-            jaxpr = self._jaxpr
+            jaxpr = self.jaxpr
         elif not rows:
             jaxpr = self._retrace(tuple(shapes))
         else:
@@ -86,12 +87,13 @@ class JaxFunction(Traceable):
         *looser, tightest = symbols.candidates(self._parameter)
         for signature in looser:
             try:
-                return signature, self._trace(signature)
+                return signature, self.trace(signature)
             except Exception:  # Whatever is not a matter of ties is raised by the last try.
                 continue
-        return tightest, self._trace(tightest)
+        return tightest, self.trace(tightest)
 
-    def _trace(self, shapes: Sequence[Sequence[Any]]) -> ClosedJaxpr:
+    def trace(self, shapes: Sequence[Sequence[Any]]) -> ClosedJaxpr:
+        """Its trace at these shapes, in which a symbolic size is given as text."""
         with jax.enable_x64(True):
             # A new lambda, since JAX's own cache of traces would keep this kernel's alive.
             return jax.make_jaxpr(lambda *arrays: self._call(*arrays))(
@@ -121,7 +123,9 @@ class JaxFunction(Traceable):
 
     def _explained(self, error: Exception) -> FedweaveError:
         message = f"{self.name} fails on {self._parameter or 'no argument'}: {error}"
-        if isinstance(error, InconclusiveDimensionOperation) or "_DimExpr" in str(error):
+        if isinstance(error, InconclusiveDimensionOperation) or re.search(
+            "_DimExpr|constant size", str(error)
+        ):
             message += (
                 "\nA `?` size is unknown while tracing, so Python's own control flow and len() "
                 "cannot use it. Use x.shape[0] in JAX operations, such as jnp.where."

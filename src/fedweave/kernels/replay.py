@@ -30,23 +30,30 @@ Values = Sequence[Any]
 
 
 def replay(
-    closed: ClosedJaxpr, args: Sequence[jax.Array], rows: Mapping[str, Rows] = {}
+    closed: ClosedJaxpr,
+    args: Sequence[jax.Array],
+    rows: Mapping[str, Rows] = {},
+    consts: Values | None = None,
 ) -> list[jax.Array]:
     """Evaluate a jaxpr, with each symbol in `rows` padded to its capacity in arguments and results.
 
     Raises `Unmaskable` if the padding could reach a live result. With no `rows` it never does,
-    and symbolic dimensions are left alone.
+    and symbolic dimensions are left alone. `consts` stand in for the jaxpr's own.
     """
+    results = _steps(closed.jaxpr, closed.consts if consts is None else consts, rows, args)
     return [
         x if isinstance(x, jax.Array) or aval.dtype == jax.dtypes.float0 else jnp.asarray(x)
-        for x, aval in zip(_run(closed, rows, *args), closed.out_avals, strict=True)
+        for x, aval in zip(results, closed.out_avals, strict=True)
     ]
 
 
 def _run(program: ClosedJaxpr | Jaxpr, rows: Mapping[str, Rows], *args: Any) -> list[Any]:
-    jaxpr, consts = (
-        (program.jaxpr, program.consts) if isinstance(program, ClosedJaxpr) else (program, [])
-    )
+    if isinstance(program, ClosedJaxpr):
+        return _steps(program.jaxpr, program.consts, rows, args)
+    return _steps(program, [], rows, args)
+
+
+def _steps(jaxpr: Jaxpr, consts: Values, rows: Mapping[str, Rows], args: Values) -> list[Any]:
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
     def read(atom: Any) -> Any:
@@ -75,6 +82,8 @@ def _equation(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows]) -> Values:
     if primitive.name in REWRITES:
         return [rewrite(primitive, args, params)]
     results = primitive.bind(*args, **primitive.get_bind_params(params))
+    if primitive.name == "dim_as_value":  # its dtype follows the setting for 64-bit types
+        return [results.astype(_avals(eqn.outvars)[0].dtype)]
     return results if primitive.multiple_results else [results]
 
 
