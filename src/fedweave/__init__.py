@@ -7,11 +7,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedweave import aggregators, backends, data, learning
+    from fedweave import aggregators, backends, compiler, data, learning
     from fedweave.backends.context import using
+    from fedweave.compiler.explanation import explain
+    from fedweave.compiler.files import load, save
     from fedweave.errors import FedweaveError
+    from fedweave.executor import Executor
     from fedweave.language.computation import Computation
-    from fedweave.language.decorators import federated_computation, jax_computation
+    from fedweave.language.decorators import (
+        federated_computation,
+        jax_computation,
+        python_computation,
+    )
     from fedweave.language.operators import (
         federated_aggregate,
         federated_broadcast,
@@ -33,6 +40,7 @@ if TYPE_CHECKING:
         federated_zip,
         sequence_map,
         sequence_reduce,
+        sequence_stack,
         sequence_sum,
     )
     from fedweave.language.process import IterativeProcess
@@ -44,7 +52,9 @@ if TYPE_CHECKING:
         FederatedType,
         FunctionType,
         PlacementType,
+        Ragged,
         SequenceType,
+        Sparse,
         Struct,
         StructType,
         StructWithPythonType,
@@ -62,12 +72,15 @@ __all__ = [
     "SERVER",
     "AbstractType",
     "Computation",
+    "Executor",
     "FederatedType",
     "FedweaveError",
     "FunctionType",
     "IterativeProcess",
     "PlacementType",
+    "Ragged",
     "SequenceType",
+    "Sparse",
     "Struct",
     "StructType",
     "StructWithPythonType",
@@ -78,7 +91,9 @@ __all__ = [
     "at_clients",
     "at_server",
     "backends",
+    "compiler",
     "data",
+    "explain",
     "federated_aggregate",
     "federated_broadcast",
     "federated_client_index",
@@ -101,8 +116,12 @@ __all__ = [
     "infer_type",
     "jax_computation",
     "learning",
+    "load",
+    "python_computation",
+    "save",
     "sequence_map",
     "sequence_reduce",
+    "sequence_stack",
     "sequence_sum",
     "to_type",
     "to_value",
@@ -110,7 +129,7 @@ __all__ = [
     "using",
 ]
 
-_PACKAGES = ("aggregators", "backends", "data", "learning")
+_PACKAGES = ("aggregators", "backends", "compiler", "data", "learning")
 _MODULES = (
     "errors",
     "types",
@@ -120,6 +139,9 @@ _MODULES = (
     "language.operators",
     "language.process",
     "language.value",
+    "executor",
+    "compiler.explanation",
+    "compiler.files",
 )
 
 

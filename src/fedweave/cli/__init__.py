@@ -8,6 +8,7 @@ import sys
 import typer
 
 from fedweave.cli.demo import demo
+from fedweave.cli.explain import explain
 from fedweave.errors import FedweaveError
 
 # With no markup, help and usage errors are plain text, and need not import rich.
@@ -18,6 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(demo)
+app.command()(explain)
 
 
 @app.callback()

@@ -9,9 +9,9 @@ import optax
 import fedweave as fw
 from fedweave.aggregators import Aggregator, mean
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.language.learning_process import LearningProcess
 from fedweave.learning import optimizers
 from fedweave.learning.model import Model, Tally, require_model
-from fedweave.learning.process import LearningProcess
 
 
 class State(NamedTuple):

@@ -1,11 +1,12 @@
-"""What every learning algorithm returns."""
+"""What every learning algorithm returns. It stands here so that a saved one can be loaded."""
 
-import fedweave as fw
 from fedweave.errors import FedweaveTypeError
-from fedweave.language.process import require_computation, require_fit
+from fedweave.language.computation import Computation
+from fedweave.language.process import IterativeProcess, require_computation, require_fit
+from fedweave.types import CLIENTS, FederatedType, StructType, Type, at_clients, transform_type
 
 
-class LearningProcess(fw.IterativeProcess):
+class LearningProcess(IterativeProcess):
     """`state, metrics = next(state, cohort)`, with a way to read and to replace the parameters.
 
     `get_params(state)` and `set_params(state, params)` are unplaced. With `initialize_client`,
@@ -15,11 +16,11 @@ class LearningProcess(fw.IterativeProcess):
 
     def __init__(
         self,
-        initialize: fw.Computation,
-        next: fw.Computation,
-        get_params: fw.Computation,
-        set_params: fw.Computation,
-        initialize_client: fw.Computation | None = None,
+        initialize: Computation,
+        next: Computation,
+        get_params: Computation,
+        set_params: Computation,
+        initialize_client: Computation | None = None,
     ) -> None:
         super().__init__(initialize, next)
         self.get_params = require_computation("get_params", get_params)
@@ -31,7 +32,7 @@ class LearningProcess(fw.IterativeProcess):
     def _check_round(self) -> None:
         signature = self.next.type_signature
         width, extra = (2, "") if self.initialize_client is None else (3, ", client_states")
-        sides = [t for t in signature.children if isinstance(t, fw.StructType) and len(t) == width]
+        sides = [t for t in signature.children if isinstance(t, StructType) and len(t) == width]
         if len(sides) != 2:
             raise FedweaveTypeError(
                 f"next must take (state, cohort{extra}) and give (state, metrics{extra}), "
@@ -39,14 +40,14 @@ class LearningProcess(fw.IterativeProcess):
             )
         taken, given = sides
         if not all(
-            isinstance(t, fw.FederatedType) and t.placement == fw.CLIENTS for t in taken[1].leaves
+            isinstance(t, FederatedType) and t.placement == CLIENTS for t in taken[1].leaves
         ):
             raise FedweaveTypeError(f"next's cohort must be at the clients, found {taken[1]}.")
         if self.initialize_client is not None:
             first = require_computation("initialize_client", self.initialize_client).type_signature
             if first.parameter is not None:
                 raise FedweaveTypeError(f"initialize_client must take no argument, found {first}.")
-            fresh = fw.at_clients(_unplaced(first.result))
+            fresh = at_clients(_unplaced(first.result))
             require_fit(taken[2], fresh, "client_states, as initialize_client gives them")
             require_fit(taken[2], given[2], "client_states, as next gives them")
 
@@ -54,12 +55,12 @@ class LearningProcess(fw.IterativeProcess):
         state = _unplaced(self.state_type)
         getter, setter = self.get_params.type_signature, self.set_params.type_signature
         require_fit(_unplaced(getter.parameter), state, "get_params's argument")
-        both = fw.StructType([state, _unplaced(getter.result)])
+        both = StructType([state, _unplaced(getter.result)])
         require_fit(_unplaced(setter.parameter), both, "set_params's argument")
         require_fit(state, _unplaced(setter.result), "set_params's result")
 
 
-def _unplaced(type_: fw.Type | None) -> fw.Type:
+def _unplaced(type_: Type | None) -> Type:
     if type_ is None:
-        return fw.StructType([])
-    return fw.transform_type(type_, lambda t: t.member if isinstance(t, fw.FederatedType) else t)
+        return StructType([])
+    return transform_type(type_, lambda t: t.member if isinstance(t, FederatedType) else t)

@@ -1,0 +1,25 @@
+"""A computation as an object: to inspect, to cut up, to save, and to run without its Python."""
+
+from fedweave.compiler.encoding import decode_value, encode_value
+from fedweave.compiler.files import content_hash
+from fedweave.compiler.map_reduce import MapReduceForm
+from fedweave.compiler.mergeable import MergeableForm
+from fedweave.compiler.one_merge import to_mergeable_form
+from fedweave.compiler.one_phase import to_map_reduce_form
+from fedweave.compiler.simplify import called_intrinsics, fuse, to_call_dominant
+from fedweave.compiler.splitting import join_split, split_by_intrinsics
+
+__all__ = [
+    "MapReduceForm",
+    "MergeableForm",
+    "called_intrinsics",
+    "content_hash",
+    "decode_value",
+    "encode_value",
+    "fuse",
+    "join_split",
+    "split_by_intrinsics",
+    "to_call_dominant",
+    "to_map_reduce_form",
+    "to_mergeable_form",
+]

@@ -1,0 +1,143 @@
+"""`explain`: a program's phases, and everything that travels in them."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from fedweave.backends.compiled import executable_of
+from fedweave.backends.shards import ClientWork
+from fedweave.backends.strategy import strategy
+from fedweave.compiler import rendering
+from fedweave.compiler.rewriting import expression_of
+from fedweave.compiler.transfers import broadcast_for
+from fedweave.errors import Location
+from fedweave.ir.intrinsics import OPERATORS
+from fedweave.ir.secure import SecureSum
+from fedweave.kernels.base import LocalFunction, Traceable
+from fedweave.language.computation import Computation
+from fedweave.language.process import IterativeProcess
+from fedweave.passes.flatten import Graph
+from fedweave.passes.fuse import Fused
+from fedweave.passes.routines import Step, Var
+from fedweave.passes.split import aggregation, is_collection
+from fedweave.types import TEXT, FederatedType, TensorType, Type, leaf_paths
+from fedweave.types.notation import quoted
+
+SECURE, PLAIN, COLLECTED = "secure", "plain", "collected"
+
+
+@dataclass(frozen=True)
+class Item:
+    """A tensor or a sequence that travels."""
+
+    path: str
+    type: Type
+
+    @property
+    def bytes(self) -> int | None:
+        """Its size, unless that depends on the data."""
+        type_: Any = self.type
+        if not isinstance(type_, TensorType) or type_.dtype == TEXT or None in type_.shape:
+            return None
+        return math.prod(size or 0 for size in type_.shape) * type_.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Upload:
+    """What each client sends to one aggregation. `protection` is secure, plain or collected."""
+
+    operator: str
+    protection: str
+    items: tuple[Item, ...]
+    location: Location | None
+
+
+@dataclass(frozen=True)
+class Phase:
+    server: tuple[str, ...]  # the names of the kernels that run first
+    broadcast: tuple[Item, ...]
+    clients: tuple[str, ...]
+    strategy: str
+    uploads: tuple[Upload, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """Print it for text. In a notebook, it shows as a diagram."""
+
+    name: str
+    type_signature: Type
+    phases: tuple[Phase, ...]
+    finish: tuple[str, ...]
+    kept: tuple[Item, ...]  # results that stay at the clients
+
+    def __repr__(self) -> str:
+        return rendering.text(self)
+
+    def _repr_html_(self) -> str:
+        return rendering.diagram(self)
+
+
+def explain(program: Computation | IterativeProcess) -> Explanation:
+    """The phases of a computation, or of a process's round: what is broadcast, and each value
+    that leaves a client, with its size and its protection.
+    """
+    computation = program.next if isinstance(program, IterativeProcess) else program
+    executable = executable_of(expression_of(computation))
+    graph, result = executable.plan.graph, executable.plan.graph.type.result
+    kept = tuple(
+        Item(path, leaf.member)
+        for path, leaf in zip(leaf_paths(result, "result"), result.leaves, strict=True)
+        if isinstance(leaf, FederatedType) and leaf.per_client
+    )
+    phases = tuple(_phase(work, graph) for work in executable.work)
+    finish = _names(executable.plan.finish.all_steps())
+    return Explanation(quoted(computation.__name__), graph.type, phases, finish, kept)
+
+
+def _phase(work: ClientWork, graph: Graph) -> Phase:
+    phase = work.phase
+    sent = [var for step in phase.aggregations for var in aggregation(step).sent]
+    travelling = set(broadcast_for(graph, [*sent, *phase.client.outputs]))
+    read = (*phase.broadcast, *(var for var in sent if not var.per_client))
+    return Phase(
+        _names(phase.server.all_steps()),
+        tuple(
+            Item(path, var.type) for var, path in _paths(graph, read).items() if var in travelling
+        ),
+        _names(phase.client.all_steps()),
+        strategy(work),
+        tuple(map(_upload, phase.aggregations)),
+    )
+
+
+def _paths(graph: Graph, variables: Iterable[Var]) -> dict[Var, str]:
+    """Names for what is broadcast, in the program's order."""
+    paths = {var: f"value{origin.path}" for var, origin in graph.broadcasts.items()}
+    if graph.type.parameter:
+        paths |= dict(
+            zip(graph.parameters, leaf_paths(graph.type.parameter, "argument"), strict=True)
+        )
+    wanted = dict.fromkeys(variables)
+    return {v: paths.get(v, "an unplaced value") for v in (*paths, *wanted) if v in wanted}
+
+
+def _upload(step: Step) -> Upload:
+    fold = aggregation(step)
+    secure = isinstance(OPERATORS[fold.operator], SecureSum)
+    protection = SECURE if secure else COLLECTED if is_collection(step) else PLAIN
+    items = map(Item, leaf_paths(fold.sent_type, "value"), (var.type for var in fold.sent))
+    return Upload(fold.operator, protection, tuple(items), step.location)
+
+
+def _names(steps: Iterable[Step]) -> tuple[str, ...]:
+    names: list[str] = []
+    for step in steps:
+        if isinstance(step.op, Fused):
+            names += _names(step.op.body.steps)
+        elif isinstance(step.op, LocalFunction):
+            names.append(
+                quoted(step.op.name) + ("" if isinstance(step.op, Traceable) else " (host)")
+            )
+    return tuple(dict.fromkeys(names))

@@ -1,0 +1,130 @@
+"""`save` and `load`."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedweave.compiler import envelope, records
+from fedweave.compiler.reader import Hosts, Reader
+from fedweave.compiler.writer import Writer
+from fedweave.errors import (
+    FedweaveError,
+    FedweaveTypeError,
+    FedweaveValueError,
+    adopted,
+)
+from fedweave.files import write_atomically
+from fedweave.ir.expressions import Kernel
+from fedweave.kernels.host_function import HostFunction
+from fedweave.language.computation import Computation, Polymorphic
+from fedweave.language.decorators import on_data
+from fedweave.language.learning_process import LearningProcess
+from fedweave.language.packing import packing_for
+from fedweave.language.process import IterativeProcess, require_computation
+from fedweave.types import FunctionType
+
+Program = Computation | IterativeProcess
+PathLike = str | os.PathLike[str]
+
+_PARTS = {
+    "computation": ("computation",),
+    "iterative_process": ("initialize", "next"),
+    "learning_process": ("initialize", "next", "get_params", "set_params", "initialize_client"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    program: Any
+    hash: str
+    custom_calls: set[str]
+
+
+def save(program: Program, path: PathLike) -> str:
+    """Writes a computation or a process to a file that holds no Python, and gives its hash."""
+    sealed = seal(program)
+    write_atomically(Path(path), sealed.pieces)
+    return sealed.hash
+
+
+def content_hash(program: Program) -> str:
+    """The SHA-256 that `save` would store. Loading and saving again leaves it as it is."""
+    return seal(program).hash
+
+
+def load(path: PathLike, host: Mapping[str, Callable[..., Any]] | None = None) -> Any:
+    """The computation or process that `save` wrote. `host` supplies its host kernels, by name."""
+    return read(path, lambda name, type_: _host(host or {}, name, type_)).program
+
+
+def seal(program: Program) -> envelope.Sealed:
+    kind: Any = "computation"
+    if isinstance(program, IterativeProcess):
+        kind = "learning_process" if isinstance(program, LearningProcess) else "iterative_process"
+        parts = {name: getattr(program, name) for name in _PARTS[kind]}
+    else:
+        parts = {kind: require_computation("What is saved", program)}
+    writer = Writer()
+    written = {name: writer.computation(part) for name, part in parts.items() if part is not None}
+    content = records.Program(kind, written, writer.types, writer.kernels)
+    try:
+        sealed = envelope.seal(content, writer.blobs.data)
+        # A file that is past one of the reader's limits is refused now, and not when it is needed.
+        _program(content, Reader(content, writer.blobs.data, absent_host))
+    except FedweaveError as error:
+        raise FedweaveValueError(f"Cannot save the program: {error.message.rstrip('.')}.") from None
+    return sealed
+
+
+def read(path: PathLike, hosts: Hosts) -> Loaded:
+    try:
+        with open(path, "rb") as file:
+            opened = envelope.unseal(file, records.Program)
+        reader = Reader(opened.content, opened.blobs, hosts)
+        return Loaded(_program(opened.content, reader), opened.hash, reader.custom_calls)
+    except OSError as error:
+        raise adopted(error, f"Cannot load {path}: {error.strerror}.", None) from None
+    except FedweaveError as error:
+        raise FedweaveValueError(f"Cannot load {path}: {error.message.rstrip('.')}.") from None
+
+
+def _program(content: records.Program, reader: Reader) -> Program:
+    expected, found = set(_PARTS[content.kind]), set(content.computations)
+    if not expected - {"initialize_client"} <= found <= expected:
+        raise FedweaveValueError(f"it has the parts {sorted(found)}, and not {sorted(expected)}")
+    parts = {name: reader.computation(record) for name, record in content.computations.items()}
+    if content.kind == "computation":
+        return parts[content.kind]
+    return (LearningProcess if content.kind == "learning_process" else IterativeProcess)(**parts)
+
+
+def absent_host(name: str, type_: FunctionType) -> HostFunction:
+    """A host kernel for a program that is only looked at."""
+
+    def absent(*argument: Any) -> Any:
+        raise FedweaveValueError(f"The host kernel {name!r} was not supplied.")
+
+    return HostFunction(absent, type_, name)
+
+
+def _host(
+    supplied: Mapping[str, Callable[..., Any]], name: str, type_: FunctionType
+) -> HostFunction:
+    if name not in supplied:
+        raise FedweaveValueError(
+            f"it needs the host kernel {name!r}, of type {type_}. "
+            f"Supply it, as in fw.load(path, host={{{name!r}: function}})"
+        )
+    fn, types = supplied[name], [type_.parameter] if type_.parameter else []
+    fn = fn.for_types(*types) if isinstance(fn, Polymorphic) else fn
+    if not isinstance(fn, Computation):
+        return HostFunction(on_data(fn, packing_for(fn, types)), type_, name, fn)
+    match fn._expression:
+        case Kernel(HostFunction() as own) if own.type.is_equivalent_to(type_):
+            return HostFunction(own.function, own.type, name, own.original)  # with its containers
+    raise FedweaveTypeError(
+        f"the host kernel {name!r} must be a function or a python_computation of type {type_}, "
+        f"found {fn!r}"
+    )

@@ -1,0 +1,24 @@
+"""What travels from the server to the clients."""
+
+from collections.abc import Iterable
+
+from fedweave.passes.flatten import Graph
+from fedweave.passes.routines import Aggregation, Var, Vars, unique
+
+
+def broadcast_for(graph: Graph, sent: Iterable[Var]) -> Vars:
+    """The server's variables that clients need to compute `sent`.
+
+    What follows from the program's constants alone is left out, unless the program broadcasts it:
+    each client can work that out for itself.
+    """
+    varying = {*graph.parameters, *graph.draws}
+    for step in graph.steps:
+        if isinstance(step.op, Aggregation) or not varying.isdisjoint(step.inputs):
+            varying.update(step.outputs)
+    read = dict.fromkeys(sent)
+    for step in reversed(graph.steps):
+        if step.outputs[0].per_client and any(var in read for var in step.outputs):
+            read.update(dict.fromkeys(step.inputs))
+    order = [*graph.broadcasts, *(var for var in read if var in varying)]
+    return unique(var for var in order if var in read and not var.per_client)
