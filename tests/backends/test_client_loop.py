@@ -1,6 +1,6 @@
 """Which clients go through the compiled loop, and what happens at the borders of its chunks."""
 
-import tracemalloc
+import weakref
 
 import jax.numpy as jnp
 import numpy as np
@@ -134,23 +134,23 @@ def test_values_too_big_to_stack_go_one_client_at_a_time():
 
 
 def test_a_long_lazy_sequence_is_never_held_whole():
+    alive, counts = weakref.WeakValueDictionary(), []
+
     class Lazy:
         def __len__(self):
             return 1000
 
         def __iter__(self):
-            return (np.ones(100_000, np.float32) for _ in range(len(self)))
+            for k in range(len(self)):
+                counts.append(len(alive))
+                yield alive.setdefault(k, np.ones(100_000, np.float32))
 
     @fw.federated_computation("{float32[100000]*}@CLIENTS")
     def total(clients):
         return fw.federated_sum(fw.sequence_sum(clients))
 
-    tracemalloc.start()
-    try:
-        np.testing.assert_array_equal(total([Lazy()]), 1000)
-        assert tracemalloc.get_traced_memory()[1] < 300e6  # the sequence is 400 MB
-    finally:
-        tracemalloc.stop()
+    np.testing.assert_array_equal(total([Lazy()]), 1000)
+    assert max(counts) < 100
 
 
 @pytest.mark.parametrize("ordered", [False, True])
