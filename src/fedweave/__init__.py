@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedweave import aggregators, backends, compiler, data, learning
+    from fedweave import aggregators, backends, compiler, data, learning, privacy
     from fedweave.backends.context import using
     from fedweave.compiler.explanation import explain
     from fedweave.compiler.files import load, save
@@ -117,6 +117,7 @@ __all__ = [
     "jax_computation",
     "learning",
     "load",
+    "privacy",
     "python_computation",
     "save",
     "sequence_map",
@@ -129,7 +130,7 @@ __all__ = [
     "using",
 ]
 
-_PACKAGES = ("aggregators", "backends", "compiler", "data", "learning")
+_PACKAGES = ("aggregators", "backends", "compiler", "data", "learning", "privacy")
 _MODULES = (
     "errors",
     "types",

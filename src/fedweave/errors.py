@@ -134,3 +134,14 @@ def require_count(name: str, value: object, least: int = 0) -> int:
     if int(value) < least:
         raise FedweaveValueError(f"{name} must be at least {least}, found {value}.")
     return int(value)
+
+
+def require_number(name: str, value: Any, interval: str = "(0, inf)") -> float:
+    """`value`, which a user gave for `name`, as a float in an interval such as `"[0, 1)"`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise FedweaveTypeError(f"{name} must be a number, found {value!r}.")
+    number, (low, high) = float(value), map(float, interval[1:-1].split(","))
+    closed = (number == low and interval[0] == "[") or (number == high and interval[-1] == "]")
+    if not (low < number < high or closed):
+        raise FedweaveValueError(f"{name} must lie in {interval}, found {value}.")
+    return number

@@ -6,12 +6,16 @@ import jax
 import jax.numpy as jnp
 
 import fedweave as fw
-from fedweave.aggregators.base import Aggregator
+from fedweave.aggregators.base import Aggregator, require_aggregator
 
 
 def mean() -> Aggregator:
     """The weighted mean. Unlike `federated_mean`, it gives zero if there is no weight at all."""
     return _Mean()
+
+
+def or_mean(inner: Aggregator | None) -> Aggregator:
+    return _Mean() if inner is None else require_aggregator("inner", inner)
 
 
 class _Mean:

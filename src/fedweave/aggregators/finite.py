@@ -1,0 +1,39 @@
+"""Leaves out the clients whose values hold a NaN or an infinity."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import fedweave as fw
+from fedweave.aggregators.base import Aggregated, Aggregator, counted
+from fedweave.aggregators.mean import or_mean
+
+
+def finite(inner: Aggregator | None = None) -> Aggregator:
+    """A value or weight that is not finite becomes zero with weight zero, at the client.
+
+    The metric `num_non_finite` counts those clients. Under DP it is withheld.
+    """
+    return inner if isinstance(inner, Finite) else Finite(or_mean(inner))
+
+
+@dataclass(frozen=True)
+class Finite:
+    inner: Aggregator
+
+    def initialize(self, value_type: fw.Type) -> fw.Value:
+        return self.inner.initialize(value_type)
+
+    def aggregate(self, state: fw.Value, value: fw.Value, weight: fw.Value) -> Aggregated:
+        value, weight, left_out = fw.federated_map(_keep_finite, (value, weight))
+        state, result, metrics = self.inner.aggregate(state, value, weight)
+        return state, result, counted(self.inner, "num_non_finite", left_out, metrics)
+
+
+@fw.jax_computation
+def _keep_finite(value: Any, weight: jax.Array) -> Any:
+    good = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((value, weight))]).all()
+    kept = jax.tree.map(lambda x: jnp.where(good, x, jnp.zeros_like(x)), (value, weight))
+    return *kept, (~good).astype(jnp.int32)

@@ -1,0 +1,52 @@
+"""A secure sum of statistics whose range nobody has declared.
+
+Every number travels as its positive and its negative part. A float's part is two limbs, which
+cover magnitudes below 2**48 in steps of 2**-32. A float outside that makes its total NaN, and an
+integer above 2**40 raises.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import fedweave as fw
+from fedweave.types import values
+
+_LIMB, _UNIT = 2**40, 2.0**8
+
+
+def secure_sum(value: Any) -> fw.Value:
+    """What `federated_sum` gives, with no client's numbers shown to the server."""
+    value = value if isinstance(value, fw.Value) else fw.federated_zip(value)
+    type_ = value.type_signature.member  # type: ignore[attr-defined]
+
+    def to_fixed_point(value: Any) -> Any:
+        with jax.enable_x64(True):
+            return [_encode(x) for x in values.flatten(value, type_, "value", lambda x, *_: x)]
+
+    def from_fixed_point(totals: Any) -> Any:
+        with jax.enable_x64(True):
+            return values.unflatten(type_, [*map(_decode, totals, type_.leaves)])
+
+    encoded = fw.federated_map(fw.jax_computation(to_fixed_point, type_), value)
+    limits = [min(_LIMB, jnp.iinfo(leaf.dtype).max) for leaf in encoded.type_signature.member.leaves]  # type: ignore[attr-defined]
+    totals = fw.federated_secure_sum(encoded, limits)
+    return fw.federated_map(fw.jax_computation(from_fixed_point, totals.type_signature.member), totals)  # type: ignore[attr-defined]
+
+
+def _encode(x: jax.Array) -> jax.Array:
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        return jnp.stack([jnp.maximum(x, 0), -jnp.minimum(x, 0)])
+    x = x.astype(jnp.float64) / _UNIT
+    fits = jnp.abs(x) < _LIMB
+    parts = jnp.where(fits, jnp.maximum(jnp.stack([x, -x]), 0), 0)
+    high = jnp.floor(parts)
+    return jnp.concatenate([high, jnp.round((parts - high) * _LIMB), ~fits[None]]).astype(jnp.int64)
+
+
+def _decode(total: jax.Array, leaf: Any) -> jax.Array:
+    if jnp.issubdtype(leaf.dtype, jnp.integer):
+        return total[0] - total[1]
+    number = (total[0] - total[1] + (total[2] - total[3]) / _LIMB) * _UNIT
+    return jnp.where(total[4] > 0, jnp.nan, number).astype(leaf.dtype)

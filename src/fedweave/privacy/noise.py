@@ -1,0 +1,44 @@
+"""Gaussian noise in which every value has secret bits of its own.
+
+A JAX key holds 64 bits at most, so whoever guessed it could subtract all the noise that it gave.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import fedweave as fw
+from fedweave.errors import FedweaveTypeError, require_number
+from fedweave.types import Placement, is_static, values
+
+
+def gaussian_noise(type_: Any, stddev: Any, placement: Placement = fw.SERVER) -> fw.Value:
+    """Fresh noise with the structure and shapes of `type_`, in `float64`. Call it while tracing.
+
+    `stddev` is a number, or a scalar `Value` at `placement`. Add the noise first and narrow the
+    sum afterwards, so that the low bits of the data are covered too.
+    """
+    type_ = fw.to_type(type_)
+    if not is_static(type_):
+        raise FedweaveTypeError(f"Noise needs unplaced numbers of a known shape, found {type_}.")
+    tensors: Any = type_.leaves
+    bits = [fw.federated_entropy(placement, (2, math.prod(leaf.shape))) for leaf in tensors]
+
+    def gaussian_noise(bits: Any, stddev: Any) -> Any:
+        with jax.enable_x64(True):
+            drawn = (stddev * _standard_normal(*words) for words in bits)
+            shaped = [x.reshape(leaf.shape) for x, leaf in zip(drawn, tensors, strict=True)]
+        return values.unflatten(type_, shaped)
+
+    if not isinstance(stddev, fw.Value):
+        number = require_number("stddev", stddev, "[0, inf)")
+        stddev = fw.federated_value(fw.to_value(number, "float64"), placement)
+    return fw.federated_map(gaussian_noise, (bits, stddev))
+
+
+def _standard_normal(high: jax.Array, low: jax.Array) -> jax.Array:
+    # An odd multiple of 2**-53 in (-1, 1): exact, symmetric, and never at an end.
+    odd = (high.astype(jnp.float64) - 2.0**31) * 2.0**22 + (low >> 10 | 1).astype(jnp.float64)
+    return math.sqrt(2) * jax.lax.erf_inv(odd * 2.0**-53)
