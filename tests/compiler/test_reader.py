@@ -1,4 +1,4 @@
-"""Damaged files. Those with a right hash stand for a writer that is faulty, or not to be trusted."""
+"""Damaged files. Those with a right hash stand for a writer that is faulty or untrusted."""
 
 import copy
 import io
@@ -11,7 +11,7 @@ import fedweave as fw
 from fedweave.compiler import decode_value, envelope, reader
 from tests.compiler import golden
 
-PATH = min(golden.FOLDER.glob("process_*.fw"))
+PATH = golden.FOLDER / "process_v1_jax_0.10.2.fw"
 WHOLE = PATH.read_bytes()
 
 
@@ -154,6 +154,13 @@ def test_a_module_cannot_call_out(load):
     changed = [blob.replace(b"shape_assertion", b"python_callback") for blob in blobs]
     with pytest.raises(ValueError, match=r"custom calls \['python_callback'\]"):
         load(sealed(content, changed))
+
+
+def test_a_module_that_crashes_the_parser_is_refused(load):
+    content, blobs = opened()
+    blobs[2] = blobs[2][:2664] + bytes([43]) + blobs[2][2665:]  # found by fuzzing
+    with pytest.raises(ValueError, match="its StableHLO is malformed"):
+        load(sealed(content, blobs))
 
 
 def places(node):

@@ -30,6 +30,7 @@ from fedweave.ir.intrinsics import OPERATORS
 from fedweave.ir.placing import CLIENT_INDEX, ENTROPY, EVAL, VALUE, ZIP
 from fedweave.kernels.base import Check, LocalFunction
 from fedweave.kernels.saved_function import SavedFunction
+from fedweave.kernels.screening import screen
 from fedweave.kernels.stablehlo import Module
 from fedweave.language.computation import Computation
 from fedweave.language.packing import Packing
@@ -56,14 +57,18 @@ class Reader:
             sum(len(record.notation) for record in program.types) <= MAX_TYPE_TEXT,
             f"its types are too large: they have over {MAX_TYPE_TEXT:,} characters",
         )
-        self.custom_calls: set[str] = set()
         self._blobs, self._codes = Blobs(blobs), set[int]()
         self._sizes: dict[int, tuple[int, Type]] = {}
         self._spent = 0
         self._types = list(map(read_type, program.types))
         for type_ in self._types:
             _require(not type_.kinds & {AbstractType, PlacementType}, "a type has no values")
-        self._kernels = [Kernel(self._kernel(record, hosts)) for record in program.kernels]
+        functions = [self._kernel(record, hosts) for record in program.kernels]
+        screen(blobs[number] for number in self._codes)
+        self.custom_calls = {
+            call for each in functions if isinstance(each, SavedFunction) for call in each.verify()
+        }
+        self._kernels = list(map(Kernel, functions))
         self._variables: list[Reference] = []
 
     def computation(self, record: records.Computation) -> Computation:
@@ -148,7 +153,7 @@ class Reader:
         self._spend(type_)
         if isinstance(record, records.Host):
             return hosts(record.name, type_)
-        function = SavedFunction(
+        return SavedFunction(
             record.name,
             type_,
             tuple(map(tuple, record.signature)),
@@ -157,8 +162,6 @@ class Reader:
             tuple(map(Check, record.checks)),
             math.inf if record.cost is None else record.cost,
         )
-        self.custom_calls |= function.verify()
-        return function
 
     def _module(self, record: records.Module) -> Module:
         _require(record.blob not in self._codes, "two modules share their code")

@@ -19,6 +19,7 @@ from jax.interpreters.mlir import dtype_to_ir_type, make_ir_context
 from jaxlib.mlir import ir, passmanager
 
 from fedweave.errors import FedweaveValueError
+from fedweave.kernels.screening import vouch_for
 from fedweave.types import Array, Leaves
 
 TARGET = "1.9.0"
@@ -107,6 +108,7 @@ def export(function: Callable[..., Leaves], constants: Sequence[Array], inputs: 
         # Locations hold the author's paths, which would also make the hash depend on them.
         passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
         code = mlir.serialize_portable_artifact(module, TARGET, use_mixed_serialization=True)
+    vouch_for(code)
     return Module(
         code,
         constants,

@@ -163,7 +163,7 @@ def sequence_sum(value: Any) -> Value:
 
 def sequence_stack(value: Any) -> Value:
     """A sequence's elements, placed or not, as arrays with a leading `?`: a row for each."""
-    return _wherever(lambda sequence: bind(sequences.STACK(sequence)), lift(value))
+    return _wherever(lambda sequence: bind(sequences.STACK(sequence)), _operand(value))
 
 
 def _call(operator: Operator, *arguments: Expression, options: Sequence[Any] = ()) -> Value:
