@@ -12,6 +12,9 @@ BENCHMARKS = {
     "memory": "scale:memory",
     "call": "overhead:call",
     "chains": "overhead:chains",
+    "loaded": "travel:loaded",
+    "growth": "travel:growth",
+    "handles": "travel:handles",
 }
 
 

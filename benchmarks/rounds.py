@@ -28,8 +28,7 @@ def cnn() -> Iterator[Row]:
 def compare(workload: Workload, passes: int) -> Iterator[Row]:
     columns, params = fashion_mnist(), jax.device_put(workload.params())
     sizes, cohorts = workload.draw()
-    owners = np.repeat(np.arange(len(sizes)), sizes)
-    data = fw.data.ClientData.from_arrays({k: v[: len(owners)] for k, v in columns.items()}, owners)
+    data = dealt(columns, sizes)
     model = fw.learning.Model(params, loss, data.batch_type)
     process, own = fw.learning.fed_avg(model, optax.sgd(RATE)), bare_operators(params, data)
 
@@ -57,6 +56,33 @@ def compare(workload: Workload, passes: int) -> Iterator[Row]:
             f"{norms[name]:.5f} against {norms[best]:.5f}",
         )
         yield Row(f"{name}: bias_norm off by", 100 * gap, 1, "%", detail)
+
+
+def dealt(columns, sizes):
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    return fw.data.ClientData.from_arrays({k: v[: len(owners)] for k, v in columns.items()}, owners)
+
+
+def against_fed_avg(name: str, workload: Workload, variants, passes: int) -> Iterator[Row]:
+    """Other processes against FedAvg. A variant is a limit, and what makes one of a model."""
+    sizes, cohorts = workload.draw()
+    data = dealt(fashion_mnist(), sizes)
+    model = fw.learning.Model(workload.params(), loss, data.batch_type)
+
+    def contender(process):
+        def advance(state, ids):
+            return process.next(state, data.select(ids).batches(workload.batch))[0]
+
+        return process.initialize(), advance
+
+    processes = {what: make(model) for what, (_, make) in variants.items()}
+    processes["fed_avg"] = fw.learning.fed_avg(model, optax.sgd(RATE))
+    seconds, _ = race({what: contender(p) for what, p in processes.items()}, cohorts, passes)
+    for what, (limit, _) in variants.items():
+        ratios = np.divide(seconds[what], seconds["fed_avg"])
+        medians = " against ".join(f"{np.median(seconds[k]):.3g} s" for k in (what, "fed_avg"))
+        detail = f"{medians}, {len(ratios)} pairs"
+        yield Row(f"{name}: {what} over fed_avg", np.median(ratios), limit, "x", detail)
 
 
 def race(contenders, cohorts, passes):

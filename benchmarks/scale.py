@@ -30,14 +30,14 @@ def memory() -> Iterator[Row]:
     # The source stays alive, so that no peak from loading stands far above what is resident.
     columns = fashion_mnist()
     data = fw.data.ClientData.from_arrays(columns, np.arange(60_000) // 6)
-    before = _megabytes("VmRSS")
+    before = megabytes("VmRSS")
     model = fw.learning.Model(MLP.params(), loss, data.batch_type)
     process = fw.learning.fed_avg(model, optax.sgd(RATE))
     seconds, (_, metrics) = timed(process.next, process.initialize(), data.batches(MLP.batch))
     detail = f"{metrics['num_examples']} rows in {seconds:.3g} s with compilation"
-    yield Row("mlp round over 10,000 clients", _megabytes("VmHWM") - before, 300, "MB", detail)
+    yield Row("mlp round over 10,000 clients", megabytes("VmHWM") - before, 300, "MB", detail)
 
 
-def _megabytes(field: str) -> float:
+def megabytes(field: str) -> float:
     kibibytes = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     return int(kibibytes) * 1024 / 1e6
