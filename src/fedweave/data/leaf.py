@@ -1,0 +1,146 @@
+"""Reads LEAF's JSON: `{"users": [...], "user_data": {id: {"x": [...], "y": [...]}}}`."""
+
+import functools
+import itertools
+import json
+import re
+import reprlib
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedweave.data.parts import UNSPLIT, Part, Splits, entries, reading, split_in, split_names
+from fedweave.errors import FedweaveValueError
+from fedweave.types import Array
+
+NAMES_CLIENTS = True
+
+_OWN_KEY = re.compile(r'"(users|num_samples|hierarchies)"\s*:\s*\[|"user_data"\s*:\s*\{', re.I)
+_NEXT_RECORD = re.compile(r"\}\s*\n\s*\{")  # as in JSON Lines
+
+
+def holds(path: Path) -> bool:
+    return any(map(_looks_like_leaf, itertools.chain(*_files(path).values())))
+
+
+def splits(path: Path, client: None) -> Splits:
+    return {name: functools.partial(_parts, files) for name, files in _files(path).items()}
+
+
+def _files(path: Path) -> dict[str, list[Path]]:
+    """Each split's files: by their folder, or else by a word such as `train` in their names."""
+    if not path.is_dir():
+        return {UNSPLIT: [path] if path.suffix.lower() == ".json" else []}
+    folders = [entry for entry in entries(path) if split_in(entry.name)[0] and _json_in(entry)]
+    if folders:
+        names = split_names([folder.name for folder in folders])
+        return dict(zip(names, map(_json_in, folders), strict=True))
+    files: dict[str, list[Path]] = {}
+    for file in _json_in(path):
+        files.setdefault(split_in(file.stem)[0], []).append(file)
+    if UNSPLIT in files and len(files) > 1:  # what belongs to no split is named for itself
+        files |= {file.stem: [file] for file in files.pop(UNSPLIT)}
+    return files
+
+
+def _json_in(folder: Path) -> list[Path]:
+    return [entry for entry in entries(folder) if entry.suffix.lower() == ".json"]
+
+
+def _looks_like_leaf(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    with reading(file, "LEAF JSON"), file.open("rb") as stream:
+        start = stream.read(1 << 16)
+    text = start.decode(json.detect_encoding(start), "ignore")
+    return text.lstrip()[:1] == "{" and bool(_OWN_KEY.search(text)) > bool(
+        _NEXT_RECORD.search(text)
+    )
+
+
+def _parts(files: list[Path]) -> Iterator[Part]:
+    parts, homes = [], dict[str, Path]()
+    for file in files:
+        with reading(file, "LEAF JSON", ValueError, RecursionError):
+            for user, columns in _users(file):
+                if homes.setdefault(user, file) != file:
+                    raise FedweaveValueError(
+                        f"The user {user!r} is also in {homes[user]}. Keep one copy, or give each "
+                        "split a folder of its own."
+                    )
+                parts.append(Part(columns, user))
+    # Generated sets write their classes as 4.0. Only all the users together can show that.
+    if all(_is_whole(part.columns["y"]) for part in parts):
+        for part in parts:
+            part.columns["y"] = part.columns["y"].astype(np.int64)
+    return iter(parts)
+
+
+def _users(file: Path) -> Iterator[tuple[str, dict[str, Array]]]:
+    whole = json.loads(file.read_bytes(), object_pairs_hook=_object)
+    data = whole.get("user_data") if isinstance(whole, dict) else None
+    if not isinstance(data, dict) or not isinstance(listed := whole.get("users", []), list):
+        raise FedweaveValueError(
+            'Expected LEAF\'s {"users": [...], "user_data": {...}}, in lower case, '
+            f"found {reprlib.repr(whole)}."
+        )
+    for user in listed:
+        if str(user) not in data:
+            raise FedweaveValueError(f'"users" lists {user!r}, but "user_data" has no such user.')
+    for user, examples in data.items():
+        if not isinstance(examples, dict) or not {"x", "y"} <= examples.keys():
+            raise FedweaveValueError(
+                f'User {user!r}: expected {{"x": [...], "y": [...]}}, '
+                f"found {reprlib.repr(examples)}."
+            )
+        x, y = (_column(examples[name], f"{name} of user {user!r}") for name in "xy")
+        if len(x) != len(y):
+            raise FedweaveValueError(f"User {user!r} has {len(x)} rows of x, but {len(y)} of y.")
+        if len(y):
+            yield user, {"x": x, "y": y}
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Packs each user's numbers as they are parsed: Python's floats take four times the room."""
+    if len(members := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise FedweaveValueError(f"The key {key!r} appears twice in one object. Keep one.")
+    if isinstance(members.get("x"), list) and (packed := _packed(members["x"])) is not None:
+        members["x"] = packed
+    return members
+
+
+def _packed(rows: list[Any]) -> Array | None:
+    """Rows of one shape, all text or all numbers, as an array."""
+    items = np.array(rows, object)
+    kinds = set(map(type, items.ravel()))
+    if kinds == {str}:
+        return items
+    if not kinds <= {bool, int, float}:
+        return None
+    try:
+        return items.astype(float if float in kinds else bool if kinds == {bool} else np.int64)
+    except OverflowError:
+        return None
+
+
+def _column(rows: Any, name: str) -> Array:
+    if not isinstance(rows, list | np.ndarray):
+        raise FedweaveValueError(f"{name}: expected a list of rows, found {reprlib.repr(rows)}.")
+    if (packed := _packed(rows) if isinstance(rows, list) else rows) is not None:
+        return packed
+    odd = next(k for k, row in enumerate(rows) if _packed([rows[0], row]) is None)
+    raise FedweaveValueError(
+        f"{name}: expected rows of one shape, all numbers or all text, with nothing missing. "
+        f"Row {odd} is {reprlib.repr(rows[odd])}"
+        + (f", but row 0 is {reprlib.repr(rows[0])}." if odd else ".")
+    )
+
+
+def _is_whole(labels: Array) -> bool:
+    if labels.dtype.kind != "f":
+        return labels.dtype.kind == "i"
+    return bool(np.all((labels == np.trunc(labels)) & (abs(labels) < 2**31)))
