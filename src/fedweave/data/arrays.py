@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.errors import FedweaveIndexError, FedweaveTypeError, FedweaveValueError
 from fedweave.types import Array, TensorType, Type, containers, field_path, struct_of, values
 
 
@@ -30,8 +30,24 @@ def client_ids(clients: Any) -> tuple[Array, Array]:
     return np.array(list(rank), object), np.fromiter(map(rank.__getitem__, names), np.intp)
 
 
-def columns_of(arrays: Any, rows: int, dtypes: Mapping[str, Any]) -> tuple[Type, list[Array]]:
-    """The type of a batch, and the source of each of its leaves."""
+def positions(given: Any, count: int, name: str) -> Array:
+    """Positions below `count`, from a list of them or from a mask."""
+    array = np.asarray(given)
+    if array.dtype == bool and array.shape == (count,):
+        return np.flatnonzero(array)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise FedweaveTypeError(
+            f"{name} must be positions, or {count} booleans, found {values.describe(array)}."
+        )
+    if (outside := array[(array < 0) | (array >= count)]).size:
+        raise FedweaveIndexError(f"{name} holds {outside[0]}, but there are {count} positions.")
+    return array.astype(np.intp, copy=False)
+
+
+def columns_of(
+    arrays: Any, rows: int, dtypes: Mapping[str, Any], why: str = "clients names the owners of"
+) -> tuple[Type, list[Array]]:
+    """The type of a batch, and the source of each of its leaves. `why` explains `rows`."""
     if not isinstance(dtypes, Mapping):
         raise FedweaveTypeError(f"dtypes must map columns' names to dtypes, found {dtypes!r}.")
     sources: list[Array] = []
@@ -40,7 +56,7 @@ def columns_of(arrays: Any, rows: int, dtypes: Mapping[str, Any]) -> tuple[Type,
     def visit(value: Any, path: str, dtype: Any) -> Type:
         parts = containers.unpack(value)
         if parts is None or (isinstance(value, list) and not _holds_columns(value, path)):
-            source = _source(value, rows, path)
+            source = _source(value, rows, path, why)
             leaf = TensorType(dtype or _usual_dtype(source, path), (None, *source.shape[1:]))
             sources.append(_converted(source, leaf.dtype))
             return leaf
@@ -67,7 +83,7 @@ def _holds_columns(value: list[Any], path: str) -> bool:
     return path == "arrays" and any(getattr(first, "ndim", 0) for first in value[:1])
 
 
-def _source(value: Any, rows: int, path: str) -> Array:
+def _source(value: Any, rows: int, path: str, why: str) -> Array:
     if np.ma.is_masked(value):
         raise FedweaveValueError(f"{path} has masked entries. Fill them in, or drop their rows.")
     try:
@@ -77,9 +93,7 @@ def _source(value: Any, rows: int, path: str) -> Array:
     except ValueError:
         raise FedweaveValueError(f"{path}: its rows differ in shape. Pad them to one.") from None
     if source.shape[:1] != (rows,):
-        raise FedweaveValueError(
-            f"{path} has the shape {source.shape}, but clients names the owners of {rows} rows."
-        )
+        raise FedweaveValueError(f"{path} has the shape {source.shape}, but {why} {rows} rows.")
     return source
 
 

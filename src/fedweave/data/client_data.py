@@ -1,21 +1,26 @@
 """A data set whose rows belong to clients."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fedweave.backends.cohorts import Batches, Cohort
-from fedweave.data.arrays import client_ids, columns_of
+from fedweave.data.arrays import client_ids, columns_of, positions
 from fedweave.data.batching import BatchedCohort, Batching
-from fedweave.data.store import Store
-from fedweave.errors import FedweaveKeyError, FedweaveTypeError
-from fedweave.types import Array, StructType, Type, values
+from fedweave.data.store import Store, piece_rows, pieces_of
+from fedweave.errors import FedweaveKeyError, FedweaveTypeError, FedweaveValueError
+from fedweave.types import Array, StructType, Type, leaf_paths, values
 
 
 class ClientData:
-    """Rows, grouped by client. `data[id]` is one client's, and `select` gives several clients'."""
+    """Rows, grouped by client. `data[id]` is one client's, and `select` gives several clients'.
+
+    The data's *row order* is client by client, as in `client_ids`, with each one's rows as given.
+    """
 
     def __init__(self, store: Store, clients: Array | None = None) -> None:
         self._store = store
@@ -32,7 +37,7 @@ class ClientData:
         """
         ids, owners = client_ids(clients)
         batch_type, sources = columns_of(arrays, len(owners), dtypes or {})
-        return cls(Store(batch_type, sources, ids, owners))
+        return cls(Store.grouped(batch_type, sources, ids, owners))
 
     @cached_property
     def client_ids(self) -> list[str]:
@@ -42,6 +47,85 @@ class ClientData:
     @property
     def batch_type(self) -> Type:
         return self._store.batch_type
+
+    @property
+    def sizes(self) -> Array:
+        """How many rows each of `client_ids` has. It may be none."""
+        return self._store.sizes[self._clients]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A SHA-256 of the clients, the columns' names and types, and every value."""
+        store = self._store
+        about = json.dumps([str(self.batch_type), self.client_ids, self.sizes.tolist()])
+        digests = [hashlib.sha256() for _ in store.columns]
+        for piece in pieces_of(self.batch_type, store.columns, store.rows_of(self._clients)):
+            for digest, rows in zip(digests, piece, strict=True):
+                if rows.dtype == object:
+                    digest.update(json.dumps(rows.tolist())[1:-1].encode() + b", ")
+                else:
+                    digest.update(rows.tobytes())
+        return hashlib.sha256(about.encode() + b"".join(d.digest() for d in digests)).hexdigest()
+
+    def column(self, name: str | int) -> Any:
+        """A copy of one column, in row order."""
+        return self._column(name, self._store.rows_of(self._clients))
+
+    def map(
+        self, fn: Callable[[Any], Any], dtypes: Mapping[str, Any] | None = None
+    ) -> "ClientData":
+        """The same clients, with the columns that `fn` makes from a batch of NumPy columns.
+
+        `fn` runs now, on pieces that ignore the clients' borders, and must give a row for each row.
+        Its results get their dtypes as in `from_arrays`.
+        """
+        store = self._store
+        clients, selection = np.unique(self._clients, return_inverse=True)
+        rows = store.rows_of(clients)
+
+        def mapped(rows: Array) -> tuple[Type, list[Array]]:
+            batch = values.unflatten(self.batch_type, [column[rows] for column in store.columns])
+            return columns_of(fn(batch), len(rows), dtypes or {}, "the function was given")
+
+        batch_type, _ = mapped(rows[:64])
+        step = min(piece_rows(self.batch_type), piece_rows(batch_type))
+
+        def pieces() -> Iterator[list[Array]]:
+            for start in range(0, len(rows), step):
+                found, piece = mapped(rows[start : start + step])
+                if leaf_paths(found, "") != leaf_paths(batch_type, ""):
+                    raise FedweaveTypeError(
+                        f"The function gave {batch_type} for some rows, and {found} for others."
+                    )
+                yield piece
+
+        result = Store(batch_type, store.ids[clients], store.sizes[clients], pieces())
+        return ClientData(result, selection)
+
+    def take(
+        self, rows: Any, clients: Any = None, ids: Sequence[str] | None = None
+    ) -> "ClientData":
+        """A copy of the rows at these positions in row order, or where this mask is true.
+
+        Every client stays, even with no rows, unless `clients` names each row's new owner.
+        With `ids`, `clients` holds positions in that list, and all of `ids` are clients.
+        """
+        store = self._store
+        rows = store.rows_of(self._clients)[positions(rows, int(self.sizes.sum()), "rows")]
+        selection = None
+        if clients is None:
+            kept, selection = np.unique(self._clients, return_inverse=True)
+            names = store.ids[kept]
+            owners = np.searchsorted((store.offsets + store.sizes)[kept], rows, "right")
+        elif ids is None:
+            names, owners = client_ids(clients)
+        else:
+            names, ranks = client_ids(ids)
+            owners = ranks[positions(clients, len(ranks), "clients")]
+        if len(owners) != len(rows):
+            raise FedweaveValueError(f"clients names {len(owners)} owners for {len(rows)} rows.")
+        result = Store.grouped(self.batch_type, store.columns, names, owners, rows)
+        return ClientData(result, selection)
 
     def select(self, ids: Iterable[Any]) -> "ClientData":
         """These clients, in this order. No row is copied."""
@@ -81,8 +165,17 @@ class ClientData:
         return len(self._clients)
 
     def __repr__(self) -> str:
-        rows = self._store.sizes[self._clients].sum()
-        return f"<ClientData: {len(self)} clients, {rows} rows of {self.batch_type}>"
+        return f"<ClientData: {len(self)} clients, {self.sizes.sum()} rows of {self.batch_type}>"
+
+    def _column(self, name: str | int, rows: Array | slice) -> Any:
+        type_ = self.batch_type
+        if not isinstance(type_, StructType):
+            return self._store.columns[0][rows][name]
+        index = type_.index(name)
+        *before, field = type_.children[: index + 1 or None]
+        start = sum(len(other.leaves) for other in before)
+        columns = self._store.columns[start : start + len(field.leaves)]
+        return values.unflatten(field, [column[rows] for column in columns])
 
     @cached_property
     def _present(self) -> Array:
@@ -97,8 +190,7 @@ class Client:
     def __init__(self, alone: ClientData) -> None:
         self._alone = alone
         store, [index] = alone._store, alone._clients
-        rows = slice(store.offsets[index], store.offsets[index] + store.sizes[index])
-        self._columns = [column[rows] for column in store.columns]
+        self._rows = slice(store.offsets[index], store.offsets[index] + store.sizes[index])
 
     def batches(
         self,
@@ -116,14 +208,10 @@ class Client:
         return self._alone.batches(size, epochs, steps, shuffle, drop_last)[0]
 
     def __getitem__(self, name: str | int) -> Any:
-        type_ = self._alone.batch_type
-        whole = values.unflatten(type_, self._columns)
-        if not isinstance(type_, StructType):
-            return whole[name]
-        return values.fields(whole, type_, "")[type_.index(name)]
+        return self._alone._column(name, self._rows)
 
     def __len__(self) -> int:
-        return len(self._columns[0])
+        return int(self._rows.stop - self._rows.start)
 
     def __repr__(self) -> str:
         return f"<client {self._alone.client_ids[0]!r}: {len(self)} rows>"

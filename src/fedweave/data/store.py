@@ -1,41 +1,82 @@
-"""Every client's rows, in shared columns. A client is an offset and a size."""
+"""Every client's rows, in shared columns. A client is an offset and a size.
 
+Rows stand client by client, and are written once, a piece at a time. Columns that together pass
+`MEMORY_BYTES` go to nameless temporary files and are mapped from there, so the system reads only
+the rows that a cohort touches, and may drop them again. Text is held as codes.
+"""
+
+import math
+import mmap
+import tempfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fedweave.backends import tables
-from fedweave.errors import FedweaveKeyError, FedweaveValueError
-from fedweave.types import TEXT, Array, TensorType, Type, leaf_paths, values
+from fedweave.errors import FedweaveKeyError, FedweaveValueError, adopted
+from fedweave.types import TEXT, Array, Type, leaf_paths, values
 
 MAX_ROWS = 2**29  # so that a row's index, spare rows included, fits in int32
-_COPIED_BYTES = 16 << 20
+MEMORY_BYTES = 256 << 20
+PIECE_BYTES = 16 << 20
+
+
+class Coded:
+    """A column of text: each row is a position in `labels`. Indexing gives the text itself."""
+
+    def __init__(self, codes: Array, labels: Array) -> None:
+        self.codes, self.labels = codes, labels
+
+    def __getitem__(self, rows: Any) -> Array:
+        text = self.labels[self.codes[rows]]
+        text.flags.writeable = False
+        return text
 
 
 class Store:
-    """`ids` are sorted, and `owners` gives the position among them of each source row's client."""
+    """`ids` are sorted and own `sizes` rows each. A piece is the next rows of every leaf."""
 
     def __init__(
-        self, batch_type: Type, sources: Sequence[Array], ids: Array, owners: Array
+        self, batch_type: Type, ids: Array, sizes: Array, pieces: Iterable[Sequence[Array]]
     ) -> None:
-        if len(owners) > MAX_ROWS:
-            raise FedweaveValueError(f"Data in memory has at most {MAX_ROWS:,} rows.")
-        self.batch_type, self.ids = batch_type, ids
-        self.sizes = np.bincount(owners, minlength=len(ids))
-        self.offsets = np.cumsum(self.sizes) - self.sizes
-        self.largest = int(self.sizes.max(initial=0))
-        self.divisor = int(np.gcd.reduce(self.sizes))
-        order = np.argsort(owners, kind="stable")
-        room = tables.capacity(len(order) + tables.width_for(self.largest), 1024, 2)
-        self.columns = [
-            _column(source, order, leaf, room, path)  # type: ignore[arg-type]
-            for source, leaf, path in zip(
-                sources, batch_type.leaves, leaf_paths(batch_type, "arrays"), strict=True
-            )
+        if (rows := int(sizes.sum())) > MAX_ROWS:
+            raise FedweaveValueError(f"A data set has at most {MAX_ROWS:,} rows, found {rows:,}.")
+        self.batch_type, self.ids, self.sizes = batch_type, ids, sizes
+        self.offsets = np.cumsum(sizes) - sizes
+        self.largest = int(sizes.max(initial=0))
+        self.divisor = int(np.gcd.reduce(sizes))
+        room = tables.capacity(rows + tables.width_for(self.largest), 1024, 2)
+        spilled = rows * row_bytes(batch_type) > MEMORY_BYTES
+        paths = leaf_paths(batch_type, "arrays")
+        writers = [
+            _Writer(leaf, path, room, spilled)
+            for leaf, path in zip(batch_type.leaves, paths, strict=True)
         ]
+        try:
+            for piece in pieces:
+                for writer, source in zip(writers, piece, strict=True):
+                    writer.append(source)
+            self.columns: list[Any] = [writer.column() for writer in writers]
+        finally:
+            for writer in writers:
+                writer.close()
+
+    @classmethod
+    def grouped(
+        cls,
+        batch_type: Type,
+        sources: Sequence[Any],
+        ids: Array,
+        owners: Array,
+        rows: Array | None = None,
+    ) -> "Store":
+        """Of `rows` of the sources, or all. `owners` is the position in `ids` of each one's."""
+        order = np.argsort(owners, kind="stable")
+        pieces = pieces_of(batch_type, sources, order if rows is None else rows[order])
+        return cls(batch_type, ids, np.bincount(owners, minlength=len(ids)), pieces)
 
     @cached_property
     def id_hashes(self) -> Array:
@@ -55,13 +96,75 @@ class Store:
                 f"and begin with {self.ids[:3].tolist()}."
             ) from None
 
+    def rows_of(self, clients: Array) -> Array:
+        """Where the rows of these clients stand, one client after another."""
+        sizes = self.sizes[clients]
+        rows = np.repeat(self.offsets[clients] - (np.cumsum(sizes) - sizes), sizes)
+        rows += np.arange(len(rows))
+        return rows
 
-def _column(source: Array, order: Array, leaf: TensorType, room: int, path: str) -> Array:
-    shape = (room, *source.shape[1:])
-    column = np.empty(shape, object) if leaf.dtype == TEXT else tables.blank(shape, leaf.dtype)
-    step = max(_COPIED_BYTES // max(source[:1].nbytes, 1), 1)
-    for start in range(0, len(order), step):
-        rows = order[start : start + step]
-        column[start : start + len(rows)] = values.to_tensor(source[rows], leaf, path)
-    column.flags.writeable = False
-    return column
+
+def row_bytes(batch_type: Type) -> int:
+    leaves: Any = batch_type.leaves
+    return sum(math.prod(leaf.shape[1:]) * (leaf.dtype.itemsize or 4) for leaf in leaves)
+
+
+def piece_rows(batch_type: Type) -> int:
+    return max(PIECE_BYTES // max(row_bytes(batch_type), 1), 1)
+
+
+def pieces_of(batch_type: Type, sources: Sequence[Any], rows: Array) -> Iterator[list[Array]]:
+    step = piece_rows(batch_type)
+    for start in range(0, len(rows), step):
+        yield [source[rows[start : start + step]] for source in sources]
+
+
+class _Codes(dict[str, int]):
+    def __missing__(self, label: str) -> int:
+        self[label] = code = len(self)
+        return code
+
+
+class _Writer:
+    """Fills one column from its start. The rest is zeros, which take neither memory nor disk."""
+
+    def __init__(self, leaf: Any, path: str, room: int, spilled: bool) -> None:
+        self._leaf, self._path, self._shape, self._end = leaf, path, (room, *leaf.shape[1:]), 0
+        self._codes = _Codes() if leaf.dtype == TEXT else None
+        self._dtype = np.dtype(np.int32) if leaf.dtype == TEXT else leaf.dtype
+        self._file = None
+        if spilled and all(self._shape):
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        else:
+            self._array = tables.blank(self._shape, self._dtype)
+
+    def append(self, source: Array) -> None:
+        rows = values.to_tensor(source, self._leaf, self._path)
+        if self._codes is not None:
+            codes = map(self._codes.__getitem__, rows.ravel().tolist())
+            rows = np.fromiter(codes, np.int32, rows.size).reshape(rows.shape)
+        if self._file is None:
+            self._array[self._end : self._end + len(rows)] = rows
+        else:
+            # Written, and not assigned through a map, where a full disk would kill the process.
+            try:
+                rows.tofile(self._file)
+            except OSError as error:
+                mend = "Free some space, or point TMPDIR at a larger disk."
+                message = f"The data does not fit in {tempfile.gettempdir()}. {mend}"
+                raise adopted(error, message, None) from None
+        self._end += len(rows)
+
+    def column(self) -> Array | Coded:
+        if self._file is not None:
+            self._file.truncate(math.prod(self._shape) * self._dtype.itemsize)
+            mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._array = np.frombuffer(mapped, self._dtype).reshape(self._shape)
+        self._array.flags.writeable = False
+        if self._codes is None:
+            return self._array
+        return Coded(self._array, np.array(list(self._codes), object))
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
