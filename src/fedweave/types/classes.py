@@ -150,6 +150,13 @@ class StructType(Type):
         """The same names and container around other types."""
         return struct_of(self.container, self.names, children)
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.elements)  # kept, since selecting any field hashes the whole struct
+
     def __len__(self) -> int:
         return len(self.elements)
 
