@@ -59,7 +59,7 @@ class Value(Symbolic):
         else:
             chosen = struct.index(key)
         if isinstance(self.type_signature, FederatedType):
-            return Value(mapped(_chooser(struct, chosen), self._expression))
+            return Value(mapped(_chooser(id(struct), struct, chosen), self._expression))
         return Value(_choose(self._expression, chosen))
 
     def __len__(self) -> int:
@@ -158,7 +158,8 @@ def _choose(source: Expression, chosen: int | tuple[int, ...]) -> Expression:
 
 # These two are cached so that equal selections and sums are equal calls, which merge.
 @functools.lru_cache(maxsize=1024)
-def _chooser(struct: StructType, chosen: int | tuple[int, ...]) -> Lambda:
+def _chooser(identity: int, struct: StructType, chosen: int | tuple[int, ...]) -> Lambda:
+    """Keyed by `identity` too, since checking a twin of a wide struct takes its whole width."""
     return function_of(struct, lambda source: _choose(source, chosen))
 
 
