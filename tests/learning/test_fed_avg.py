@@ -41,7 +41,7 @@ def test_the_recorded_trajectories(backend, case):
         assert_close(process.get_params(state), params_of(expected))
         assert_close(metrics["loss"], expected["train_loss"])
         assert metrics["num_examples"] == expected["num_examples"]
-        assert set(metrics) == {"loss", "accuracy", "num_examples"}
+        assert set(metrics) == {"loss", "accuracy", "num_examples", "num_non_finite"}
 
 
 def by_hand(optimizer, server_optimizer, cohort, rounds):
@@ -188,7 +188,7 @@ def test_a_users_aggregator_keeps_state_and_adds_metrics(backend):
     for _ in range(2):
         state, metrics = process.next(state, [[[1.0]], [[5.0]]])
     assert process.get_params(state) == -10
-    assert metrics == {"loss": -15, "top-1": 3, "num_examples": 2, "rounds": 2}
+    assert metrics == {"loss": -15, "top-1": 3, "num_examples": 2, "num_non_finite": 0, "rounds": 2}
 
 
 @pytest.mark.parametrize(

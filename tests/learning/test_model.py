@@ -11,7 +11,7 @@ from tests.learning.problem import DATA, PARAMS, correct, logits, loss
 
 def test_a_gradient_is_of_the_mean_and_a_tally_holds_sums():
     model = Model(2.0, lambda w, x: w * x, "float32[?]", metrics={"large": lambda w, x: x > 1})
-    gradient, tally = model.gradient(model.params, np.float32([1, 2, 6]))
+    gradient, _, tally = model.gradient(model.params, np.float32([1, 2, 6]))
     assert gradient == 3
     assert tally == {"loss": 18, "large": 2, "num_examples": 3}
     assert model.report(tally) == pytest.approx({"loss": 6, "large": 2 / 3, "num_examples": 3})

@@ -1,5 +1,6 @@
 """Fits any optax optimizer to the language's types."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -28,6 +29,25 @@ def checked(name: str, given: Any) -> optax.GradientTransformationExtraArgs:
         return updates, jax.tree.map(_bits, state)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def scheduled(name: str, schedule: Any) -> Callable[[Any, Any], Any]:
+    """The function that multiplies a round's updates by `schedule(round)`."""
+    if schedule is None:
+        return lambda updates, number: updates
+    if not callable(schedule):
+        raise FedweaveTypeError(
+            f"{name} must be a function of the round's number, such as "
+            f"optax.linear_schedule(1.0, 0.1, 100), found {schedule!r}."
+        )
+
+    def scale(updates: Any, number: Any) -> Any:
+        factor = schedule(number)
+        if jnp.ndim(factor):
+            raise FedweaveTypeError(f"{name} must give one number, found {jnp.shape(factor)}.")
+        return jax.tree.map(lambda update: update * factor, updates)
+
+    return scale
 
 
 def _is_key(leaf: Any) -> bool:

@@ -1,0 +1,79 @@
+"""Personalisation: each client keeps some layers, or some state, to itself.
+
+Arivazhagan et al., "Federated Learning with Personalization Layers", 2019.
+Li et al., "FedBN: Federated Learning on Non-IID Features via Local Batch Normalization", 2021.
+
+    client:  (q, v_i) = (p, v_i),  then for each batch a step of ClientOpt on both
+    server:  p = ServerOpt(p, mean(p - q))
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+
+import fedweave as fw
+from fedweave.aggregators import Aggregator
+from fedweave.errors import FedweaveValueError
+from fedweave.language.learning_process import LearningProcess
+from fedweave.learning.local import Start
+from fedweave.learning.model import Model, require_model
+from fedweave.learning.server import Server
+from fedweave.learning.weights import Choice, by_name, chosen, replaced
+
+
+class Personal(NamedTuple):
+    arrays: dict[str, Any]  # by name
+    rounds: Any  # how many the client has trained in
+
+
+def fed_per(
+    model: Model,
+    client_optimizer: optax.GradientTransformation,
+    server_optimizer: optax.GradientTransformation | None = None,
+    weighting: str | None = None,
+    aggregator: Aggregator | None = None,
+    *,
+    personal: Choice,
+    client_schedule: optax.Schedule | None = None,
+    server_schedule: optax.Schedule | None = None,
+) -> LearningProcess:
+    """`fed_avg`, in which the arrays that `personal` names never leave their client.
+
+    A client's first round starts from the server's copy of them, which only `set_params` changes.
+    They are state at the clients, so there is no MapReduce form.
+    """
+    require_model(model)
+    arrays = by_name(params=model.params, state=model.state)
+    names = chosen("personal", personal, arrays)
+    if by_name(params=model.params).keys() <= set(names):
+        raise FedweaveValueError("personal names every parameter, so nothing is left to share.")
+    server = Server(model, server_optimizer, weighting, aggregator, server_schedule, personal=names)
+
+    def first() -> Personal:
+        return Personal({name: jnp.zeros_like(arrays[name]) for name in names}, jnp.int32(0))
+
+    def keep(params: Any, model_state: Any, own: Personal) -> Personal:
+        trained = by_name(params=params, state=model_state)
+        return Personal({name: trained[name] for name in names}, own.rounds + 1)
+
+    def next_round(state: fw.Value, cohort: fw.Value, client_states: fw.Value) -> Any:
+        start = personalised(server.broadcast(state), client_states)
+        local = model.train(start, cohort, client_optimizer, schedule=client_schedule)
+        after = fw.federated_map(keep, (local.params, local.state, client_states))
+        pooled = server.aggregate(state, local, client_states=(client_states, after))
+        return server.update(state, pooled), pooled.metrics, pooled.client_states
+
+    return server.process(next_round, initialize_client=first)
+
+
+def personalised(start: Start, client_states: fw.Value) -> Start:
+    """`start`, with the personal arrays of each client that has trained."""
+
+    def put_in(params: Any, state: Any, own: Personal) -> Any:
+        shared, names = by_name(params=params, state=state), own.arrays
+        arrays = {name: jnp.where(own.rounds > 0, x, shared[name]) for name, x in names.items()}
+        return replaced(params, "params", arrays), replaced(state, "state", arrays)
+
+    params, state = fw.federated_map(put_in, (start.params, start.state, client_states))
+    return start._replace(params=params, state=state)

@@ -1,0 +1,54 @@
+"""Mime Lite: the clients share one state of their optimizer, which only the server advances.
+
+Karimireddy et al., "Mime: Mimicking Centralized Stochastic Algorithms in Federated Learning", 2020.
+
+    client:  q = p,  then for each batch  q = q + Update(g(q), s)
+             G = the mean gradient at p, over all its examples
+    server:  p = ServerOpt(p, mean(p - q)),  s = NextState(mean(G), s)
+"""
+
+from typing import Any
+
+import optax
+
+import fedweave as fw
+from fedweave.aggregators import Aggregator
+from fedweave.language.learning_process import LearningProcess
+from fedweave.learning import optimizers
+from fedweave.learning.model import Model
+from fedweave.learning.server import Server
+
+
+def mime_lite(
+    model: Model,
+    client_optimizer: optax.GradientTransformation,
+    server_optimizer: optax.GradientTransformation | None = None,
+    weighting: str | None = None,
+    aggregator: Aggregator | None = None,
+    *,
+    client_schedule: optax.Schedule | None = None,
+    server_schedule: optax.Schedule | None = None,
+) -> LearningProcess:
+    """`client_optimizer` is the paper's base optimizer. Its state is the server's `state.memory`.
+
+    Each client reads its batches twice, and uploads a gradient with its update, as one value.
+    """
+    base = optimizers.checked("client_optimizer", client_optimizer)
+    server = Server(
+        model, server_optimizer, weighting, aggregator, server_schedule,
+        memory=base.init, extra=lambda params: params,
+    )  # fmt: skip
+
+    def advance(gradient: Any, shared: Any, params: Any) -> Any:
+        return base.update(gradient, shared, params)[1]
+
+    def next_round(state: fw.Value, cohort: fw.Value) -> Any:
+        start, shared = server.broadcast(state), fw.federated_broadcast(state.memory)
+        local = model.train(
+            start, cohort, client_optimizer, schedule=client_schedule, optimizer_state=shared
+        )
+        pooled = server.aggregate(state, local, extra=model.mean_gradient(start, cohort).delta)
+        shared = fw.federated_map(advance, (pooled.extra, state.memory, state.params))
+        return server.update(state, pooled, memory=shared), pooled.metrics
+
+    return server.process(next_round)

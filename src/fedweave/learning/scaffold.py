@@ -1,0 +1,85 @@
+"""SCAFFOLD: control variates correct each client's drift.
+
+Karimireddy et al., "SCAFFOLD: Stochastic Controlled Averaging for Federated Learning", 2020.
+
+    client:  q = p,  then for each batch  q = ClientOpt(q, g(q) - c_i + c)
+             c_i' = the mean of those g(q)
+    server:  p = ServerOpt(p, mean(p - q)),  c = c + |S| / N * mean(c_i' - c_i)
+
+With SGD, c_i' is the paper's option II, c_i - c + (p - q) / (steps * rate).
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import fedweave as fw
+from fedweave.aggregators import Aggregator
+from fedweave.errors import FedweaveValueError, require_count
+from fedweave.language.learning_process import LearningProcess
+from fedweave.learning.local import widened
+from fedweave.learning.model import Model
+from fedweave.learning.server import Server
+
+
+def scaffold(
+    model: Model,
+    client_optimizer: optax.GradientTransformation,
+    server_optimizer: optax.GradientTransformation | None = None,
+    weighting: str | None = None,
+    aggregator: Aggregator | None = None,
+    *,
+    num_clients: int,
+    client_schedule: optax.Schedule | None = None,
+    server_schedule: optax.Schedule | None = None,
+) -> LearningProcess:
+    """`num_clients` is N, the size of the population that cohorts are drawn from.
+
+    Weights are uniform, which keeps `c`, the server's `state.memory`, the mean of all the `c_i`.
+    Those are state at the clients, so there is no MapReduce form. DP is refused.
+    """
+    require_count("num_clients", num_clients, 1)
+    if weighting not in (None, "uniform"):
+        raise FedweaveValueError(
+            f"scaffold gives every client the same weight, found weighting={weighting!r}. "
+            "Leave weighting out."
+        )
+
+    def zeros(params: Any) -> Any:
+        return jax.tree.map(jnp.zeros_like, widened(params))
+
+    server = Server(
+        model, server_optimizer, "uniform", aggregator, server_schedule, memory=zeros, extra=zeros
+    )
+    if server.is_private:
+        raise FedweaveValueError(
+            "Under DP, clipping and noise would part the server's control from the mean of the "
+            "clients', and the gap would grow in every round. Use mime_lite or fed_prox."
+        )
+
+    def advance(control: Any, change: Any, present: jax.Array) -> Any:
+        return jax.tree.map(lambda c, x: c + present / num_clients * x, control, change)
+
+    def next_round(state: fw.Value, cohort: fw.Value, client_states: fw.Value) -> Any:
+        start, control = server.broadcast(state), fw.federated_broadcast(state.memory)
+        correction = fw.federated_map(_difference, (control, client_states))
+        local = model.train(
+            start, cohort, client_optimizer, schedule=client_schedule, correction=correction
+        )
+        pooled = server.aggregate(
+            state,
+            local,
+            extra=fw.federated_map(_difference, (local.gradient, client_states)),
+            counts=fw.federated_value((), fw.CLIENTS),  # none, but it brings the total weight
+            client_states=(client_states, local.gradient),
+        )
+        control = fw.federated_map(advance, (state.memory, pooled.extra, pooled.weight))
+        return server.update(state, pooled, memory=control), pooled.metrics, pooled.client_states
+
+    return server.process(next_round, initialize_client=lambda: zeros(model.params))
+
+
+def _difference(left: Any, right: Any) -> Any:
+    return jax.tree.map(jnp.subtract, left, right)

@@ -1,0 +1,259 @@
+"""The server's side of a round, which all the algorithms share.
+
+Whatever leaves a client leaves in `Server.aggregate`: floats through the aggregator, as one value,
+and losses and counts through one `side_sum`. A client whose update is not finite adds to neither,
+and keeps its state. A round with no examples changes nothing, except under DP, where the server
+must not learn of it.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import fedweave as fw
+from fedweave.aggregators import Aggregator, finite, is_private, mean, side_sum
+from fedweave.aggregators.base import require_aggregator
+from fedweave.errors import FedweaveValueError
+from fedweave.language.learning_process import LearningProcess
+from fedweave.learning import optimizers
+from fedweave.learning.local import Local, Start, widened
+from fedweave.learning.model import Model, require_model
+from fedweave.learning.weights import by_name, filled, is_float, replaced, without
+
+
+class State(NamedTuple):
+    params: Any
+    model_state: Any
+    optimizer: Any
+    aggregator: Any
+    round: Any  # how many have changed the model
+    memory: Any  # the algorithm's own
+
+
+class Pooled(NamedTuple):
+    """What a round gave. Each field is a `Value` at the server, but for `client_states`."""
+
+    delta: Any
+    extra: Any
+    counts: Any
+    weight: Any  # the total, if there are counts
+    metrics: Any
+    client_states: Any
+    statistics: Any  # the mean change in the floats of the model's state
+    counters: Any  # and in its integers
+    aggregator: Any
+    empty: Any
+
+
+class Server:
+    """Broadcasts, aggregates and updates, while an algorithm's round is traced.
+
+    `memory(params)` gives the first value of `state.memory`. `extra(params)` gives an example of
+    what the clients upload beside their updates. The arrays named in `personal` are never uploaded.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        server_optimizer: Any = None,
+        weighting: str | None = None,
+        aggregator: Aggregator | None = None,
+        server_schedule: Callable[[Any], Any] | None = None,
+        *,
+        memory: Callable[[Any], Any] = lambda params: (),
+        extra: Callable[[Any], Any] = lambda params: (),
+        personal: Collection[str] = (),
+    ) -> None:
+        require_model(model)
+        self._model, self._memory, self._extra, self._personal = model, memory, extra, personal
+        self._optimizer = optimizers.checked(
+            "server_optimizer", optax.sgd(1.0) if server_optimizer is None else server_optimizer
+        )
+        self._scheduled = optimizers.scheduled("server_schedule", server_schedule)
+        self._aggregator = finite(
+            mean() if aggregator is None else require_aggregator("aggregator", aggregator)
+        )
+        self.is_private = is_private(self._aggregator)
+        if weighting not in (None, "examples", "uniform"):
+            raise FedweaveValueError(f"weighting is 'examples' or 'uniform', found {weighting!r}.")
+        self._uniform = weighting == "uniform" or self.is_private
+        if self.is_private and weighting == "examples":
+            raise FedweaveValueError(
+                "Under DP every client has the same weight, found weighting='examples'. "
+                "Leave weighting out."
+            )
+        if self.is_private and (names := [*self._shared_state(model.state)]):
+            raise FedweaveValueError(
+                f"Under DP the model's state cannot be averaged, since noise could make a variance "
+                f"negative: {names[:4]}. Keep it at the clients with fed_per(personal='state'), "
+                "or use a layer with no state, such as GroupNorm."
+            )
+
+    def broadcast(self, state: fw.Value) -> Start:
+        return Start(*map(fw.federated_broadcast, (state.params, state.model_state, state.round)))
+
+    def aggregate(
+        self,
+        state: fw.Value,
+        local: Local,
+        *,
+        extra: Any = None,
+        counts: Any = None,
+        client_states: tuple[fw.Value, fw.Value] | None = None,
+    ) -> Pooled:
+        """The weighted means of `local.delta`, of `extra` and of `counts`, and the metrics.
+
+        `counts` go beside the aggregator, so they are not clipped or compressed, and DP refuses
+        them. Of `client_states=(before, after)`, each client keeps `after` if its update counted.
+        """
+        if counts is not None and self.is_private:
+            raise FedweaveValueError("Under DP, counts are withheld. Upload them as extra.")
+        optional = {"extra": extra, "counts": counts, "client_states": client_states}
+        given = {name: value for name, value in optional.items() if value is not None}
+        given |= {"delta": local.delta, "tally": local.tally, "after": local.state}
+        given["before"] = fw.federated_broadcast(state.model_state)
+        upload, weight, side, kept = fw.federated_map(self._prepare, given)
+        aggregator, update, measured = self._aggregator.aggregate(state.aggregator, upload, weight)
+        totals = side_sum(self._aggregator, side)
+        pooled = Pooled(*fw.federated_map(self._pool, (update, () if totals is None else totals)))
+        metrics = {name: pooled.metrics[name] for name in dir(pooled.metrics)}
+        if both := measured.keys() & {"loss", "num_examples", *self._model.metrics}:
+            raise FedweaveValueError(f"The model and the aggregator both report {sorted(both)}.")
+        metrics = fw.federated_zip(metrics | measured) if measured else pooled.metrics
+        return pooled._replace(metrics=metrics, client_states=kept, aggregator=aggregator)
+
+    def update(self, state: fw.Value, pooled: Pooled, memory: fw.Value | None = None) -> fw.Value:
+        """The next state: the optimizer takes a step, with `pooled.delta` as its gradient."""
+        memory = state.memory if memory is None else memory
+        at_server = pooled._replace(client_states=fw.federated_value((), fw.SERVER))
+        return fw.federated_map(self._update, (state, at_server, memory))
+
+    def process(
+        self, one_round: Callable[..., Any], initialize_client: Callable[[], Any] | None = None
+    ) -> LearningProcess:
+        """The process that has this round. `initialize_client()` is a JAX function."""
+        model = self._model
+
+        def first(params: Any, model_state: Any, aggregator: Any) -> State:
+            optimizer = self._optimizer.init(self._shared(params))
+            memory = self._memory(params)
+            return State(params, model_state, optimizer, aggregator, jnp.int32(0), memory)
+
+        def upload(params: Any, state: Any) -> Any:
+            return self._upload(params, state, state, self._extra(params))
+
+        @fw.federated_computation
+        def initialize() -> fw.Value:
+            both = model.params, model.state
+            sent = fw.jax_computation(upload, fw.infer_type(both)).type_signature.result
+            params, state = fw.federated_value(both, fw.SERVER)
+            return fw.federated_map(first, (params, state, self._aggregator.initialize(sent)))
+
+        state_type = initialize.type_signature.result
+        types, fresh = [state_type, cohort_type(model)], None
+        if initialize_client is not None:
+            fresh = fw.jax_computation(initialize_client)
+            types.append(fw.at_clients(fresh.type_signature.result))
+
+        # Each changes only the containers: to the user's own, and to those of the state.
+        outward = fw.federated_computation(lambda weights: weights, model.params_type)
+        inward = fw.jax_computation(model.split, model.params_type)
+
+        @fw.federated_computation(state_type.member)
+        def get_params(state: fw.Value) -> fw.Value:
+            return outward(model.join(state.params, state.model_state))
+
+        @fw.federated_computation(state_type.member, model.params_type)
+        def set_params(state: fw.Value, params: fw.Value) -> State:
+            trainable, model_state = inward(params)
+            return State(*state)._replace(params=trainable, model_state=model_state)
+
+        next_round = fw.federated_computation(one_round, *types)
+        return LearningProcess(initialize, next_round, get_params, set_params, fresh)
+
+    def _shared(self, params: Any) -> Any:
+        return without(params, "params", self._personal)
+
+    def _shared_state(self, state: Any) -> dict[str, Any]:
+        return {name: x for name, x in by_name(state=state).items() if name not in self._personal}
+
+    def _upload(self, delta: Any, before: Any, after: Any, extra: Any) -> Any:
+        """One value, so that a clip bounds all of it. Usually it is just the update."""
+        new, old = self._shared_state(after), self._shared_state(before)
+        statistics = {name: old[name] - x for name, x in new.items() if is_float(x)}
+        parts = widened(self._shared(delta)), widened(statistics), widened(extra)
+        return _Upload(*parts) if jax.tree.leaves(parts[1:]) else parts[0]
+
+    def _prepare(self, given: dict[str, Any]) -> Any:
+        """At a client: its upload and weight, its side sum, and the state that it keeps."""
+        upload = self._upload(
+            given["delta"], given["before"], given["after"], given.get("extra", ())
+        )
+        before, after = given.get("client_states", ((), ()))
+        good = _is_finite(upload)
+        if jax.tree.leaves(after):
+            good &= _is_finite(after)
+            upload = jax.tree.map(lambda x: jnp.where(good, x, jnp.nan), upload)  # to be counted
+        examples = given["tally"]["num_examples"]
+        weight = (jnp.minimum(examples, 1) if self._uniform else examples).astype(jnp.float32)
+        old, new = self._shared_state(given["before"]), self._shared_state(given["after"])
+        counters = {k: _whole(x) - _whole(old[k]) for k, x in new.items() if not is_float(x)}
+        side = {"tally": given["tally"]}
+        if counters or "counts" in given:
+            weighed = jax.tree.map(lambda x: x * weight, (given.get("counts", ()), counters))
+            side |= {"weighed": weighed, "weight": weight}
+        side = jax.tree.map(lambda x: jnp.where(good, x, jnp.zeros_like(x)), side)
+        return upload, weight, side, _either(good & (examples > 0), after, before)
+
+    def _pool(self, update: Any, totals: Any) -> Pooled:
+        delta, statistics, extra = update if isinstance(update, _Upload) else (update, {}, ())
+        totals = totals or {}
+        weight = totals.get("weight", ())
+        counts, counters = jax.tree.map(
+            lambda x: x / jnp.maximum(weight, 1), totals.get("weighed", ((), {}))
+        )
+        metrics = self._model.report(totals["tally"]) if totals else {}
+        empty = jnp.bool_(False) if self.is_private else metrics["num_examples"] == 0
+        return Pooled(delta, extra, counts, weight, metrics, (), statistics, counters, (), empty)
+
+    def _update(self, state: State, pooled: Pooled, memory: Any) -> State:
+        params = self._shared(state.params)
+        updates, optimizer = self._optimizer.update(pooled.delta, state.optimizer, params)
+        params = optax.apply_updates(params, self._scheduled(updates, state.round))
+        old = by_name(state=state.model_state)
+        new = {name: old[name] - change for name, change in pooled.statistics.items()}
+        for name, change in pooled.counters.items():
+            new[name] = (whole := _whole(old[name])) + jnp.round(change).astype(whole.dtype)
+        new = {name: x.astype(old[name].dtype) for name, x in new.items()}
+        model_state = replaced(state.model_state, "state", new)
+        moved = State(
+            filled(params, state.params), model_state, optimizer, (), state.round + 1, memory
+        )
+        kept = state._replace(aggregator=())
+        return _either(pooled.empty, kept, moved)._replace(aggregator=pooled.aggregator)
+
+
+class _Upload(NamedTuple):
+    delta: Any
+    state: Any
+    extra: Any
+
+
+def cohort_type(model: Model) -> fw.Type:
+    return fw.at_clients(fw.SequenceType(model.batch_type))
+
+
+def _is_finite(tree: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
+
+
+def _either(first: jax.Array, this: Any, that: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(first, a, b), this, that)
+
+
+def _whole(array: jax.Array) -> jax.Array:
+    """An integer or a flag, in a dtype where a difference has a sign."""
+    return array.astype(jnp.int64 if array.dtype.itemsize == 8 else jnp.int32)

@@ -1,0 +1,108 @@
+"""A model's arrays: their containers, their names, and ways to choose among them.
+
+An array's name is its path, such as `params.encoder.0.w` or `state.norm.mean`.
+"""
+
+import fnmatch
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import fedweave as fw
+from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.types import TEXT, values
+
+Choice = str | Iterable[str] | Callable[[str], bool]
+
+
+class ModelWeights(NamedTuple):
+    """The parameters of a model that has state, such as BatchNorm's statistics."""
+
+    trainable: Any
+    non_trainable: Any
+
+
+def pytree_of(given: Any, path: str) -> tuple[fw.Type, Any]:
+    """A copy in JAX's arrays: its type in the user's containers, and itself as a pytree."""
+    type_ = fw.infer_type(given)
+    leaves = values.flatten(given, type_, path, _array)
+    tree = values.unflatten(fw.transform_type(type_, _as_pytree), leaves)
+    return fw.infer_type(values.unflatten(type_, leaves)), tree
+
+
+def leaves_of(value: Any, type_: fw.Type) -> list[Any]:
+    return values.flatten(value, type_, "the model's argument", lambda leaf, *_: leaf)
+
+
+def by_name(**trees: Any) -> dict[str, Any]:
+    found = jax.tree.leaves_with_path(trees)
+    named = {_name(path): leaf for path, leaf in found}
+    if len(named) < len(found):
+        raise FedweaveValueError("Two arrays have the same name. Take the dots out of their keys.")
+    return named
+
+
+def replaced(tree: Any, root: str, arrays: Mapping[str, Any]) -> Any:
+    """`tree`, whose names begin with `root`, with those of `arrays` that are its own put in."""
+    swapped = jax.tree.map_with_path(lambda path, x: arrays.get(_name(path), x), {root: tree})
+    return swapped[root]
+
+
+def without(tree: Any, root: str, names: Collection[str]) -> Any:
+    return replaced(tree, root, dict.fromkeys(names))
+
+
+def filled(part: Any, whole: Any) -> Any:
+    """The inverse of `without`: what `part` lacks comes from `whole`."""
+    return jax.tree.map(
+        lambda own, other: other if own is None else own, part, whole, is_leaf=lambda x: x is None
+    )
+
+
+def chosen(argument: str, choice: Choice, names: Collection[str]) -> list[str]:
+    """The names that a function accepts, or in which a pattern matches whole parts."""
+    if callable(choice):
+        return [name for name in names if choice(name)]
+    patterns = (
+        [*choice] if isinstance(choice, Iterable) and not isinstance(choice, str) else [choice]
+    )
+    found: set[str] = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise FedweaveTypeError(
+                f"{argument} takes names, such as ['head'], or a function of a name, "
+                f"found {pattern!r}."
+            )
+        matches = [name for name in names if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        if not matches:
+            raise FedweaveValueError(
+                f"{argument}: {pattern!r} matches no array. Their names begin with {[*names][:12]}."
+            )
+        found.update(matches)
+    return [name for name in names if name in found]
+
+
+def is_float(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.inexact))
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _array(value: Any, type_: fw.Type, path: str) -> jax.Array:
+    if not isinstance(type_, fw.TensorType) or type_.dtype == TEXT:
+        raise FedweaveTypeError(
+            f"{path}: expected floats or integers, found {type_}. Let the loss close over it."
+        )
+    return jnp.array(value)
+
+
+def _as_pytree(type_: fw.Type) -> fw.Type:
+    if isinstance(type_, fw.StructType) and jax.tree_util.all_leaves(
+        [values.build(type_, lambda _: 0)]
+    ):
+        return fw.StructType(type_.elements)
+    return type_
