@@ -1,22 +1,25 @@
 """Reads LEAF's JSON: `{"users": [...], "user_data": {id: {"x": [...], "y": [...]}}}`."""
 
+import contextlib
 import functools
 import itertools
 import json
 import re
 import reprlib
+import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from fedweave.data.parts import UNSPLIT, Part, Splits, entries, reading, split_in, split_names
+from fedweave.data import store
+from fedweave.data.assembly import Part, assemble
+from fedweave.data.client_data import ClientData
+from fedweave.data.published import UNSPLIT, Dtypes, Splits, entries, reading, split_in, split_names
 from fedweave.errors import FedweaveValueError
 from fedweave.types import Array
-
-NAMES_CLIENTS = True
 
 _OWN_KEY = re.compile(r'"(users|num_samples|hierarchies)"\s*:\s*\[|"user_data"\s*:\s*\{', re.I)
 _NEXT_RECORD = re.compile(r"\}\s*\n\s*\{")  # as in JSON Lines
@@ -26,8 +29,10 @@ def holds(path: Path) -> bool:
     return any(map(_looks_like_leaf, itertools.chain(*_files(path).values())))
 
 
-def splits(path: Path, client: None) -> Splits:
-    return {name: functools.partial(_parts, files) for name, files in _files(path).items()}
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Splits]:
+    with reading(path, "LEAF JSON"):
+        yield {name: functools.partial(_read, files) for name, files in _files(path).items()}
 
 
 def _files(path: Path) -> dict[str, list[Path]]:
@@ -61,25 +66,45 @@ def _looks_like_leaf(file: Path) -> bool:
     )
 
 
-def _parts(files: list[Path]) -> Iterator[Part]:
-    parts, homes = [], dict[str, Path]()
-    for file in files:
-        with reading(file, "LEAF JSON", ValueError, RecursionError):
-            for user, columns in _users(file):
-                if homes.setdefault(user, file) != file:
-                    raise FedweaveValueError(
-                        f"The user {user!r} is also in {homes[user]}. Keep one copy, or give each "
-                        "split a folder of its own."
-                    )
-                parts.append(Part(columns, user))
-    # Generated sets write their classes as 4.0. Only all the users together can show that.
-    if all(_is_whole(part.columns["y"]) for part in parts):
-        for part in parts:
-            part.columns["y"] = part.columns["y"].astype(np.int64)
-    return iter(parts)
+def _read(files: list[Path], dtypes: Dtypes) -> ClientData:
+    homes: dict[str, Path] = {}
+    xs, ys = {}, {}
+    with tempfile.SpooledTemporaryFile(store.MEMORY_BYTES) as spool:
+        for file in files:
+            with reading(file, "LEAF JSON", ValueError, RecursionError):
+                for user, x, y in _users(file):
+                    if homes.setdefault(user, file) != file:
+                        raise FedweaveValueError(
+                            f"The user {user!r} is in both {homes[user]} and {file}. Keep one "
+                            "copy, or give each split a folder of its own."
+                        )
+                    xs[user], ys[user] = _set_aside(x, spool), y
+        # Generated sets write their classes as 4.0. Only all the users together can show that.
+        if all(map(_is_whole, ys.values())):
+            ys = {user: y.astype(np.int64) for user, y in ys.items()}
+
+        def parts(users: list[str]) -> Iterator[Part]:
+            for user in users:
+                if len(ys[user]):
+                    yield Part(f"user {user!r}", {"x": xs[user](), "y": ys[user]})
+
+        return assemble({user: len(y) for user, y in ys.items()}, parts, dtypes)
 
 
-def _users(file: Path) -> Iterator[tuple[str, dict[str, Array]]]:
+def _set_aside(x: Array, spool: IO[bytes]) -> Callable[[], Array]:
+    """Users come in any order, and all their numbers may not fit in memory."""
+    if x.dtype == object:
+        return lambda: x
+    start, size, dtype, shape = spool.tell(), spool.write(x.tobytes()), x.dtype, x.shape
+
+    def fetch() -> Array:
+        spool.seek(start)
+        return np.frombuffer(spool.read(size), dtype).reshape(shape)
+
+    return fetch
+
+
+def _users(file: Path) -> Iterator[tuple[str, Array, Array]]:
     whole = json.loads(file.read_bytes(), object_pairs_hook=_object)
     data = whole.get("user_data") if isinstance(whole, dict) else None
     if not isinstance(data, dict) or not isinstance(listed := whole.get("users", []), list):
@@ -99,8 +124,7 @@ def _users(file: Path) -> Iterator[tuple[str, dict[str, Array]]]:
         x, y = (_column(examples[name], f"{name} of user {user!r}") for name in "xy")
         if len(x) != len(y):
             raise FedweaveValueError(f"User {user!r} has {len(x)} rows of x, but {len(y)} of y.")
-        if len(y):
-            yield user, {"x": x, "y": y}
+        yield user, x, y
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
