@@ -3,12 +3,12 @@
 A wrapper keeps the aggregator that it wraps as `.inner`. That is how a nest is read.
 """
 
-from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
 
 import fedweave as fw
 from fedweave.aggregators import fixed_point
 from fedweave.errors import FedweaveTypeError
+from fedweave.privacy.nests import ends_in_secure_sum, private_layer
 
 Aggregated = tuple[Any, Any, dict[str, Any]]
 
@@ -41,21 +41,14 @@ def require_aggregator(name: str, given: Any) -> Aggregator:
     return given
 
 
-def layers(aggregator: Any) -> Iterator[Any]:
-    """The aggregators of a nest, from the outside in."""
-    while aggregator is not None:
-        yield aggregator
-        aggregator = getattr(aggregator, "inner", None)
-
-
 def is_private(aggregator: Aggregator | None) -> bool:
     """Whether differential privacy is anywhere in the nest."""
-    return any(hasattr(layer, "private_side_sum") for layer in layers(aggregator))
+    return private_layer(aggregator) is not None
 
 
 def is_secure(aggregator: Aggregator | None) -> bool:
     """Whether the nest ends in a secure sum."""
-    return any(getattr(layer, "secure", False) is True for layer in layers(aggregator))
+    return ends_in_secure_sum(aggregator)
 
 
 def side_sum(aggregator: Aggregator | None, value: Any) -> fw.Value | None:
@@ -64,9 +57,8 @@ def side_sum(aggregator: Aggregator | None, value: Any) -> fw.Value | None:
     It has the type of `value`: floats and integers. Under DP it is None, unless the nest has a
     budget for metrics. That pays for one call in a round, which is clipped and noised.
     """
-    for layer in layers(aggregator):
-        if hasattr(layer, "private_side_sum"):
-            return layer.private_side_sum(value)
+    if (layer := private_layer(aggregator)) is not None:
+        return layer.private_side_sum(value)
     return fixed_point.secure_sum(value) if is_secure(aggregator) else fw.federated_sum(value)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import fedweave as fw
 from fedweave.aggregators.base import Aggregated, Aggregator, counted
 from fedweave.aggregators.mean import or_mean
+from fedweave.privacy.nests import require_accounted
 
 
 def finite(inner: Aggregator | None = None) -> Aggregator:
@@ -21,15 +22,19 @@ def finite(inner: Aggregator | None = None) -> Aggregator:
 
 @dataclass(frozen=True)
 class Finite:
-    inner: Aggregator
+    inner: Any
 
     def initialize(self, value_type: fw.Type) -> fw.Value:
+        require_accounted(self.inner, value_type)  # every learning algorithm passes through here
         return self.inner.initialize(value_type)
 
     def aggregate(self, state: fw.Value, value: fw.Value, weight: fw.Value) -> Aggregated:
         value, weight, left_out = fw.federated_map(_keep_finite, (value, weight))
         state, result, metrics = self.inner.aggregate(state, value, weight)
         return state, result, counted(self.inner, "num_non_finite", left_out, metrics)
+
+    def bounded_sum(self, value: fw.Value) -> fw.Value:
+        return self.inner.bounded_sum(value)  # what DP has clipped is finite already
 
 
 @fw.jax_computation

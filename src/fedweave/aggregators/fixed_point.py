@@ -11,15 +11,17 @@ import jax
 import jax.numpy as jnp
 
 import fedweave as fw
+from fedweave.aggregators.vectors import member
 from fedweave.types import values
 
 _LIMB, _UNIT = 2**40, 2.0**8
+STEP = _UNIT / _LIMB
 
 
 def secure_sum(value: Any) -> fw.Value:
     """What `federated_sum` gives, with no client's numbers shown to the server."""
     value = value if isinstance(value, fw.Value) else fw.federated_zip(value)
-    type_ = value.type_signature.member  # type: ignore[attr-defined]
+    type_ = member(value)
 
     def to_fixed_point(value: Any) -> Any:
         with jax.enable_x64(True):
@@ -30,9 +32,9 @@ def secure_sum(value: Any) -> fw.Value:
             return values.unflatten(type_, [*map(_decode, totals, type_.leaves)])
 
     encoded = fw.federated_map(fw.jax_computation(to_fixed_point, type_), value)
-    limits = [min(_LIMB, jnp.iinfo(leaf.dtype).max) for leaf in encoded.type_signature.member.leaves]  # type: ignore[attr-defined]
-    totals = fw.federated_secure_sum(encoded, limits)
-    return fw.federated_map(fw.jax_computation(from_fixed_point, totals.type_signature.member), totals)  # type: ignore[attr-defined]
+    sent: Any = member(encoded)
+    totals = fw.federated_secure_sum(encoded, [min(_LIMB, jnp.iinfo(t.dtype).max) for t in sent])
+    return fw.federated_map(fw.jax_computation(from_fixed_point, sent), totals)
 
 
 def _encode(x: jax.Array) -> jax.Array:

@@ -1,0 +1,91 @@
+"""DP with a clip that follows a quantile, itself estimated privately (Andrew et al., 2021)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import fedweave as fw
+from fedweave.aggregators import vectors
+from fedweave.aggregators.base import Aggregated, Aggregator, side_sum
+from fedweave.aggregators.mean import or_mean
+from fedweave.aggregators.private import Private
+from fedweave.aggregators.quantile import Quantile
+from fedweave.errors import FedweaveValueError, require_number
+from fedweave.privacy import gaussian_noise
+
+
+def dp_adaptive(
+    clip: float,
+    noise_multiplier: float,
+    clients_per_round: float,
+    inner: Aggregator | None = None,
+    *,
+    target_quantile: float = 0.5,
+    clip_learning_rate: float = 0.2,
+    clipped_count_stddev: float | None = None,
+    metrics_clip: float | None = None,
+    metrics_share: float = 0.1,
+) -> Aggregator:
+    """As `dp`, and then `C *= exp(-clip_learning_rate * (f - target_quantile))`.
+
+    `f` is `0.5 + (sum(0.5 if |x| <= C else -0.5) + noise) / clients_per_round`, within [0, 1].
+    That noise has `clipped_count_stddev`, by default the greater of `clients_per_round / 20` and
+    `noise_multiplier`. `noise_multiplier` pays for the count too, so the value gets more noise
+    than under `dp`. The clip is the state, and the metric `next_clip`. It stays within the bound
+    of a `secure` inner.
+    """
+    shared = clip, noise_multiplier, clients_per_round, or_mean(inner), metrics_clip, metrics_share
+    return AdaptiveDP(*shared, Quantile(target_quantile, clip_learning_rate), clipped_count_stddev)
+
+
+@dataclass(frozen=True)
+class AdaptiveDP(Private):
+    quantile: Quantile
+    clipped_count_stddev: float | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        least = self.multiplier(self.free_share) / 2
+        require_number("clipped_count_stddev", self._count_stddev, "[0, inf)")
+        if self.noise_multiplier and self._count_stddev <= least:
+            raise FedweaveValueError(
+                f"A clipped_count_stddev of {self._count_stddev} would spend the whole budget of "
+                f"noise_multiplier {self.noise_multiplier:g}. Raise it above {least:g}."
+            )
+
+    @property
+    def _count_stddev(self) -> float:
+        if self.clipped_count_stddev is not None:
+            return self.clipped_count_stddev
+        noise = self.multiplier(self.free_share)
+        return noise and max(self.clients_per_round / 20, noise)
+
+    def initialize(self, value_type: fw.Type) -> fw.Value:
+        return fw.federated_value({"clip": float(self.clip)}, fw.SERVER)
+
+    def aggregate(self, state: fw.Value, value: fw.Value, weight: fw.Value) -> Aggregated:
+        # One client moves the count by a half, so the count's own multiplier is twice its stddev.
+        count_share = (
+            self.noise_multiplier and (self.noise_multiplier / self._count_stddev / 2) ** 2
+        )
+        multiplier = self.multiplier(self.free_share - count_share)
+
+        def stddev(clip: jax.Array) -> jax.Array:
+            with jax.enable_x64(True):
+                return clip.astype(jnp.float64) * multiplier
+
+        def adapt(clip: jax.Array, votes: jax.Array, noise: jax.Array) -> Any:
+            share = 0.5 + (votes.astype(jnp.float64) / 2 + noise) / self.clients_per_round
+            return {"clip": self.quantile.step(clip, jnp.clip(share, 0, 1), self.greatest_clip)}
+
+        type_ = vectors.member(value)
+        total, vote = self.clipped_sum(value, weight, fw.federated_broadcast(state.clip))
+        noise = gaussian_noise(type_, fw.federated_map(stddev, state.clip))
+        votes, vote_noise = (
+            side_sum(self.inner, vote),
+            gaussian_noise("float32", self._count_stddev),
+        )
+        state = fw.federated_map(adapt, (state.clip, votes, vote_noise))
+        return state, self.release(total, noise, type_), {"next_clip": state.clip}

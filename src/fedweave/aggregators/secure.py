@@ -1,0 +1,118 @@
+"""The weighted mean, quantised onto the secure sum (Bonawitz et al., 2017).
+
+A number travels as `half + round(weight * x / step)`, in `[0, 2 * half]`, so zero is exact.
+A secure sum's errors name the field at fault, so the fields that carry checks are named for them.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import fedweave as fw
+from fedweave.aggregators import vectors
+from fedweave.aggregators.base import Aggregated, Aggregator, Stateless, counted
+from fedweave.aggregators.quantile import require_norm
+from fedweave.errors import FedweaveValueError, require_count, require_number
+
+_WEIGHT_LEVELS = 2**40
+_CLIENTS, _WEIGHT = "clients_up_to_max_clients", "weight_from_0_to_max_weight"
+
+
+def secure(
+    bound: float, bits: int = 44, max_weight: float = 2.0**20, max_clients: int | None = None
+) -> Aggregator:
+    """The weighted mean, with no client's value or weight shown to the server.
+
+    A number beyond `bound`, before weighting, is cut to it, and a NaN becomes zero. The metric
+    `num_saturated` counts the clients to which that happened. Weighted numbers are rounded to
+    `bits` bits over `±bound * max_weight`. They travel as `uint32` if the total of `max_clients`
+    fits that, and otherwise as `uint64`. By default, up to 24 bits travel as `uint32`, and
+    `max_clients` is as many as fit. A round with more clients, or a greater weight, raises.
+    """
+    require_number("bits", bits := require_count("bits", bits), "[2, 52]")
+    if max_clients is None:
+        max_clients = min(2 ** ((32 if bits <= 24 else 64) - bits), 2**23)
+    require_number("max_clients", require_count("max_clients", max_clients), f"[1, {2**23}]")
+    if (needed := bits + (int(max_clients) - 1).bit_length()) > 64:
+        raise FedweaveValueError(
+            f"A total of {max_clients} clients at {bits} bits needs {needed} bits, and a secure "
+            "sum has 64. Lower bits or max_clients."
+        )
+    bound, max_weight = require_norm("bound", bound), require_norm("max_weight", max_weight)
+    return Secure(bound, bits, max_weight, int(max_clients), "uint32" if needed <= 32 else "uint64")
+
+
+@dataclass(frozen=True)
+class Secure(Stateless):
+    bound: float
+    bits: int
+    max_weight: float
+    max_clients: int
+    dtype: str
+    secure: ClassVar[bool] = True
+
+    def aggregate(self, state: fw.Value, value: fw.Value, weight: fw.Value) -> Aggregated:
+        type_ = vectors.member(value)
+
+        def quantise(value: Any, weight: jax.Array) -> Any:
+            with jax.enable_x64(True):
+                limit = np.asarray(self.max_weight, vectors.result_dtype(weight.dtype))
+                allowed = (weight >= 0) & (weight <= limit)
+                share = jnp.where(allowed, weight.astype(jnp.float64) / self.max_weight, 0)
+                levels = jnp.round(jnp.minimum(share, 1) * _WEIGHT_LEVELS)
+                sent = self._encode(value, lambda x: jnp.round(x * (levels / _WEIGHT_LEVELS)))
+                sent[_WEIGHT] = jnp.where(allowed, levels, _WEIGHT_LEVELS + 1).astype(jnp.uint64)
+                within = jnp.all(jnp.abs(vectors.ravel(value)) <= self.bound)
+            return sent, (~within & (weight > 0)).astype(jnp.int32)
+
+        def dequantise(totals: Any) -> Any:
+            share = totals[_WEIGHT].astype(jnp.float64) / _WEIGHT_LEVELS
+            return vectors.narrow(vectors.divide(self._decode(totals), share), type_)
+
+        sent, saturated = fw.federated_map(quantise, (value, weight))
+        totals = fw.federated_secure_sum(sent, self._limits() | {_WEIGHT: _WEIGHT_LEVELS})
+        result = fw.federated_map(fw.jax_computation(dequantise, vectors.member(totals)), totals)
+        return state, result, counted(self, "num_saturated", saturated, {})
+
+    def bounded_sum(self, value: fw.Value) -> fw.Value:
+        def quantise(value: Any) -> Any:
+            with jax.enable_x64(True):
+                return self._encode(value, jnp.trunc)  # towards zero, so that no length grows
+
+        sent = fw.federated_map(fw.jax_computation(quantise, vectors.member(value)), value)
+        totals = fw.federated_secure_sum(sent, self._limits())
+        return fw.federated_map(fw.jax_computation(self._decode, vectors.member(totals)), totals)
+
+    @property
+    def _half(self) -> int:
+        return 2 ** (self.bits - 1) - 1
+
+    @property
+    def _ticket(self) -> int:
+        """What each client adds to a count that overflows beyond `max_clients`."""
+        return (2**64 - 1) // self.max_clients
+
+    def _limits(self) -> dict[str, int]:
+        return {_CLIENTS: self._ticket, "value": 2 * self._half}
+
+    def _encode(self, value: Any, rounded: Any) -> dict[str, Any]:
+        def levels(x: jax.Array) -> jax.Array:
+            unit = jnp.clip(jnp.nan_to_num(x.astype(jnp.float64)) / self.bound, -1, 1)
+            return (rounded(unit * self._half) + self._half).astype(self.dtype)
+
+        return {
+            _CLIENTS: jnp.asarray(np.uint64(self._ticket)),
+            "value": jax.tree.map(levels, value),
+        }
+
+    def _decode(self, totals: Any) -> Any:
+        offset = totals[_CLIENTS] // np.uint64(self._ticket) * np.uint64(self._half)
+
+        def number(total: jax.Array) -> jax.Array:
+            signed = (total.astype(jnp.uint64) - offset).astype(jnp.int64)
+            return signed.astype(jnp.float64) * (self.bound / self._half)
+
+        return jax.tree.map(number, totals["value"])

@@ -1,0 +1,50 @@
+"""Top-k sparsification (Aji and Heafield, 2017)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import fedweave as fw
+from fedweave.aggregators import vectors
+from fedweave.aggregators.base import Aggregated, Aggregator, Stateless
+from fedweave.errors import require_number
+
+
+def top_k(fraction: float) -> Aggregator:
+    """The weighted mean of values of which only the largest numbers travel, with their positions.
+
+    A client keeps `fraction` of its numbers, and at least one, by magnitude over all tensors.
+    It does not remember what it dropped.
+    """
+    return TopK(require_number("fraction", fraction, "(0, 1]"))
+
+
+@dataclass(frozen=True)
+class TopK(Stateless):
+    fraction: float
+
+    def aggregate(self, state: fw.Value, value: fw.Value, weight: fw.Value) -> Aggregated:
+        message, decode = self._send(value)
+        return state, vectors.decoded_mean(message, weight, decode, vectors.member(value)), {}
+
+    def bounded_sum(self, value: fw.Value) -> fw.Value:
+        return vectors.decoded_sum(*self._send(value))
+
+    def _send(self, value: fw.Value) -> tuple[fw.Value, Any]:
+        size = vectors.size(type_ := vectors.member(value))
+        count = min(size, max(1, round(self.fraction * size)))
+
+        def sparsify(value: Any) -> Any:
+            vector = vectors.ravel(value)
+            positions = jax.lax.top_k(jnp.abs(vector), count)[1]
+            narrowest = np.min_scalar_type(max(size - 1, 0))
+            return {"numbers": vector[positions], "positions": positions.astype(narrowest)}
+
+        def decode(message: Any) -> Any:
+            numbers, positions = message["numbers"], message["positions"].astype(jnp.int32)
+            return vectors.unravel(jnp.zeros(size, numbers.dtype).at[positions].set(numbers), type_)
+
+        return fw.federated_map(fw.jax_computation(sparsify, type_), value), decode
