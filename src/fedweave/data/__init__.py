@@ -1,5 +1,8 @@
 """Clients' data, and the batches and cohorts that computations take."""
 
+from fedweave.data import partitioners, samplers
 from fedweave.data.client_data import ClientData
+from fedweave.data.formats import splits_of
+from fedweave.data.splits import split_clients, split_rows
 
-__all__ = ["ClientData"]
+__all__ = ["ClientData", "partitioners", "samplers", "split_clients", "split_rows", "splits_of"]
