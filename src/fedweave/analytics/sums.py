@@ -1,0 +1,110 @@
+"""Sums over all rows, under any protection. Every protected statistic of numbers is made of them.
+
+A row adds at most 1 in size to each sum, and at most `row_norm` in L2 norm to all of them,
+whatever it holds. So a client that counts as `kept` rows has sums within `[-kept, kept]`, and moves
+the totals by at most `kept * row_norm`. Fixed point rounds toward zero, which adds nothing to that.
+"""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import fedweave as fw
+from fedweave.analytics.columns import Batch, Columns
+from fedweave.analytics.protection import Protection
+from fedweave.analytics.statistic import Noise, Statistic
+from fedweave.privacy.noise import gaussian_noise
+
+_ONE = 2**32  # in fixed point
+
+
+class Sums:
+    """The totals of `terms(batch)`, which sums a batch's rows into int64 or float64 arrays.
+
+    With `ranged`, a secure sum without DP refuses any value outside its column's range.
+    """
+
+    def __init__(
+        self,
+        columns: Columns,
+        protection: Protection,
+        terms: Callable[[Batch], Any],
+        row_norm: float,
+        ranged: bool = False,
+        categories: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        self._columns, self._protection = columns, protection
+        self._terms, self._categories = terms, categories
+        self._checked = ranged and not protection.budget
+        self._noise = None
+        if budget := protection.budget:
+            self._noise = Noise(*budget.calibrated(budget.delta), protection.max_rows * row_norm)
+
+    def statistic(self, name: str, report: Callable[[Any], Any]) -> Statistic:
+        """The statistic that gives `report(totals)`."""
+
+        def body(cohort: fw.Value) -> fw.Value:
+            return fw.federated_map(lambda totals: report(totals), self._totals(cohort))
+
+        return Statistic(name, self._columns, body, self._protection, self._noise)
+
+    def _totals(self, cohort: fw.Value) -> fw.Value:
+        zero = self._columns.zeros_like(self._tally)
+        tally = self._columns.fold(cohort, self._tally, zero, _add, categories=self._categories)
+        if self._noise:
+            tally = fw.federated_map(self._scaled_down, tally)
+        totals = self._secure(tally) if self._protection.secure else fw.federated_sum(tally["sums"])
+        if self._noise:
+            type_: Any = totals.type_signature
+            totals += gaussian_noise(type_.member, self._noise.stddev)
+        return totals
+
+    def _tally(self, batch: Batch) -> dict[str, Any]:
+        outside = {}
+        if self._checked:
+            low, high = self._protection.ends(self._columns)
+            x = self._columns.matrix(batch)
+            strays = self._columns.split(jnp.sum((x < low) | (x > high), axis=0))
+            outside = {name: counts.sum() for name, counts in strays.items()}
+        rows = jnp.asarray(batch[0].shape[0], jnp.int64)
+        return {"rows": rows, "sums": self._terms(batch), "outside_range": outside}
+
+    def _scaled_down(self, tally: dict[str, Any]) -> dict[str, Any]:
+        kept = jnp.minimum(tally["rows"], self._protection.max_rows)
+        weight = kept / jnp.maximum(tally["rows"], 1)
+        sums = jax.tree.map(lambda x: jnp.clip(x * weight, -kept, kept), tally["sums"])
+        return {**tally, "rows": kept, "sums": sums}
+
+    def _secure(self, tally: fw.Value) -> fw.Value:
+        type_: Any = tally["sums"].type_signature
+        fractional = [leaf.dtype.kind == "f" for leaf in type_.member.leaves]
+        most = int(self._protection.max_rows)
+
+        def each(change: Callable[[Any], Any], tally: dict[str, Any]) -> Any:
+            leaves, tree = jax.tree.flatten(tally["sums"])
+            pairs = zip(leaves, fractional, strict=True)
+            return jax.tree.unflatten(tree, [change(x) if is_float else x for x, is_float in pairs])
+
+        # The offset, which makes a sum positive, is the client's own number of rows.
+        def encode(tally: dict[str, Any]) -> dict[str, Any]:
+            rows = jnp.minimum(tally["rows"], most)  # beyond that, its own bound refuses it
+
+            def fixed(x: jax.Array) -> jax.Array:
+                return (jnp.clip(x, -rows, rows) * _ONE).astype(jnp.int64) + rows * _ONE
+
+            return {**tally, "sums": each(fixed, tally)}
+
+        def decode(total: dict[str, Any]) -> Any:
+            return each(lambda x: (x - total["rows"] * _ONE) / _ONE, total)
+
+        largest = 2 * most * _ONE if any(fractional) else most
+        bounds = {"rows": most, "sums": largest, "outside_range": 0}
+        sent = fw.federated_map(encode, tally)
+        return fw.federated_map(decode, fw.federated_secure_sum(sent, bounds))
+
+
+def _add(left: Any, right: Any) -> Any:
+    return jax.tree.map(operator.add, left, right)
