@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedweave import aggregators, backends, compiler, data, learning, privacy
+    from fedweave import aggregators, analytics, backends, compiler, data, learning, privacy
     from fedweave.backends.context import using
     from fedweave.compiler.explanation import explain
     from fedweave.compiler.files import load, save
@@ -88,6 +88,7 @@ __all__ = [
     "Type",
     "Value",
     "aggregators",
+    "analytics",
     "at_clients",
     "at_server",
     "backends",
@@ -130,7 +131,7 @@ __all__ = [
     "using",
 ]
 
-_PACKAGES = ("aggregators", "backends", "compiler", "data", "learning", "privacy")
+_PACKAGES = ("aggregators", "analytics", "backends", "compiler", "data", "learning", "privacy")
 _MODULES = (
     "errors",
     "types",
