@@ -43,7 +43,7 @@ def assemble(
         batch_type, _ = _typed(first, {**dtypes, **widened} if widened else dtypes)
         pieces = _pieces(batch_type, first, stream, dtypes, widened)
         try:
-            return ClientData(Store(batch_type, np.array(ids, object), counts, pieces))
+            return ClientData(Store.filled(batch_type, np.array(ids, object), counts, pieces))
         except _TooNarrowError:
             continue
 

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fedweave.data import idx, leaf, npz, tff_hdf5, tff_sqlite
 from fedweave.data.client_data import ClientData
 from fedweave.data.published import UNSPLIT, Dtypes, Splits
-from fedweave.errors import FedweaveValueError
+from fedweave.errors import FedweaveTypeError, FedweaveValueError
 
 
 class _Format(NamedTuple):
@@ -29,9 +29,9 @@ _FORMATS = (
 
 
 def reader_for(path: str | os.PathLike[str]) -> Callable[..., ClientData] | None:
-    """`reader(path, split=None, client=None, dtypes=None)`, or None for any other kind of file."""
+    """`reader(split=None, client=None, dtypes=None)`, or None for any other kind of file."""
     format_ = _format_of(Path(path))
-    return functools.partial(_load, format_) if format_ else None
+    return functools.partial(_load, format_, Path(path)) if format_ else None
 
 
 def splits_of(path: str | os.PathLike[str]) -> list[str]:
@@ -48,14 +48,16 @@ def _format_of(path: Path) -> _Format | None:
 
 def _load(
     format_: _Format,
-    path: str | os.PathLike[str],
+    path: Path,
     split: str | None = None,
     client: str | None = None,
     dtypes: Dtypes | None = None,
 ) -> ClientData:
+    if not isinstance(dtypes, Mapping | None):
+        raise FedweaveTypeError(f"dtypes must map {path}'s columns to dtypes, found {dtypes!r}.")
     if client is not None and not format_.takes_client:
         raise FedweaveValueError(f"{path} names its own clients. Leave out client={client!r}.")
-    with format_.opened(Path(path), *([] if client is None else [client])) as splits:
+    with format_.opened(path, *([] if client is None else [client])) as splits:
         names = sorted(splits)
         chosen = split if split is not None else names[0] if len(names) == 1 else "train"
         if chosen in names:

@@ -7,6 +7,7 @@ import json
 import re
 import reprlib
 import tempfile
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,7 +20,7 @@ from fedweave.data.assembly import Part, assemble
 from fedweave.data.client_data import ClientData
 from fedweave.data.published import UNSPLIT, Dtypes, Splits, entries, reading, split_in, split_names
 from fedweave.errors import FedweaveValueError
-from fedweave.types import Array
+from fedweave.types import TEXT, Array, TensorType
 
 _OWN_KEY = re.compile(r'"(users|num_samples|hierarchies)"\s*:\s*\[|"user_data"\s*:\s*\{', re.I)
 _NEXT_RECORD = re.compile(r"\}\s*\n\s*\{")  # as in JSON Lines
@@ -61,14 +62,13 @@ def _looks_like_leaf(file: Path) -> bool:
     with reading(file, "LEAF JSON"), file.open("rb") as stream:
         start = stream.read(1 << 16)
     text = start.decode(json.detect_encoding(start), "ignore")
-    return text.lstrip()[:1] == "{" and bool(_OWN_KEY.search(text)) > bool(
-        _NEXT_RECORD.search(text)
-    )
+    records = text.lstrip().startswith("[") or _NEXT_RECORD.search(text)
+    return not records and bool(_OWN_KEY.search(text))
 
 
 def _read(files: list[Path], dtypes: Dtypes) -> ClientData:
     homes: dict[str, Path] = {}
-    xs, ys = {}, {}
+    xs, ys, quoted = {}, {}, "x" not in dtypes
     with tempfile.SpooledTemporaryFile(store.MEMORY_BYTES) as spool:
         for file in files:
             with reading(file, "LEAF JSON", ValueError, RecursionError):
@@ -78,7 +78,15 @@ def _read(files: list[Path], dtypes: Dtypes) -> ClientData:
                             f"The user {user!r} is in both {homes[user]} and {file}. Keep one "
                             "copy, or give each split a folder of its own."
                         )
+                    x, y = _unquoted(x, dtypes.get("x")), _unquoted(y, dtypes.get("y"))
+                    if quoted and len(x):
+                        quoted = x.dtype == object and _numbers_in(x) is not None
                     xs[user], ys[user] = _set_aside(x, spool), y
+        if quoted and any(map(len, ys.values())):
+            raise FedweaveValueError(
+                "Every x is a number in quotes. Remove the quotes, or give "
+                "dtypes={'x': 'float32'} for numbers or {'x': 'str'} for text."
+            )
         # Generated sets write their classes as 4.0. Only all the users together can show that.
         if all(map(_is_whole, ys.values())):
             ys = {user: y.astype(np.int64) for user, y in ys.items()}
@@ -89,6 +97,20 @@ def _read(files: list[Path], dtypes: Dtypes) -> ClientData:
                     yield Part(f"user {user!r}", {"x": xs[user](), "y": ys[user]})
 
         return assemble({user: len(y) for user, y in ys.items()}, parts, dtypes)
+
+
+def _unquoted(column: Array, dtype: Any) -> Array:
+    """Text as numbers, if the user asked for them."""
+    if column.dtype != object or dtype is None or TensorType(dtype).dtype == TEXT:
+        return column
+    return column if (numbers := _numbers_in(column)) is None else numbers
+
+
+def _numbers_in(text: Array) -> Array | None:
+    for dtype in (np.int64, np.float64):
+        with contextlib.suppress(ValueError, OverflowError):
+            return text.astype(dtype)
+    return None
 
 
 def _set_aside(x: Array, spool: IO[bytes]) -> Callable[[], Array]:
@@ -112,8 +134,9 @@ def _users(file: Path) -> Iterator[tuple[str, Array, Array]]:
             'Expected LEAF\'s {"users": [...], "user_data": {...}}, in lower case, '
             f"found {reprlib.repr(whole)}."
         )
+    known = {unicodedata.normalize("NFC", user) for user in data}
     for user in listed:
-        if str(user) not in data:
+        if unicodedata.normalize("NFC", str(user)) not in known:
             raise FedweaveValueError(f'"users" lists {user!r}, but "user_data" has no such user.')
     for user, examples in data.items():
         if not isinstance(examples, dict) or not {"x", "y"} <= examples.keys():

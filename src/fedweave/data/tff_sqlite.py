@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import lzma
+import shutil
 import sqlite3
 import tempfile
 from collections import defaultdict
@@ -59,17 +60,19 @@ _EXAMPLE = "SELECT CAST(serialized_example_proto AS BLOB) FROM examples WHERE ro
 @contextlib.contextmanager
 def _unpacked(path: Path) -> Iterator[Path]:
     packed = path.suffix.lower() in _PACKED
-    with lzma.open(path) if packed else path.open("rb") as stream:
-        if (start := stream.read(len(_MAGIC))) != _MAGIC:
+    with lzma.open(path) if packed else path.open("rb") as stream, contextlib.ExitStack() as stack:
+        if not (start := stream.read(len(_MAGIC) + 2)).startswith(_MAGIC):
             raise ValueError(f"it begins with {start!r}")
-        if not packed:
-            yield path
-            return
-        with tempfile.TemporaryDirectory() as folder:
-            with (file := Path(folder, "unpacked.sqlite")).open("wb") as unpacked:
+        if packed:
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "unpacked.sqlite")
+            with path.open("wb") as unpacked:
                 unpacked.write(start)
-                unpacked.writelines(iter(lambda: stream.read(_PART_BYTES), b""))
-            yield file
+                shutil.copyfileobj(stream, unpacked)
+        # SQLite notices a missing page, but takes the end of a short one for zeros.
+        page = int.from_bytes(start[len(_MAGIC) :])
+        if path.stat().st_size % (page if page > 1 else 1 << 16):
+            raise EOFError("it ends within a page")
+        yield path
 
 
 def _read(base: sqlite3.Connection, split: str, dtypes: Dtypes) -> ClientData:
