@@ -7,7 +7,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedweave import aggregators, analytics, backends, compiler, data, learning, privacy
+    from fedweave import (
+        aggregators,
+        analytics,
+        backends,
+        compiler,
+        data,
+        experiment,
+        learning,
+        privacy,
+    )
     from fedweave.backends.context import using
     from fedweave.compiler.explanation import explain
     from fedweave.compiler.files import load, save
@@ -94,6 +103,7 @@ __all__ = [
     "backends",
     "compiler",
     "data",
+    "experiment",
     "explain",
     "federated_aggregate",
     "federated_broadcast",
@@ -131,7 +141,16 @@ __all__ = [
     "using",
 ]
 
-_PACKAGES = ("aggregators", "analytics", "backends", "compiler", "data", "learning", "privacy")
+_PACKAGES = (
+    "aggregators",
+    "analytics",
+    "backends",
+    "compiler",
+    "data",
+    "experiment",
+    "learning",
+    "privacy",
+)
 _MODULES = (
     "errors",
     "types",

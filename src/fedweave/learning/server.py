@@ -119,10 +119,10 @@ class Server:
         aggregator, update, measured = self._aggregator.aggregate(state.aggregator, upload, weight)
         totals = side_sum(self._aggregator, side)
         pooled = Pooled(*fw.federated_map(self._pool, (update, () if totals is None else totals)))
-        metrics = {name: pooled.metrics[name] for name in dir(pooled.metrics)}
+        named = {name: pooled.metrics[name] for name in dir(pooled.metrics)}
         if both := measured.keys() & {"loss", "num_examples", *self._model.metrics}:
             raise FedweaveValueError(f"The model and the aggregator both report {sorted(both)}.")
-        metrics = fw.federated_zip(metrics | measured) if measured else pooled.metrics
+        metrics = fw.federated_zip(named | measured) if measured else pooled.metrics
         return pooled._replace(metrics=metrics, client_states=kept, aggregator=aggregator)
 
     def update(self, state: fw.Value, pooled: Pooled, memory: fw.Value | None = None) -> fw.Value:
@@ -172,7 +172,9 @@ class Server:
             return State(*state)._replace(params=trainable, model_state=model_state)
 
         next_round = fw.federated_computation(one_round, *types)
-        return LearningProcess(initialize, next_round, get_params, set_params, fresh)
+        process = LearningProcess(initialize, next_round, get_params, set_params, fresh)
+        process.model, process.aggregator = model, self._aggregator
+        return process
 
     def _shared(self, params: Any) -> Any:
         return without(params, "params", self._personal)

@@ -1,0 +1,6 @@
+"""From data and a process to a trained model, in a run folder that can be resumed."""
+
+from fedweave.experiment.loop import Result, train
+from fedweave.experiment.weights import load_weights
+
+__all__ = ["Result", "load_weights", "train"]

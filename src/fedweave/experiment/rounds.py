@@ -1,0 +1,125 @@
+"""One round of any process, and the row of metrics that it gives.
+
+In a seeded run, every random choice depends on the seed and the round's number alone, so a round
+is the same whether or not the run was interrupted before it.
+"""
+
+import hashlib
+import math
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import fedweave as fw
+from fedweave.data import ClientData
+from fedweave.errors import FedweaveTypeError
+from fedweave.experiment.checkpoints import Checkpoint
+from fedweave.experiment.folder import Row
+from fedweave.experiment.weights import load_weights, names_of
+from fedweave.language.process import fits
+from fedweave.types import containers, values
+
+Evaluate = Callable[[Any], Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Batching:
+    batch_size: int
+    epochs: int
+    steps: int | None
+    shuffle: bool
+
+
+class Rounds:
+    """A process, with the server's and the clients' state."""
+
+    def __init__(
+        self, process: Any, data: ClientData, batching: Batching, seed: int | None
+    ) -> None:
+        self._process, self._data, self._batching, self._seed = process, data, batching, seed
+        stateful = getattr(process, "initialize_client", None) is not None
+        self.client_states = fw.learning.ClientStates(process) if stateful else None
+        self.state: Any = None
+        self._state_alone = fits(process.state_type, process.next.type_signature.result)
+
+    @property
+    def params(self) -> Any:
+        return self._process.get_params(self.state) if self.has_params else self.state
+
+    @property
+    def has_params(self) -> bool:
+        return isinstance(self._process, fw.learning.LearningProcess)
+
+    def start(self, warm_start: Any) -> None:
+        with fw.using(seed=self._derived("start", 0)):
+            self.state = self._process.initialize()
+        if warm_start is None:
+            return
+        if not self.has_params:
+            raise FedweaveTypeError("A warm start needs a LearningProcess, for its set_params.")
+        stored = isinstance(warm_start, str) or hasattr(warm_start, "__fspath__")
+        params = load_weights(warm_start, self.params) if stored else warm_start
+        self.state = self._process.set_params(self.state, params)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.state = checkpoint.state
+        if self.client_states is not None:
+            arrays = {
+                name: checkpoint.client_states[name] for name in dir(checkpoint.client_states)
+            }
+            self.client_states = fw.learning.ClientStates.from_arrays(self._process, arrays)
+
+    def snapshot(self, history: list[Row], ledger_lines: int) -> Checkpoint:
+        arrays = () if self.client_states is None else self.client_states.to_arrays()
+        return Checkpoint(self.state, history, ledger_lines, arrays)
+
+    def advance(self, number: int, ids: Sequence[str]) -> Row:
+        batching, store = self._batching, self.client_states
+        order = secrets.randbits(63) if self._seed is None else self._derived("shuffle", number)
+        cohort = self._data.select(ids).batches(
+            batching.batch_size,
+            batching.epochs,
+            batching.steps,
+            order if batching.shuffle else None,
+        )
+        own = [] if store is None else [store.get(ids)]
+        with fw.using(seed=self._derived("round", number)):
+            result = self._process.next(self.state, cohort, *own)
+        if self._state_alone:
+            self.state = result
+            return {}
+        self.state, metrics, *after = containers.unpack(result)[2]  # type: ignore[index]
+        if store is not None:
+            store.put(ids, after[0])
+        return row_of(metrics)
+
+    def evaluated(self, evaluate: Evaluate, number: int) -> Row:
+        params = self.params
+        with fw.using(seed=self._derived("evaluation", number)):
+            row = row_of(evaluate(params))
+        return {f"test_{name.removeprefix('test_')}": value for name, value in row.items()}
+
+    def _derived(self, purpose: str, number: int) -> int | None:
+        if self._seed is None:
+            return None
+        digest = hashlib.sha256(f"{purpose} {self._seed} {number}".encode()).digest()
+        return int.from_bytes(digest[:7])
+
+
+def row_of(metrics: Any) -> Row:
+    """Metrics as a flat JSON object. What is not finite is None."""
+    type_ = fw.infer_type(metrics)
+    leaves = values.flatten(metrics, type_, "metrics", lambda leaf, *_: np.asarray(leaf))
+    return dict(zip(names_of(type_), map(_plain, leaves), strict=True))
+
+
+def _plain(array: Any) -> Any:
+    if array.ndim:
+        return [_plain(array[index, ...]) for index in range(len(array))]
+    if array.dtype.kind in "biuUO":
+        return array.item()
+    number = float(str(array))  # a float32's own digits, and not those of its float64
+    return number if math.isfinite(number) else None
