@@ -93,6 +93,11 @@ def test_a_program_with_no_clients():
     assert "nothing leaves them" in str(fw.explain(fw.jax_computation(lambda: 1)))
 
 
+def test_a_broadcast_that_is_a_result_is_shown():
+    explanation = fw.explain(fw.federated_computation(fw.federated_broadcast, "int8[3]@SERVER"))
+    assert [(item.path, item.bytes) for item in explanation.kept] == [("result", 3)]
+
+
 def test_users_text_stays_text():
     name = "<script>\x1b[2J"
     host = fw.python_computation(lambda x: x, "int32", result="int32", name=name)

@@ -134,6 +134,11 @@ def test_unknown_sizes_are_kept(travelled, backend):
         travelled(fw.jax_computation(lambda x: x.max(), "float32[?]"))([])
 
 
+def test_one_size_that_cannot_be_zero_does_not_bind_the_others(travelled):
+    last = travelled(fw.jax_computation(lambda a, b: a.sum() + b.max(), "int32[?]", "int32[?]"))
+    assert last([], [1, 2]) == 2
+
+
 def test_a_kernel_that_cannot_be_masked_runs_at_exact_shapes(travelled, backend):
     least = fw.federated_computation(
         lambda x: fw.federated_map(lambda x: jnp.sort(x)[0], x), "{float32[?]}@CLIENTS"

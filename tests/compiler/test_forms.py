@@ -277,6 +277,7 @@ def test_a_map_reduce_form_built_by_hand_runs(backend):
         ({"report": fw.jax_computation(lambda n: n, "int32")}, "update's argument"),
         ({"work": fw.jax_computation(jnp.add, "int32", "int32")}, "work must give a pair"),
         ({"zero": process(no_broadcast).initialize}, "zero must be unplaced"),
+        ({"zero": fw.jax_computation(abs, "int32")}, "zero must take no argument"),
         ({"report": double}, "report must be a computation with declared types"),
     ],
 )
@@ -313,8 +314,32 @@ def test_a_mergeable_form_built_by_hand_is_checked_and_runs_on_backends_at_once(
             lambda data, total: total, "{int32}@CLIENTS", "float32@SERVER"
         )
         dataclasses.replace(form, after_merge=wrong)
-    with pytest.raises(ValueError, match="one or more"):
-        form.run([1], backends=[])
+    for wrong in ([], backends[0]):
+        with pytest.raises(ValueError, match="one or more"):
+            form.run([1], backends=wrong)
+
+
+def test_a_mergeable_form_refuses_parts_whose_results_depend_on_the_sharding():
+    form = to_mergeable_form(fw.federated_computation(fw.federated_sum, "{int32}@CLIENTS"))
+    again = fw.federated_computation(
+        lambda both: fw.federated_max(both[0]), form.after_merge.type_signature.parameter
+    )
+    with pytest.raises(TypeError, match="after_merge cannot call federated_max"):
+        dataclasses.replace(form, after_merge=again)
+    numbered = fw.federated_computation(
+        lambda _: form.up_to_merge(fw.federated_client_index()), "{int32}@CLIENTS"
+    )
+    with pytest.raises(TypeError, match="up_to_merge cannot call federated_client_index"):
+        dataclasses.replace(form, up_to_merge=numbered)
+
+
+def test_a_shard_names_a_client_by_its_place_in_the_whole_cohort(backend):
+    invert = fw.python_computation(lambda x: 1 / int(x), "int32", result="float32")
+    total = fw.federated_computation(
+        lambda x: fw.federated_sum(fw.federated_map(invert, x)), "{int32}@CLIENTS"
+    )
+    with pytest.raises(ZeroDivisionError, match="at client 3"):
+        to_mergeable_form(total).run([3, 2, 1, 0], backends=[backend] * 2)
 
 
 def test_a_merged_secure_sum_still_refuses_overflow(backend):

@@ -296,3 +296,9 @@ def test_an_error_in_the_block_abandons_what_has_not_begun():
     assert executor.materialize(running) == 1
     with pytest.raises(RuntimeError, match="before this could run"):
         executor.materialize(waiting)
+
+
+def test_a_polymorphic_computation_takes_keywords(executor):
+    difference = fw.jax_computation(lambda a, b=1, *, c=0: a - b - c)
+    handle = executor.invoke(difference, executor.create_value(10), c=executor.create_value(3), b=2)
+    assert executor.materialize(handle) == 5

@@ -203,8 +203,12 @@ def test_leading_unknown_sizes_are_tied_only_where_that_is_relied_on(backend):
 def test_a_broken_tie_names_the_client(backend):
     add = fw.jax_computation(lambda batch: (batch.x + batch.y).sum(), "<x=int32[?],y=int32[?]>")
     data = [[{"x": [1], "y": [1]}], [{"x": [1], "y": [1, 2]}]]
-    with refused(ValueError, "equal leading sizes", "client 1"):
-        run(lambda x: fw.sequence_map(add, x), "{<x=int32[?],y=int32[?]>*}@CLIENTS", data)
+
+    def each(batches):
+        return fw.sequence_map(add, batches)
+
+    with refused(ValueError, "equal leading sizes", "client 1", line="sequence_map"):
+        run(each, "{<x=int32[?],y=int32[?]>*}@CLIENTS", data)
 
 
 def test_an_unknown_size_is_a_number_to_jax(backend):
@@ -218,6 +222,11 @@ def test_an_unknown_size_is_a_number_to_jax(backend):
 def test_python_control_flow_cannot_depend_on_an_unknown_size(fn):
     with refused(TypeError, "A `?` size is unknown while tracing", line="lambda x"):
         fw.jax_computation(fn, "float32[?]")
+
+
+def test_nor_can_a_shuffle():
+    with refused(TypeError, "declare a fixed size", line="permutation"):
+        fw.jax_computation(lambda x: jax.random.permutation(jax.random.key(0), x), "float32[?]")
 
 
 def test_64_bit_values_are_never_narrowed_and_no_setting_changes(backend):

@@ -12,11 +12,15 @@ from fedweave.types import Leaves
 
 @dataclass(frozen=True)
 class Invocation:
-    """One call's circumstances. `client_ids` are known if a cohort was passed."""
+    """One call's circumstances. `client_ids` are known if a cohort was passed.
+
+    If these clients are a stretch of a larger cohort, errors count them from `first_client`.
+    """
 
     entropy: Entropy
     given_clients: int | None = None
     client_ids: Sequence[str] | None = None
+    first_client: int = 0
 
     @property
     def num_clients(self) -> int:
@@ -30,7 +34,7 @@ class Invocation:
     def blame(self, error: FedweaveError, position: int) -> None:
         """Names the client at which `error` arose."""
         name = "" if self.client_ids is None else f" ({self.client_ids[position]!r})"
-        error.add_context(f"at client {position}{name}")
+        error.add_context(f"at client {self.first_client + position}{name}")
 
 
 class Backend(abc.ABC):

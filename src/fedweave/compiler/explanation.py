@@ -21,7 +21,7 @@ from fedweave.passes.flatten import Graph
 from fedweave.passes.fuse import Fused
 from fedweave.passes.routines import Step, Var
 from fedweave.passes.split import aggregation, is_collection
-from fedweave.types import TEXT, FederatedType, TensorType, Type, leaf_paths
+from fedweave.types import CLIENTS, TEXT, FederatedType, TensorType, Type, leaf_paths
 from fedweave.types.notation import quoted
 
 SECURE, PLAIN, COLLECTED = "secure", "plain", "collected"
@@ -89,7 +89,7 @@ def explain(program: Computation | IterativeProcess) -> Explanation:
     kept = tuple(
         Item(path, leaf.member)
         for path, leaf in zip(leaf_paths(result, "result"), result.leaves, strict=True)
-        if isinstance(leaf, FederatedType) and leaf.per_client
+        if isinstance(leaf, FederatedType) and leaf.placement is CLIENTS
     )
     phases = tuple(_phase(work, graph) for work in executable.work)
     finish = _names(executable.plan.finish.all_steps())
@@ -120,7 +120,7 @@ def _paths(graph: Graph, variables: Iterable[Var]) -> dict[Var, str]:
             zip(graph.parameters, leaf_paths(graph.type.parameter, "argument"), strict=True)
         )
     wanted = dict.fromkeys(variables)
-    return {v: paths.get(v, "an unplaced value") for v in (*paths, *wanted) if v in wanted}
+    return {v: paths.get(v, "another value") for v in (*paths, *wanted) if v in wanted}
 
 
 def _upload(step: Step) -> Upload:

@@ -70,6 +70,8 @@ class MapReduceForm:
             type_ = expression_of(require_computation(name, getattr(self, name))).type
             if FederatedType in type_.kinds:
                 raise FedweaveTypeError(f"{name} must be unplaced, found {type_}.")
+            if name.startswith(("zero", "secure_")) and len(type_.children) > 1:
+                raise FedweaveTypeError(f"{name} must take no argument, found {type_}.")
         self.as_process()  # Tracing it checks that the parts fit together.
 
     def as_process(self) -> IterativeProcess:

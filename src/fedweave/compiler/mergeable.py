@@ -22,9 +22,17 @@ from fedweave.compiler.halves import (
     joined,
     original_of,
 )
-from fedweave.compiler.rewriting import expression_of, named, traced
+from fedweave.compiler.rewriting import (
+    AGGREGATIONS,
+    Flat,
+    expression_of,
+    named,
+    operator_of,
+    traced,
+)
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
 from fedweave.ir.expressions import Expression, signature
+from fedweave.ir.placing import CLIENT_INDEX, ENTROPY
 from fedweave.language.computation import Computation
 from fedweave.language.fitting import fit
 from fedweave.language.packing import Packing
@@ -52,6 +60,20 @@ class MergeableForm:
             raise FedweaveTypeError(
                 f"up_to_merge must give a value at the server, found {partial}."
             )
+        _refuse(
+            "after_merge",
+            self.after_merge,
+            AGGREGATIONS,
+            "it would see only one shard. Aggregate in up_to_merge.",
+        )
+        for name in ("up_to_merge", "after_merge"):
+            _refuse(
+                name,
+                getattr(self, name),
+                [ENTROPY.name, CLIENT_INDEX.name],
+                "shards and parts would repeat each other. Take it as an argument, as in "
+                "<original_arg=..., draws=<entropy_0=..., client_index=...>>.",
+            )
         self._stages  # noqa: B018 (tracing them checks that the parts fit together)
 
     def as_computation(self) -> Computation:
@@ -62,8 +84,9 @@ class MergeableForm:
     def run(self, *args: Any, backends: Sequence[Backend] | None = None, **kwargs: Any) -> Any:
         """Calls it, with a consecutive share of the clients on each backend at once."""
         context, parameter = current(), original_of(self.up_to_merge)
-        backends = [context.backend] if backends is None else list(backends)
-        if not backends or not all(isinstance(backend, Backend) for backend in backends):
+        backends = [context.backend] if backends is None else backends
+        listed = isinstance(backends, Sequence) and all(isinstance(b, Backend) for b in backends)
+        if not listed or not backends:
             raise FedweaveValueError(f"backends must list one or more, found {backends}.")
         packing = self._packing or self._own_packing or Packing(parameter)
         given = Arguments(packing.pack("run", args, kwargs), parameter)
@@ -78,9 +101,8 @@ class MergeableForm:
             leaves = [
                 _of_shard(leaf, shard) if _per_client(type_) else leaf for type_, leaf in pairs
             ]
-            own = Invocation(
-                whole.entropy, count and len(shard), _of_shard(whole.client_ids, shard)
-            )
+            ids, start = _of_shard(whole.client_ids, shard), int(shard[0]) if len(shard) else 0
+            own = Invocation(whole.entropy, count and len(shard), ids, start)
             return backend.run(program, leaves, own)
 
         result = signature(second).result
@@ -126,6 +148,13 @@ class MergeableForm:
                 StructType([*shared, partial]),
                 lambda x: call_second(second, [*x[0], x[2], *x[1][1]]),
             ),
+        )
+
+
+def _refuse(name: str, part: Computation, operators: Sequence[str], reason: str) -> None:
+    for _, call in Flat.of(part._expression).calls(operators):
+        raise FedweaveTypeError(
+            f"{name} cannot call {operator_of(call)}, since {reason}", call.location
         )
 
 

@@ -2,15 +2,18 @@
 
 from typing import Any
 
-from fedweave.compiler.halves import (
-    Given,
-    Halves,
-    draws_of,
-)
+from fedweave.compiler.halves import Given, Halves, draws_of
 from fedweave.compiler.mergeable import MergeableForm
-from fedweave.compiler.rewriting import Flat, expression_of, named, operator_of, replaced, traced
+from fedweave.compiler.rewriting import (
+    SECURE,
+    Flat,
+    expression_of,
+    named,
+    operator_of,
+    replaced,
+    traced,
+)
 from fedweave.compiler.simplify import fused
-from fedweave.compiler.splitting import SECURE
 from fedweave.errors import FedweaveTypeError
 from fedweave.ir.aggregating import AGGREGATE, COLLECT, MAX, MEAN, MIN, SUM
 from fedweave.ir.expressions import Call, Expression, Intrinsic, Struct, select, signature

@@ -87,7 +87,8 @@ def _require_one_round(plan: Plan) -> None:
     if not (only_at(state, SERVER) and only_at(data or StructType([]), CLIENTS)):
         raise FedweaveTypeError(
             "A MapReduce round takes a state at the server and data at the clients, "
-            f"but next takes {graph.type.parameter}. State at the clients has no place in it."
+            f"but next takes {graph.type.parameter}. Put all of the clients' data in one struct. "
+            "State at the clients has no place in it."
         )
     result = graph.type.result
     if not only_at(result, SERVER) or not (has_output(graph.type) or fits(state, result)):

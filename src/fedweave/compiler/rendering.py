@@ -23,7 +23,10 @@ def text(explanation: Explanation) -> str:
     for number, phase in enumerate(explanation.phases, 1):
         lines += ["", f"Phase {number} of {len(explanation.phases)}", *_phase_lines(phase)]
     if not explanation.phases:
-        lines += ["", "No phases: nothing runs at the clients, and nothing leaves them."]
+        lines += [
+            "",
+            "No phases: the clients work on no data of their own, and nothing leaves them.",
+        ]
     if explanation.finish:
         lines += ["", f"At the end, the server runs {_listed(explanation.finish)}"]
     if explanation.kept:

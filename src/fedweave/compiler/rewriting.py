@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
 from fedweave.errors import FedweaveTypeError, Location
+from fedweave.ir.aggregating import AGGREGATE, COLLECT, MAX, MEAN, MIN, SUM
 from fedweave.ir.expressions import (
     Block,
     Call,
@@ -19,6 +20,8 @@ from fedweave.ir.expressions import (
     signature,
     walk,
 )
+from fedweave.ir.intrinsics import OPERATORS
+from fedweave.ir.secure import SecureSum
 from fedweave.language.computation import Computation
 from fedweave.language.fitting import lift
 from fedweave.language.packing import Packing
@@ -29,6 +32,9 @@ from fedweave.passes.normalise import normalise
 from fedweave.types import FunctionType, Type
 
 Binding = tuple[Reference, Call]
+
+SECURE = [name for name, operator in OPERATORS.items() if isinstance(operator, SecureSum)]
+AGGREGATIONS = [*(op.name for op in (AGGREGATE, SUM, MEAN, MIN, MAX, COLLECT)), *SECURE]
 
 
 def expression_of(computation: Any, first_order: bool = True) -> Expression:

@@ -4,14 +4,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fedweave.compiler.halves import Halves, joined
-from fedweave.compiler.rewriting import Flat, expression_of
+from fedweave.compiler.rewriting import AGGREGATIONS, SECURE, Flat, expression_of
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
-from fedweave.ir.aggregating import AGGREGATE, COLLECT, MAX, MEAN, MIN, SUM
+from fedweave.ir.aggregating import AGGREGATE, COLLECT, MEAN
 from fedweave.ir.expressions import Call, Expression, Lambda, Struct, select, signature
 from fedweave.ir.intrinsics import OPERATORS
 from fedweave.ir.operator import function_of
 from fedweave.ir.placing import BROADCAST, VALUE, ZIP
-from fedweave.ir.secure import SecureSum
 from fedweave.language.computation import Computation
 from fedweave.language.fitting import lift
 from fedweave.language.operators import sequence_map
@@ -20,8 +19,7 @@ from fedweave.language.tracing import bind
 from fedweave.language.value import Value
 from fedweave.types import CLIENTS, SERVER, StructType, Type
 
-SECURE = [name for name, operator in OPERATORS.items() if isinstance(operator, SecureSum)]
-_ALIGNABLE = [*(op.name for op in (BROADCAST, AGGREGATE, SUM, MEAN, MIN, MAX, COLLECT)), *SECURE]
+_ALIGNABLE = [BROADCAST.name, *AGGREGATIONS]
 _PARAMETER, _RESULT = "_param", "_result"
 
 

@@ -28,7 +28,6 @@ from fedweave.types import (
     Type,
     containers,
     field_path,
-    infer_type,
     struct_of,
     to_type,
     values,
@@ -104,7 +103,7 @@ class Executor:
     def invoke(self, computation: Any, *args: Any, **kwargs: Any) -> Any:
         """Calls `computation` on data and handles. Gives its result's container, of handles."""
         if isinstance(computation, Polymorphic):
-            computation = computation.for_types(*map(infer_type, args))
+            computation, args, kwargs = computation._for_call(args, kwargs)
         if not isinstance(computation, Computation):
             raise FedweaveTypeError(
                 f"Expected a computation, found {values.describe(computation)}."

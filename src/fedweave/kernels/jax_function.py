@@ -24,7 +24,14 @@ from fedweave.kernels.replay import replay
 from fedweave.types import TEXT, FunctionType, Leaves, TensorType, Type, require_assignable, values
 from fedweave.types.inference import infer_at
 
-_MISTAKES = (TypeError, ValueError, LookupError, AttributeError, InconclusiveDimensionOperation)
+_MISTAKES = (
+    TypeError,
+    ValueError,
+    LookupError,
+    AttributeError,
+    NotImplementedError,
+    InconclusiveDimensionOperation,
+)
 _WIDE = {"int64", "uint64", "float64", "complex128"}
 
 
@@ -127,8 +134,9 @@ class JaxFunction(Traceable):
             "_DimExpr|constant size", str(error)
         ):
             message += (
-                "\nA `?` size is unknown while tracing, so Python's own control flow and len() "
-                "cannot use it. Use x.shape[0] in JAX operations, such as jnp.where."
+                "\nA `?` size is unknown while tracing, so Python's own control flow, len() and "
+                "a few JAX functions cannot use it. Use x.shape[0] in JAX operations, such as "
+                "jnp.where, or declare a fixed size."
             )
         return ill_typed(type(error))(message, user_line(error))
 

@@ -6,7 +6,7 @@ takes a live count for each symbol of the signature, after the leaves.
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -142,18 +142,29 @@ def saved(function: JaxFunction) -> SavedFunction:
     except Exception as error:
         raise FedweaveTypeError(
             f"{function.name} cannot be saved as StableHLO: {getattr(error, 'message', error)}\n"
-            "Take callbacks, such as jax.debug.print, out of it, or make it a python_computation."
+            "Take callbacks, such as jax.debug.print, out of it, declare fixed sizes for what "
+            "cannot be exported with a `?`, or make it a python_computation."
         ) from error
     return result
 
 
 def _exact(function: JaxFunction) -> Module:
     # A symbol is at least 1. Where the function allows it, `n - 1` admits empty arrays too.
-    from_zero = [[f"{n} - 1" if isinstance(n, str) else n for n in s] for s in function.signature]
-    if from_zero != list(map(list, function.signature)):
+    def from_zero(names: Container[str]) -> ClosedJaxpr:
+        return function.trace(
+            [[f"{n} - 1" if n in names else n for n in shape] for shape in function.signature]
+        )
+
+    names = dict.fromkeys(n for shape in function.signature for n in shape if isinstance(n, str))
+    if names:
         with contextlib.suppress(Exception):
-            return _exported(function.trace(from_zero), [])
-    return _exported(function.jaxpr, [])
+            return _exported(from_zero(names), [])
+    allowed, module = list[str](), _exported(function.jaxpr, [])
+    for name in names if len(names) > 1 else ():
+        with contextlib.suppress(Exception):
+            module = _exported(from_zero([*allowed, name]), [])
+            allowed.append(name)
+    return module
 
 
 def _masked(function: JaxFunction) -> Module | str:

@@ -88,6 +88,11 @@ class Polymorphic:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._inlines and (inside_kernel.get() or _has_tracers((args, kwargs))):
             return self._fn(*args, **kwargs)
+        concrete, args, kwargs = self._for_call(args, kwargs)
+        return concrete(*args, **kwargs)
+
+    def _for_call(self, args: Any, kwargs: Any) -> tuple[Computation, Any, Any]:
+        """The computation for these arguments, and the arguments as it takes them."""
         name = name_of(self._fn)
         if accepts(self._signature, len(args), list(kwargs)):
             bound = self._signature.bind(*args, **kwargs)
@@ -97,8 +102,8 @@ class Polymorphic:
         types = [infer_at(arg, f"{name}'s argument {i}") for i, arg in enumerate(args)]
         named = {key: infer_at(arg, f"{name}'s argument {key}") for key, arg in kwargs.items()}
         if named or (len(types) == 1 and takes_only_varargs(self._signature)):
-            return self._concrete(spread(self._fn, types, named))(*args, **kwargs)
-        return self.for_types(*types)(*args)
+            return self._concrete(spread(self._fn, types, named)), args, kwargs
+        return self.for_types(*types), args, kwargs
 
     def _concrete(self, packing: Packing) -> Computation:
         key = packing.parameter, packing.by_position

@@ -8,11 +8,11 @@ from typing import Any
 
 import jax
 
-from fedweave.errors import Location
+from fedweave.errors import FedweaveValueError, Location
 from fedweave.kernels.base import Traceable
 from fedweave.passes.routines import Map, Reduce, Routine, Step, Var, routine
 from fedweave.passes.split import Plan
-from fedweave.types import FunctionType, Leaves, StructType
+from fedweave.types import FunctionType, Leaves, StructType, is_static
 
 # XLA's time to compile, and even to run, grows faster than the length of a chain of calls.
 MAX_FUSED = 50
@@ -39,7 +39,11 @@ class Fused(Traceable):
         held: list[jax.Array] = []
 
         def apply(step: Step, inputs: Leaves) -> Leaves:
-            results, more = _kernel(step).stage(inputs)
+            try:
+                results, more = _kernel(step).stage(inputs)
+            except FedweaveValueError as error:  # sizes that the kernel cannot take
+                error.location = step.location or error.location
+                raise
             held.extend(more)
             return results
 
@@ -98,10 +102,14 @@ def _shape(body: Routine) -> Hashable:
     variables = [*body.inputs, *(var for step in body.steps for var in step.outputs)]
     number = {var: position for position, var in enumerate(variables)}
     steps: list[Any] = [
-        (step.op, step.location if _kernel(step).checks else None, *map(number.get, step.inputs))
+        (step.op, step.location if _may_raise(step) else None, *map(number.get, step.inputs))
         for step in body.steps
     ]
     return *(var.type for var in body.inputs), *steps, *map(number.get, body.outputs)
+
+
+def _may_raise(step: Step) -> bool:
+    return bool(_kernel(step).checks) or not all(is_static(var.type) for var in step.inputs)
 
 
 def _kernel(step: Step) -> Traceable:
