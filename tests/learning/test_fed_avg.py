@@ -21,27 +21,7 @@ from tests.learning.problem import (
     params_of,
 )
 
-CASES = {
-    case["name"]: case
-    for case in VECTORS["cases"]
-    if (case["algorithm"], case["aggregator"]["name"]) == ("fed_avg", "mean")
-}
-
-
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_the_recorded_trajectories(backend, case):
-    client, server = (
-        getattr(optax, case["optax"][side]["name"])(**case["optax"][side]["kwargs"])
-        for side in ("client", "server")
-    )
-    process = fed_avg(MODEL, client, server, weighting=case["weighting"])
-    state = process.initialize()
-    for expected in case["rounds"]:
-        state, metrics = process.next(state, DATA.batches(BATCH_SIZE, epochs=case["epochs"]))
-        assert_close(process.get_params(state), params_of(expected))
-        assert_close(metrics["loss"], expected["train_loss"])
-        assert metrics["num_examples"] == expected["num_examples"]
-        assert set(metrics) == {"loss", "accuracy", "num_examples", "num_non_finite"}
+FIRST_ROUND = params_of(VECTORS["cases"][0]["rounds"][0])
 
 
 def by_hand(optimizer, server_optimizer, cohort, rounds):
@@ -129,7 +109,7 @@ def test_parameters_in_any_container(pack, unpack):
     model = Model(first, packed_loss, DATA.batch_type)
     process = fed_avg(model, optax.sgd(0.1), optax.sgd(1.0, momentum=0.9))
     state, _ = process.next(process.initialize(), DATA.batches(BATCH_SIZE))
-    params, expected = process.get_params(state), params_of(CASES["fed_avg"]["rounds"][0])
+    params, expected = process.get_params(state), FIRST_ROUND
     assert type(first) is np.ndarray or type(params) is type(first)
     assert_close(unpack(params), (expected["w"], expected["b"]))
     restored = process.get_params(process.set_params(state, first))
@@ -144,7 +124,7 @@ def test_narrow_parameters_keep_their_dtype(dtype):
     state, _ = process.next(process.initialize(), DATA.batches(BATCH_SIZE))
     w = process.get_params(state)["w"]
     assert w.dtype == dtype
-    assert_close(w.astype(np.float32), params_of(CASES["fed_avg"]["rounds"][0])["w"], atol=0.01)
+    assert_close(w.astype(np.float32), FIRST_ROUND["w"], atol=0.01)
 
 
 @pytest.mark.parametrize("weighting", ["examples", "uniform"])

@@ -92,7 +92,7 @@ def _metrics(model: Model, tallies: fw.Value, aggregator: Any, per_client: bool)
     totals = tallies if per_client else side_sum(aggregator, tallies)
     if totals is None:
         raise FedweaveValueError(
-            "This aggregator is private, and withholds all metrics. Give it a budget for them."
+            "This aggregator is private, and withholds all metrics. Give it a metrics_clip=."
         )
     return fw.federated_map(model.report, totals)
 

@@ -71,7 +71,7 @@ def train(
 
         def added(params: Any) -> Any:
             """What the algorithm adds to the loss."""
-            total = 0.0
+            total: Any = 0.0
             if strength:
                 gaps = jax.tree.leaves(jax.tree.map(jnp.subtract, params, given["params"]))
                 total += strength / 2 * sum(jnp.sum(jnp.abs(gap) ** 2) for gap in gaps)
@@ -87,8 +87,8 @@ def train(
             carry = carry._replace(gradient=_add(carry.gradient, grads))
             grads = _add(grads, given["correction"])
         if strength:
-            pull = lambda g, q, p: g + strength * (q - p)  # noqa: E731
-            grads = jax.tree.map(pull, grads, params, given["params"])
+            anchor = given["params"]
+            grads = jax.tree.map(lambda g, q, p: g + strength * (q - p), grads, params, anchor)
         updates, after = optimizer.update(
             grads,
             given.get("optimizer_state", carry.optimizer),
@@ -145,7 +145,7 @@ def evaluate(model: "Model", start: Start, cohort: fw.Value) -> fw.Value:
 def _fold(
     model: "Model", start: Start, cohort: fw.Value, *parts: Callable[..., Any], **extras: fw.Value
 ) -> fw.Value:
-    """`begin(given)`, then `step(given, carry, batch)` for each batch, then `finish(given, end)`."""
+    """`begin(given)`, `step(given, carry, batch)` for each batch, and `finish(given, end)`."""
     begin, step, finish = map(fw.jax_computation, parts)
     given = {"params": start.params, "state": start.state, **extras}
     if model.wants_key:

@@ -61,7 +61,7 @@ class Model:
         self.loss, self.metrics = loss, _checked_metrics({} if metrics is None else metrics)
         self.batch_type, self.has_state = _batch_type(batch_type), state is not None
         measures = {name: getattr(fn, "measure", fn) for name, fn in self.metrics.items()}
-        self._functions = {"loss": loss, **measures}
+        self._functions: dict[str, Any] = {"loss": loss, **measures}
         declared = [_keywords(name, fn, self.has_state) for name, fn in self._functions.items()]
         if self.has_state and "state" not in declared[0]:
             raise FedweaveTypeError(
@@ -146,9 +146,9 @@ class Model:
         return values.build(self._tally_type, lambda leaf: jnp.zeros(leaf.shape, leaf.dtype))
 
     def report(self, tally: Tally) -> dict[str, Any]:
-        """The metrics. Means are NaN if `num_examples` is 0."""
-        count = tally["num_examples"]
-        found = {"loss": tally["loss"] / count, "num_examples": count}
+        """The metrics. Means are NaN if `num_examples` is 0, or noise took it below."""
+        count = jnp.where(tally["num_examples"] > 0, tally["num_examples"], jnp.nan)
+        found = {"loss": tally["loss"] / count, "num_examples": tally["num_examples"]}
         for name, metric in self.metrics.items():
             total = tally[name]
             found[name] = metric.report(total) if isinstance(metric, Metric) else total / count
@@ -180,7 +180,7 @@ class Model:
         if self.has_state:
             if not (isinstance(found, tuple) and len(found) == 2):
                 raise FedweaveTypeError(
-                    f"A loss that takes state returns (losses, state), found {fw.infer_type(found)}."
+                    f"A loss with state returns (losses, state), found {fw.infer_type(found)}."
                 )
             found, state = found
         leaves = values.flatten(state, self._state_type, "the loss's state", _same_type)
