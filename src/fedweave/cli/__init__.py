@@ -9,6 +9,7 @@ import typer
 
 from fedweave.cli.demo import demo
 from fedweave.cli.explain import explain
+from fedweave.cli.inspect import inspect
 from fedweave.errors import FedweaveError
 
 # With no markup, help and usage errors are plain text, and need not import rich.
@@ -19,6 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(demo)
+app.command()(inspect)
 app.command()(explain)
 
 

@@ -3,6 +3,18 @@
 from fedweave.data import partitioners, samplers
 from fedweave.data.client_data import ClientData
 from fedweave.data.formats import splits_of
+from fedweave.data.loading import load
+from fedweave.data.schema import Column, Schema
 from fedweave.data.splits import split_clients, split_rows
 
-__all__ = ["ClientData", "partitioners", "samplers", "split_clients", "split_rows", "splits_of"]
+__all__ = [
+    "ClientData",
+    "Column",
+    "Schema",
+    "load",
+    "partitioners",
+    "samplers",
+    "split_clients",
+    "split_rows",
+    "splits_of",
+]

@@ -11,6 +11,7 @@ import numpy as np
 from fedweave.backends.cohorts import Batches, Cohort
 from fedweave.data.arrays import client_ids, columns_of, positions
 from fedweave.data.batching import BatchedCohort, Batching
+from fedweave.data.schema import Schema
 from fedweave.data.store import Store, piece_rows, pieces_of
 from fedweave.errors import FedweaveKeyError, FedweaveTypeError, FedweaveValueError
 from fedweave.types import Array, StructType, Type, leaf_paths, values
@@ -22,8 +23,11 @@ class ClientData:
     The data's *row order* is client by client, as in `client_ids`, with each one's rows as given.
     """
 
-    def __init__(self, store: Store, clients: Array | None = None) -> None:
+    def __init__(
+        self, store: Store, clients: Array | None = None, schema: Schema | None = None
+    ) -> None:
         self._store = store
+        self.schema = schema  # how its table was read, if it came from one
         self._clients = np.arange(len(store.ids)) if clients is None else clients
 
     @classmethod
@@ -99,7 +103,7 @@ class ClientData:
                     )
                 yield piece
 
-        result = Store(batch_type, store.ids[clients], store.sizes[clients], pieces())
+        result = Store.filled(batch_type, store.ids[clients], store.sizes[clients], pieces())
         return ClientData(result, selection)
 
     def take(
@@ -125,7 +129,7 @@ class ClientData:
         if len(owners) != len(rows):
             raise FedweaveValueError(f"clients names {len(owners)} owners for {len(rows)} rows.")
         result = Store.grouped(self.batch_type, store.columns, names, owners, rows)
-        return ClientData(result, selection)
+        return ClientData(result, selection, self.schema)
 
     def select(self, ids: Iterable[Any]) -> "ClientData":
         """These clients, in this order. No row is copied."""
@@ -135,7 +139,7 @@ class ClientData:
         if not (present := self._present[chosen]).all():
             name = self._store.ids[chosen[present.argmin()]]
             raise FedweaveKeyError(f"The client {name!r} is not in this selection.")
-        return ClientData(self._store, chosen)
+        return ClientData(self._store, chosen, self.schema)
 
     def batches(
         self,

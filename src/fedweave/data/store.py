@@ -5,6 +5,7 @@ Rows stand client by client, and are written once, a piece at a time. Columns th
 the rows that a cohort touches, and may drop them again. Text is held as codes.
 """
 
+import contextlib
 import math
 import mmap
 import tempfile
@@ -17,7 +18,7 @@ import numpy as np
 
 from fedweave.backends import tables
 from fedweave.errors import FedweaveKeyError, FedweaveValueError, adopted
-from fedweave.types import TEXT, Array, Type, leaf_paths, values
+from fedweave.types import TEXT, Array, TensorType, Type, leaf_paths, values
 
 MAX_ROWS = 2**29  # so that a row's index, spare rows included, fits in int32
 MEMORY_BYTES = 256 << 20
@@ -37,32 +38,31 @@ class Coded:
 
 
 class Store:
-    """`ids` are sorted and own `sizes` rows each. A piece is the next rows of every leaf."""
+    """`ids` are sorted, and own `sizes` rows each of the `columns`: one for each leaf."""
 
-    def __init__(
-        self, batch_type: Type, ids: Array, sizes: Array, pieces: Iterable[Sequence[Array]]
-    ) -> None:
-        if (rows := int(sizes.sum())) > MAX_ROWS:
-            raise FedweaveValueError(f"A data set has at most {MAX_ROWS:,} rows, found {rows:,}.")
-        self.batch_type, self.ids, self.sizes = batch_type, ids, sizes
+    def __init__(self, batch_type: Type, ids: Array, sizes: Array, columns: Sequence[Any]) -> None:
+        self.batch_type, self.ids, self.sizes, self.columns = batch_type, ids, sizes, columns
         self.offsets = np.cumsum(sizes) - sizes
         self.largest = int(sizes.max(initial=0))
         self.divisor = int(np.gcd.reduce(sizes))
-        room = tables.capacity(rows + tables.width_for(self.largest), 1024, 2)
-        spilled = rows * row_bytes(batch_type) > MEMORY_BYTES
-        paths = leaf_paths(batch_type, "arrays")
-        writers = [
-            _Writer(leaf, path, room, spilled)
-            for leaf, path in zip(batch_type.leaves, paths, strict=True)
-        ]
-        try:
+
+    @classmethod
+    def filled(
+        cls, batch_type: Type, ids: Array, sizes: Array, pieces: Iterable[Sequence[Array]]
+    ) -> "Store":
+        """Each piece is the next rows of every leaf."""
+        spilled = int(sizes.sum()) * row_bytes(batch_type) > MEMORY_BYTES
+        with contextlib.ExitStack() as stack:
+            writers = [
+                stack.enter_context(contextlib.closing(_Writer(leaf, path, sizes, spilled)))
+                for leaf, path in zip(
+                    batch_type.leaves, leaf_paths(batch_type, "arrays"), strict=True
+                )
+            ]
             for piece in pieces:
                 for writer, source in zip(writers, piece, strict=True):
                     writer.append(source)
-            self.columns: list[Any] = [writer.column() for writer in writers]
-        finally:
-            for writer in writers:
-                writer.close()
+            return cls(batch_type, ids, sizes, [writer.column() for writer in writers])
 
     @classmethod
     def grouped(
@@ -76,7 +76,7 @@ class Store:
         """Of `rows` of the sources, or all. `owners` is the position in `ids` of each one's."""
         order = np.argsort(owners, kind="stable")
         pieces = pieces_of(batch_type, sources, order if rows is None else rows[order])
-        return cls(batch_type, ids, np.bincount(owners, minlength=len(ids)), pieces)
+        return cls.filled(batch_type, ids, np.bincount(owners, minlength=len(ids)), pieces)
 
     @cached_property
     def id_hashes(self) -> Array:
@@ -104,6 +104,13 @@ class Store:
         return rows
 
 
+def stored(rows: Array, sizes: Array, spilled: bool) -> Any:
+    """A store's column, from all its rows at once."""
+    with contextlib.closing(_Writer(TensorType(rows.dtype, [None]), "", sizes, spilled)) as writer:
+        writer.append(rows)
+        return writer.column()
+
+
 def row_bytes(batch_type: Type) -> int:
     leaves: Any = batch_type.leaves
     return sum(math.prod(leaf.shape[1:]) * (leaf.dtype.itemsize or 4) for leaf in leaves)
@@ -128,7 +135,10 @@ class _Codes(dict[str, int]):
 class _Writer:
     """Fills one column from its start. The rest is zeros, which take neither memory nor disk."""
 
-    def __init__(self, leaf: Any, path: str, room: int, spilled: bool) -> None:
+    def __init__(self, leaf: Any, path: str, sizes: Array, spilled: bool) -> None:
+        if (rows := int(sizes.sum())) > MAX_ROWS:
+            raise FedweaveValueError(f"A data set has at most {MAX_ROWS:,} rows, found {rows:,}.")
+        room = tables.capacity(rows + tables.width_for(int(sizes.max(initial=0))), 1024, 2)
         self._leaf, self._path, self._shape, self._end = leaf, path, (room, *leaf.shape[1:]), 0
         self._codes = _Codes() if leaf.dtype == TEXT else None
         self._dtype = np.dtype(np.int32) if leaf.dtype == TEXT else leaf.dtype

@@ -1,0 +1,131 @@
+"""`fedweave inspect`: what a table holds, and a schema for it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from fedweave.data import ClientData
+
+
+def _option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+# The options of every command that reads a table.
+Client = Annotated[str | None, _option("COLUMN", "The column that names each row's client.")]
+Columns = Annotated[str | None, _option("A,B,...", "The columns of files that have no header.")]
+SchemaFile = Annotated[Path | None, _option("FILE", "A TOML file that declares columns.")]
+Drop = Annotated[list[str] | None, _option("COLUMN", "A column to leave out. May be repeated.")]
+Sheet = Annotated[str | None, _option("NAME", "The sheet of a workbook.")]
+Encoding = Annotated[str | None, _option("NAME", "The encoding of text that is not UTF-8.")]
+
+
+def column_names(columns: str | None) -> list[str] | None:
+    """The value of --columns, which is one line of CSV."""
+    import csv
+
+    return None if columns is None else next(csv.reader([columns.replace("\n", " ")]), [])
+
+
+def inspect(
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="A file, or a folder of files.")],
+    client: Client = None,
+    columns: Columns = None,
+    schema: SchemaFile = None,
+    drop: Drop = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    toml: Annotated[bool, typer.Option("--toml", help="Print only the schema.")] = False,
+) -> None:
+    """Show a table's clients and columns, and draft its schema."""
+    from fedweave.data import load
+    from fedweave.data.formats import reader_for
+
+    loaded = load(
+        data,
+        client,
+        schema=schema,
+        columns=column_names(columns),
+        drop=drop or (),
+        dtypes=None if reader_for(data) else "float64",
+        sheet=sheet,
+        encoding=encoding,
+    )
+    if not toml:
+        _show("\n".join(_clients(loaded)) + "\n")
+    if loaded.schema is None:
+        _show(f"{'# ' * toml}Not a table, so there is no schema. A batch is {loaded.batch_type}.")
+        return
+    if not toml:
+        _show("\n".join(_aligned(list(_columns(loaded)))))
+        _show("\n# The schema. To change it, save it as a file, and give that to --schema.")
+    _show(loaded.schema.to_toml().rstrip())
+
+
+def _show(text: str) -> None:
+    """Prints, with escapes for what the terminal would obey or cannot encode."""
+    import sys
+
+    from fedweave.data.names import printable
+
+    text = "\n".join(map(printable, text.split("\n")))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _clients(data: "ClientData") -> Iterator[str]:
+    import numpy as np
+
+    from fedweave.data.names import quoted
+
+    sizes, ids = data.sizes, data.client_ids
+    about = f"{sizes.sum():,} row{'s' * (int(sizes.sum()) != 1)}, {len(ids):,} client"
+    if len(ids) > 1:
+        about += f"s of {sizes.min():,} to {sizes.max():,} rows (median {np.median(sizes):,.10g})"
+    yield about
+    largest = np.argsort(-sizes, kind="stable")[:8]
+    rest = f" and {len(ids) - len(largest):,} more" if len(ids) > len(largest) else ""
+    yield ", ".join(f"{quoted(ids[k])} ({sizes[k]:,})" for k in largest) + rest
+
+
+def _columns(data: "ClientData") -> Iterator[Sequence[str]]:
+    from collections import Counter
+
+    import numpy as np
+
+    from fedweave.data.names import listed, printable
+
+    assert data.schema is not None
+    yield "column", "kind", "missing", "examples"
+    for name, column in data.schema.columns.items():
+        values = data.column(name)
+        if column.kind == "category":
+            counts = Counter(values.tolist())
+            missing = counts.pop("", 0)
+            examples = listed((label for label, _ in counts.most_common()), 3)
+        else:
+            present = values[~np.isnan(values)]
+            missing, examples = len(values) - len(present), ""
+            if len(present):
+                spell = _date if column.kind == "date" else "{:.10g}".format
+                first = list(dict.fromkeys(present[:1000].tolist()))[:3]
+                examples = ", ".join(map(spell, first))
+                examples += f" (from {spell(present.min())} to {spell(present.max())})"
+        yield printable(name), str(column.kind), f"{missing:,}", examples
+
+
+def _date(days: float) -> str:
+    import numpy as np
+
+    return str(np.datetime64(round(days * 86400), "s")).removesuffix("T00:00:00")
+
+
+def _aligned(rows: list[Sequence[str]]) -> Iterator[str]:
+    from rich.cells import cell_len
+
+    width = min(max(cell_len(row[0]) for row in rows), 40)
+    for name, kind, missing, examples in rows:
+        yield f"{name}{' ' * (width - cell_len(name))}  {kind:8}  {missing:>9}  {examples}".rstrip()

@@ -1,0 +1,94 @@
+"""What one cell's text means: a number, a label, or nothing.
+
+Most numbers show their own decimal mark (`1,5`, `1.234,5`) or need none. Only a *doubtful* one,
+with one mark before exactly three digits, reads differently under the two.
+"""
+
+import math
+import re
+import unicodedata
+from decimal import Decimal
+
+from fedweave.data.names import folded, tidy
+
+# A category may well be called "none" or "-", so it has fewer ways to be missing.
+NO_LABEL = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"])
+NO_NUMBER = NO_LABEL | {"-", "--", "\u2013", "\u2014", ".", "..", "n.a.", "none", "nat", "-nan"}
+
+_EXPONENT = "([eE][-+]?[0-9]+)?"
+_GROUP = "[1-9][0-9]{0,2}"
+
+
+def doubtful(mark: str) -> str:
+    return f" *[-+]?{_GROUP}[{mark}][0-9]{{3}} *"
+
+
+def _sure(mark: str) -> str:
+    other_length = f"[0-9]+[{mark}]([0-9]{{1,2}}|[0-9]{{4,}}){_EXPONENT}"
+    return f" *[-+]?({other_length}|(0?|[0-9]{{4,}})[{mark}][0-9]+{_EXPONENT}) *"
+
+
+# Texts that match one pattern are alike to a schema, so the example stands for them all.
+ALIKE = {
+    "0.5": _sure("."),
+    "1": f" *[-+]?[0-9]+{_EXPONENT} *",
+    "1.234": doubtful("."),
+    "0,5": _sure(","),
+    "1,234": doubtful(","),
+}
+
+_NUMBERS = {
+    mark: re.compile(
+        rf"[-+]?(([0-9]+[{mark}]?[0-9]*|[{mark}][0-9]+){_EXPONENT}"
+        # Thousands, or India's lakhs.
+        rf"|{_GROUP}(?P<gap>[{other} '\u2019])([0-9]{{2}}(?P=gap))*[0-9]{{3}}"
+        rf"((?P=gap)[0-9]{{3}})*([{mark}][0-9]*)?)"
+    )
+    for mark, other in [(".", ","), (",", ".")]
+}
+_NEGATIVE = re.compile(r"\(([0-9.,][^()]*)\)|([0-9.,][^-]*)-")
+_DRESSED = re.compile(r"[-+(]?(R?\$|[€£¥₹]) ?[-+]?[0-9][0-9., ]*\)?|[-+]?[0-9][0-9., ]*[%$€£]")
+_FRACTION = re.compile(r"[-+]?(0|[1-9][0-9]*)?[.,][0-9]+")
+_LONGEST = 400  # of a number
+
+
+def readings(text: str) -> dict[str, float]:
+    """The number that `text` is under each decimal mark that fits it."""
+    if len(text) > _LONGEST:
+        return {}
+    text = tidy(text)
+    if not text.isascii():
+        # Only digits and spaces are made plain: NFKC would turn 10² into 102.
+        text = re.sub(r"\d", lambda digit: str(unicodedata.decimal(digit[0])), text)
+        text = re.sub(r"\s", " ", text).translate(str.maketrans("\u2212\uff0d\uff0e", "--."))
+    if negative := _NEGATIVE.fullmatch(text):
+        text = "-" + (negative[1] or negative[2])
+    return {
+        mark: float((text.replace(match["gap"], "") if match["gap"] else text).replace(",", "."))
+        for mark, pattern in _NUMBERS.items()
+        if (match := pattern.fullmatch(text))
+    }
+
+
+def number(text: str, mark: str | None) -> float:
+    """NaN if it is none. `mark` matters only to a doubtful number."""
+    found = readings(text)
+    return found.get(mark or ".", next(iter(found.values()), math.nan))
+
+
+def has_unit(text: str) -> bool:
+    """Whether it would be a number but for a currency or percent sign."""
+    return len(text) <= _LONGEST and bool(_DRESSED.fullmatch(tidy(text)))
+
+
+def label(text: str) -> str:
+    """The category that a cell names: `3.0` and `3,00` are `3`, while the code `007` stays."""
+    text = tidy(text)
+    if _FRACTION.fullmatch(text) and not re.fullmatch(doubtful(","), text):
+        return f"{Decimal(text.replace(',', '.')):f}".rstrip("0").rstrip(".")
+    return text
+
+
+def label_key(text: str) -> str:
+    """Equal for all the spellings of one category."""
+    return folded(label(text))

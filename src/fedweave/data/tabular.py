@@ -1,0 +1,162 @@
+"""Reads a table into a store: gathers its cells, settles the schema, and converts each column."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedweave.data import converting, store
+from fedweave.data.cells import scratch_cells
+from fedweave.data.drafting import Survey
+from fedweave.data.gathering import Gathered
+from fedweave.data.names import Names, folded, printable, quoted
+from fedweave.data.schema import Column, Schema
+from fedweave.data.store import Coded, Store
+from fedweave.data.table_files import Hints
+from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.types import TEXT, Array, TensorType, to_type
+
+_TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt", "totaal", "totale", "soma"}
+
+
+def read(
+    source: Any,
+    client: str | None,
+    schema: Schema,
+    hints: Hints,
+    keep: Sequence[str] | None,
+    drop: Sequence[str],
+    dtypes: Any,
+) -> tuple[Store, Schema]:
+    """The rows, and the whole schema that they were read with."""
+    asked = list(dtypes) if isinstance(dtypes, Mapping) else []
+    seen: list[Names] = []
+
+    def choose(names: Names) -> list[str]:
+        seen.append(names)
+        return _chosen(names, client, [*(keep or ()), *schema.columns, *asked], keep, drop)
+
+    with scratch_cells() as cells:
+        table = Gathered(cells, source, hints, choose)
+        where = printable(source) if isinstance(source, Path) else "The table"
+        for names, why in [(drop, "to drop"), (asked, "which dtypes= names")]:
+            for name in names:
+                next((s for s in seen if s.get(name) is not None), seen[0]).find(name, why)
+        for name in schema.columns if keep is None else ():
+            if Names(drop, "").get(name) is None:
+                seen[0].find(name, "which the schema declares")
+        if not cells.rows:
+            raise FedweaveValueError(f"{where} has no rows.")
+        width = len(table.names) - (client is not None)
+        names = list(table.names[:width])
+        if not names:
+            raise FedweaveValueError(f"{where} has no column to read, beside the client's.")
+        declared = _by_position(names, schema.columns, Column())
+        wanted = _by_position(names, dtypes, None) if asked else [dtypes or None] * width
+        _refuse_totals(table, width)
+        ids, owners = _files(table) if client is None else converting.owners(table, width)
+        return _converted(table, declared, wanted, bool(asked), ids, owners, hints)
+
+
+def _chosen(
+    names: Names,
+    client: str | None,
+    spellings: Sequence[str],
+    keep: Sequence[str] | None,
+    drop: Collection[str],
+) -> list[str]:
+    """The columns to read, with the client's last. A name keeps the user's spelling."""
+    owner = [] if client is None else [names.find(client, "to name the clients")]
+    respelled = {names.get(name): name for name in reversed(spellings)}
+    if keep is None:
+        positions = [k for k, name in enumerate(names.names) if name]
+    else:
+        positions = [names.find(name, "which is needed") for name in keep]
+    left_out = {*owner, *map(names.get, drop)}
+    positions = [k for k in dict.fromkeys(positions) if k not in left_out]
+    return [respelled.get(k, names.names[k]) for k in positions + owner]
+
+
+def _by_position(names: list[str], entries: Mapping[str, Any], default: Any) -> list[Any]:
+    keys = Names(list(entries), "")
+    taken = {name for name in names if name in entries}  # `x` says nothing about a second `X`
+    found = [None if (k := keys.get(name)) is None else keys.names[k] for name in names]
+    return [
+        entries[key] if key is not None and (key == name or key not in taken) else default
+        for name, key in zip(names, found, strict=True)
+    ]
+
+
+def _files(table: Gathered) -> tuple[Array, Array]:
+    """Each file is a client."""
+    ids, positions = converting.distinct([part.name for part in table.parts])
+    if len(ids) < len(positions):
+        twice = np.bincount(positions).argmax()
+        first, second = (table.parts[k] for k in np.flatnonzero(positions == twice)[:2])
+        raise FedweaveValueError(
+            f"{first.where} and {second.where} would both be the client {quoted(first.name)}. "
+            "Rename or remove one."
+        )
+    return ids, np.repeat(positions, _sizes(table))
+
+
+def _sizes(table: Gathered) -> Array:
+    return np.diff([*(part.start for part in table.parts), table.cells.rows])
+
+
+def _refuse_totals(table: Gathered, width: int) -> None:
+    """A file's last row is no record if it says "Total" and sums a column of the rows above."""
+    ends = {
+        part.start + int(size) - 1: part.start
+        for part, size in zip(table.parts, _sizes(table), strict=True)
+        if size > 2
+    }
+    for last, cells in table.cells.rows_at(list(ends)).items():
+        named = [k for k, cell in enumerate(cells) if folded(cell).rstrip(":") in _TOTALS]
+        for position in range(width) if named else ():
+            for mark in ".,":
+                values = table.cells.plain(position, mark)
+                above = values[ends[last] : last]
+                above = above[np.isfinite(above) & (above != 0)]
+                if len(above) > 1 and np.isclose(above.sum(), values[last], 1e-3):
+                    raise table.error(last, named[0], "marks a row of totals. Delete that row.")
+
+
+def _converted(
+    table: Gathered,
+    declared: list[Column],
+    dtypes: list[Any],
+    by_name: bool,
+    ids: Array,
+    owners: Array,
+    hints: Hints,
+) -> tuple[Store, Schema]:
+    """One column is in memory at a time."""
+    dtypes = [None if dtype is None else TensorType(dtype).dtype for dtype in dtypes]
+    for k, dtype in enumerate(dtypes):
+        if dtype is not None and dtype == TEXT and not declared[k].kind:
+            declared[k] = Column("category", declared[k].missing)
+    surveys = [Survey(table, k, column) for k, column in enumerate(declared)]
+    sizes, order = np.bincount(owners, minlength=len(ids)), np.argsort(owners, kind="stable")
+    spilled = 4 * len(owners) * len(surveys) > store.MEMORY_BYTES
+    columns, arrays, types = {}, {}, {}
+    for name, survey, dtype in zip(table.names, surveys, dtypes, strict=False):
+        column = survey.settled(surveys)
+        is_text = column.kind == "category"
+        if dtype is not None and is_text != (dtype == TEXT) and (by_name or not is_text):
+            raise FedweaveTypeError(
+                f"The column {quoted(name)} is a {column.kind}, so its dtype cannot be "
+                f"{TensorType(dtype)}."
+            )
+        if is_text:
+            text, column = converting.categories(table, survey.position, column)
+            arrays[name] = Coded(store.stored(text.codes[order], sizes, spilled), text.labels)
+        else:
+            values = converting.numbers(table, survey, column)
+            values = converting.narrowed(table, survey.position, values, dtype)
+            arrays[name] = store.stored(values[order], sizes, spilled)
+        columns[name], types[name] = column, TensorType(TEXT if is_text else values.dtype, [None])
+    leaves = [arrays[name] for name in sorted(arrays)]
+    header = tuple(hints.columns) if table.headerless else ()
+    return Store(to_type(types), ids, sizes, leaves), Schema(columns, header)
