@@ -64,6 +64,7 @@ def train(
     warm_start: Any = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    baselines: bool = False,
     progress: bool = True,
     tensorboard: bool = False,
     config: Mapping[str, Any] | None = None,
