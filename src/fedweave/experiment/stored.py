@@ -1,0 +1,71 @@
+"""What is stored beside a built-in model's weights, so that it can be used on new rows."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from fedweave.data import Column, Schema
+from fedweave.data.names import printable
+from fedweave.errors import FedweaveValueError
+from fedweave.experiment.features import Category, Classes, Features
+from fedweave.experiment.models import layer_shapes
+from fedweave.experiment.weights import read_weights
+
+VERSION = 1
+KEY = "fedweave.task"
+
+
+class _Versioned(msgspec.Struct, frozen=True):
+    version: int
+
+
+class Stored(_Versioned, frozen=True, forbid_unknown_fields=True):
+    schema: Schema
+    features: Features
+    hidden: tuple[int, ...]
+
+
+def metadata_of(schema: Schema, features: Features, hidden: tuple[int, ...]) -> dict[str, str]:
+    """Of the schema it keeps the columns that are used, and the labels that training saw."""
+    columns = {}
+    for each in (*features.inputs, features.target):
+        labels = each.labels if isinstance(each, Category | Classes) else ()
+        column = schema.columns.get(each.column, Column())
+        kind = column.kind or ("category" if labels else "number")
+        labels = (getattr(each, "positive", ()) or labels) if kind == "category" else ()
+        columns[each.column] = msgspec.structs.replace(column, kind=kind, labels=labels)
+    stored = Stored(VERSION, Schema(columns, schema.header), features, hidden)
+    return {KEY: msgspec.json.encode(stored).decode()}
+
+
+def read_model(run: str | os.PathLike[str]) -> tuple[Stored, Any]:
+    """The description and the parameters in a run folder, or a safetensors file."""
+    tensors, metadata = read_weights(run)
+    if (stored := _decoded(metadata, printable(run))) is not None:
+        shapes = layer_shapes(stored.features, stored.hidden)
+        expected: dict[str, Any] = {f"layers.{k}.w": shape for k, shape in enumerate(shapes)}
+        expected |= {f"layers.{k}.b": shape[1:] for k, shape in enumerate(shapes)}
+        if expected == {name: tensor.shape for name, tensor in tensors.items()}:
+            layers = [{p: tensors[f"layers.{k}.{p}"] for p in "wb"} for k in range(len(shapes))]
+            return stored, {"layers": layers}
+    raise FedweaveValueError(
+        f"The model of {printable(run)} is not a built-in one, and a run stores no code. Build it "
+        "in Python, and give it the weights from fw.experiment.load_weights(run, like=params)."
+    )
+
+
+def _decoded(metadata: Mapping[str, str], where: str) -> Stored | None:
+    if KEY not in metadata:
+        return None
+    try:
+        if (found := msgspec.json.decode(metadata[KEY], type=_Versioned).version) != VERSION:
+            raise FedweaveValueError(
+                f"The features of {where} have version {found}, and this release reads {VERSION}. "
+                "Upgrade Fedweave."
+            )
+        return msgspec.json.decode(metadata[KEY], type=Stored)
+    except msgspec.DecodeError as error:
+        message = f"The features of {where} are damaged: {printable(error)}."
+        raise FedweaveValueError(message) from None
