@@ -3,6 +3,7 @@ import json
 
 import jax
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -32,9 +33,9 @@ def test_it_trains_evaluates_and_writes_a_run_folder(tmp_path, capsys):
 
 def test_a_seed_decides_everything():
     assert train(seed=1).history == train(seed=1).history != train(seed=2).history
-    assert (
-        train("dp", seed=None, rounds=1).params["b"] != train("dp", seed=None, rounds=1).params["b"]
-    )
+    # Adam's first step is only a sign, so it takes more rounds for the noise to show.
+    one, other = (train("dp", seed=None, rounds=3, test=None).params["w"] for _ in range(2))
+    assert one.tolist() != other.tolist()
 
 
 def test_a_warm_start(tmp_path):
@@ -94,12 +95,21 @@ def test_any_process_runs(tmp_path):
         evaluate=lambda state: {"state": state, "odd": np.array([np.nan, 0.1], "f4")},
         out=tmp_path,
     )
+    assert "test_state" in (tmp_path / "report.html").read_text()
     assert result.history[-1] == {
         "round": 3,
         "clients": 4,
         "test_state": 3.0,
         "test_odd": [None, 0.1],
     }
+
+
+def test_personal_layers_are_scored_with_each_clients_own():
+    personal = fw.learning.fed_per(process().model, optax.sgd(0.1), personal="params.b")
+    result = train(process=personal, test=rows(), rounds=20, sampler=None)
+    # The server's copy of the bias is still 0, which alone would cost 0.25.
+    assert result.params["b"] == 0
+    assert result.history[-1]["test_loss"] < 0.05
 
 
 def test_a_run_that_diverges_says_so():
@@ -117,6 +127,8 @@ def test_a_run_that_diverges_says_so():
         ({"process": print}, "Expected a process"),
         ({"kind": "dp", "test": rows()}, "test has clients that train"),
         ({"kind": "dp", "delta": 2}, "delta"),
+        ({"config": {"depth": None}}, "config must hold what TOML can"),
+        ({"metadata": {"depth": 2}}, "metadata must map text to text"),
         ({"resume": True}, "no run to resume"),
     ],
 )

@@ -1,6 +1,8 @@
 import json
+import os
 import random
 import resource
+import select
 import shutil
 import signal
 import subprocess
@@ -15,22 +17,8 @@ import pytest
 import fedweave as fw
 from fedweave.data import samplers
 from fedweave.experiment.folder import RunFolder
-from tests.experiment.runs import process, rows, train
-
-GOLDEN = Path(__file__).parent / "golden_run_v1"
-
-
-class Killed(BaseException):
-    pass
-
-
-def dying(at, inner):
-    def sampler(ids, number):
-        if number == at:
-            raise Killed
-        return inner(ids, number)
-
-    return sampler
+from fedweave.experiment.ledger import Ledger
+from tests.experiment.runs import GOLDEN, Killed, dying, process, rows, train
 
 
 def assert_same(found, expected):
@@ -76,6 +64,7 @@ def test_a_finished_run_takes_more_rounds(tmp_path):
     assert {line["clients"] for line in ledger(tmp_path)} == {None}
     with pytest.raises(ValueError, match="has 10 rounds already, so it cannot end at 7"):
         train("dp", rounds=7, resume=True, **options)
+    assert RunFolder(tmp_path).config["rounds"] == 10
 
 
 def test_cohorts_that_are_not_secret_earn_no_amplification():
@@ -102,6 +91,21 @@ def test_an_unseeded_round_that_is_redone_draws_afresh_and_is_charged_again(kind
     assert len(list(tmp_path.glob("checkpoints/*.damaged"))) == 1
 
 
+def test_a_seeded_round_that_is_redone_on_another_cohort_is_charged_again(tmp_path):
+    train("dp", rounds=1, out=tmp_path, sampler=lambda ids, number: ids[:4])
+    newest(tmp_path).unlink()
+    result = train("dp", rounds=1, out=tmp_path, resume=True, sampler=lambda ids, number: ids[1:5])
+    assert "at most 2 of 2" in str(result.privacy)
+    assert result.history[-1]["epsilon"] == result.privacy.epsilon
+
+
+@pytest.mark.parametrize("replays", [False, True])
+def test_a_round_whose_line_is_lost_is_charged_to_everyone(tmp_path, replays):
+    path = tmp_path / "ledger.jsonl"
+    path.write_text('{"round":1,"clients":["a"]}\n?{"round":3}\n{"round":4,"clients":["b"]}\n')
+    assert Ledger(path, replays).participations == [1, 2, 3, 3]
+
+
 def test_a_damaged_ledger_never_understates(tmp_path):
     options = {"seed": None, "sampler": samplers.uniform(1), "out": tmp_path}
     train("dp", rounds=3, **options)
@@ -110,6 +114,12 @@ def test_a_damaged_ledger_never_understates(tmp_path):
     (tmp_path / "ledger.jsonl").unlink()
     with pytest.raises(ValueError, match="has 0 lines, and had 3 at the checkpoint"):
         train("dp", rounds=4, resume=True, **options)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    train(rounds=2, out=(folder := tmp_path_factory.mktemp("finished")))
+    return folder
 
 
 @pytest.mark.parametrize(
@@ -124,8 +134,8 @@ def test_a_damaged_ledger_never_understates(tmp_path):
         ({"resume": False}, "holds an earlier run"),
     ],
 )
-def test_a_change_is_named_and_nothing_is_touched(tmp_path, change, message):
-    train(rounds=2, out=tmp_path)
+def test_a_change_is_named_and_nothing_is_touched(finished, tmp_path, change, message):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     with pytest.raises(ValueError, match=message):
         train(out=tmp_path, **{"resume": True} | change)
@@ -151,8 +161,8 @@ def test_a_second_writer_is_refused(tmp_path):
     assert train(rounds=1, out=tmp_path, evaluate=intrude).history[0]["test_refused"]
 
 
-def test_what_cannot_be_resumed_says_why(tmp_path):
-    train(rounds=2, out=tmp_path)
+def test_what_cannot_be_resumed_says_why(finished, tmp_path):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
     for path in tmp_path.glob("checkpoints/*"):
         path.write_bytes(b"")
     with pytest.raises(ValueError, match=r"No checkpoint in .* can be read"):
@@ -185,33 +195,44 @@ def test_a_disk_that_fills_leaves_the_last_checkpoint_usable(tmp_path, room):
 
 
 def test_a_process_killed_at_random_moments_loses_no_spend(tmp_path):
-    rng, folder, released = random.Random(0), tmp_path / "run", 0
-    command = [sys.executable, "-m", "tests.experiment.runs", str(folder), "1000", "None"]
-    for _ in range(2):
-        with subprocess.Popen(
-            command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE
-        ) as child:
-            for _ in range(rng.randint(2, 5)):
-                assert child.stdout.readline()
-                released += 1
-            time.sleep(rng.random() / 50)
-            child.send_signal(signal.SIGKILL)
-            # Every round that was announced has ended, but for the last.
-            released += len(child.stdout.readlines()) - 1
-    kept = RunFolder(folder).history
-    result = train(
-        "dp", len(kept) + 2, None, out=folder, resume=True, sampler=dying(0, samplers.uniform(4))
-    )
-    assert result.history[: len(kept)] == kept
-    assert [row["round"] for row in result.history] == list(range(1, len(kept) + 3))
-    assert len(ledger(folder)) >= max(released, len(result.history))
-    assert f"of {len(ledger(folder))} rounds" in str(result.privacy)
+    """A stopped process's folder is what a kill would leave, so one process gives many moments."""
+    rng, folder, left = random.Random(0), tmp_path / "run", {}
+    options = {"seed": None, "sampler": dying(0, samplers.uniform(4))}
+    with pytest.raises(Killed):
+        train("dp", seed=None, out=folder, sampler=dying(3, samplers.uniform(4)))
+    command = [sys.executable, "-m", "tests.experiment.runs", str(folder), "100000", "None"]
+    root = Path(__file__).parents[2]
+    with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, bufsize=0) as child:
+        try:
+            for moment in range(4):
+                child.send_signal(signal.SIGCONT)
+                announced = child.stdout.readline() + child.stdout.readline()
+                time.sleep(rng.random() / 50)
+                child.send_signal(signal.SIGSTOP)
+                os.waitpid(child.pid, os.WUNTRACED)
+                if select.select([child.stdout], [], [], 0)[0]:
+                    announced += child.stdout.read(2**16)
+                # Every round that was announced has ended, but for the last.
+                path = shutil.copytree(folder, tmp_path / str(moment)) if moment < 3 else folder
+                left[path] = int(announced.split()[-1]) - 1
+        finally:
+            child.kill()
+    for path, ended in left.items():
+        kept = RunFolder(path).history
+        assert len(ledger(path)) >= len(kept) >= ended >= 3
+        result = train("dp", len(kept) + 2, out=path, resume=True, **options)
+        assert result.history[: len(kept)] == kept
+        assert [row["round"] for row in result.history] == list(range(1, len(kept) + 3))
+        assert len(ledger(path)) >= len(result.history)
+        assert f"of {len(ledger(path))} rounds" in str(result.privacy)
 
 
 @pytest.mark.parametrize("kind", ["dp", "scaffold"])
 def test_golden_run_folders_resume(kind, tmp_path):
     folder = shutil.copytree(GOLDEN / kind, tmp_path / "run")
-    assert RunFolder(folder).summary.rounds == 2
+    summary = RunFolder(folder).summary
+    assert summary.rounds == 2
+    assert summary.privacy.ledger_lines == 2 if kind == "dp" else summary.details.skew.rows == 96
     stored = fw.experiment.load_weights(folder, {"w": np.zeros(2, "f4"), "b": 0.0})
     np.testing.assert_allclose(stored["w"], train(kind, rounds=2).params["w"], rtol=1e-4)
     resumed, straight = train(kind, rounds=4, out=folder, resume=True), train(kind, rounds=4)

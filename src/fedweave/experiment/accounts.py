@@ -1,5 +1,7 @@
 """What a run has spent of its clients' privacy, by its ledger and the sampler that really ran."""
 
+import hashlib
+import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,25 +10,37 @@ from typing import Any
 import fedweave as fw
 from fedweave.data.samplers import Sampler
 from fedweave.errors import FedweaveValueError
-from fedweave.experiment.folder import LEDGER, Privacy
+from fedweave.experiment.folder import LEDGER, Privacy, RunFolder
 from fedweave.experiment.ledger import Ledger
 from fedweave.privacy.nests import private_layer
 
 
 def amplifying_rate(aggregator: Any, sampler: Sampler, seeded: bool) -> float | None:
     """The Poisson rate that accounting may use. A seeded run stands for one with secret cohorts."""
-    tree = hasattr(private_layer(aggregator), "restart_every")
-    return sampler.sampling_rate if (sampler.secret or seeded) and not tree else None
+    return _amplifying(aggregator, sampler.sampling_rate, sampler.secret or seeded)
 
 
 class Account:
     def __init__(
-        self, aggregator: Any, sampler: Sampler, delta: float, seeded: bool, folder: Path | None
+        self, aggregator: Any, rate: float | None, delta: float, seeded: bool, folder: Path | None
     ) -> None:
-        self._aggregator, self._delta, self._seeded = aggregator, delta, seeded
-        self._rate = amplifying_rate(aggregator, sampler, seeded)
+        self._aggregator, self._rate, self._delta, self._seeded = aggregator, rate, delta, seeded
         self._path = folder and folder / LEDGER
         self.ledger = Ledger(self._path, replays=seeded)
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> "Account":
+        """From the folder alone. The stand-in for the run's aggregator has the same price."""
+        terms = {k.removeprefix("loop."): v for k, v in folder.manifest.settings.items()}
+        noise, period = terms["noise_multiplier"], terms.get("restart_every")
+        inner = fw.aggregators.secure(1.0) if terms.get("secure") else None
+        if period is None:
+            twin = fw.aggregators.dp(1.0, noise, 1, inner)
+        else:
+            twin = fw.aggregators.dp_ftrl(1.0, noise, 1, inner, restart_every=period)
+        seeded = terms.get("seed") is not None
+        rate = _amplifying(twin, terms.get("sampling_rate"), terms.get("secret_cohorts") or seeded)
+        return cls(twin, rate, terms.get("delta", math.nan), seeded, folder.path)
 
     def require_lines(self, count: int) -> None:
         if self.ledger.lines < count:
@@ -38,13 +52,16 @@ class Account:
     def charge(self, number: int, cohort: Sequence[str], population: int) -> None:
         # Where the guarantee rests on cohorts being secret, they are not written down.
         unnamed = self._rate is not None or len(cohort) == population
-        self.ledger.charge(number, None if unnamed else cohort)
+        # The run's seed does not bind its sampler, so a redone round may have another cohort.
+        digest = _digest(cohort) if self._seeded else None
+        self.ledger.charge(number, None if unnamed else cohort, digest)
 
     def spent(self, by_round: int | None = None) -> "fw.privacy.Spend":
         """All that was spent or, where a seeded run is replaying its ledger, that up to a round."""
-        attempts = self.ledger.participations[: by_round if self._seeded else None]
-        joined = attempts[-1]
-        if hasattr(private_layer(self._aggregator), "restart_every"):
+        replaying = self._seeded and not self.ledger.restarts
+        attempts = self.ledger.participations[: by_round if replaying else None]
+        joined = attempts[-1] if attempts else 0
+        if _is_tree(self._aggregator):
             # After a restart, the tree's unfinished nodes release earlier rounds with new noise.
             joined *= 1 + self.ledger.restarts
         return fw.privacy.spent(
@@ -56,7 +73,19 @@ class Account:
             simulated=self._seeded,
         )
 
+    def recorded(self, by_round: int | None = None) -> Privacy:
+        spend = self.spent(by_round)
+        bound = spend.epsilon if math.isfinite(spend.epsilon) else None
+        return Privacy(bound, spend.delta, spend.simulated, str(spend), self.ledger.lines)
 
-def recorded(spend: "fw.privacy.Spend") -> Privacy:
-    bound = spend.epsilon if math.isfinite(spend.epsilon) else None
-    return Privacy(bound, spend.delta, spend.simulated, str(spend))
+
+def _amplifying(aggregator: Any, rate: float | None, secret: bool) -> float | None:
+    return rate if secret and not _is_tree(aggregator) else None
+
+
+def _is_tree(aggregator: Any) -> bool:
+    return hasattr(private_layer(aggregator), "restart_every")
+
+
+def _digest(cohort: Sequence[str]) -> str:
+    return hashlib.sha256(json.dumps(list(cohort)).encode()).hexdigest()[:16]

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 import filelock
 import msgspec
 
-from fedweave.errors import FedweaveRuntimeError, FedweaveValueError, adopted
+from fedweave.errors import FedweaveRuntimeError, FedweaveTypeError, FedweaveValueError, adopted
+from fedweave.experiment.details import Details
 from fedweave.files import write_atomically
 
 FORMAT = 1
@@ -43,12 +44,15 @@ class Manifest(_Versioned):
     data: str
     program: str | None
     software: str
+    warm: bool = False  # whether the first round began from given weights
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any], data: str, program: str | None) -> "Manifest":
+    def of(
+        cls, settings: Mapping[str, Any], data: str, program: str | None, warm: bool
+    ) -> "Manifest":
         software = ", ".join(f"{name} {version(name)}" for name in ("fedweave", "jax", "optax"))
         stored = msgspec.json.decode(msgspec.json.encode(flattened(settings)))
-        return cls(FORMAT, stored, data, program, software)
+        return cls(FORMAT, stored, data, program, software, warm)
 
     def changes_from(self, first: "Manifest") -> list[str]:
         old, new = first.settings, self.settings
@@ -71,6 +75,7 @@ class Privacy(msgspec.Struct):
     delta: float
     simulated: bool
     statement: str
+    ledger_lines: int
 
 
 class Summary(msgspec.Struct):
@@ -81,7 +86,7 @@ class Summary(msgspec.Struct):
     bytes_up: int | None
     secure: bool = False
     privacy: Privacy | None = None
-    details: dict[str, Any] = {}
+    details: Details = msgspec.field(default_factory=Details)
 
 
 class RunFolder:
@@ -115,7 +120,10 @@ class RunFolder:
 
     @property
     def is_private(self) -> bool:
-        return (self.path / LEDGER).exists()
+        return "loop.noise_multiplier" in self.manifest.settings
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        write_atomically(self.path / CONFIG, [as_toml(config)])
 
     def write_history(self, history: list[Row]) -> None:
         write_atomically(self.path / METRICS, [msgspec.json.Encoder().encode_lines(history)])
@@ -161,7 +169,6 @@ def writing(
     path: Path, resume: bool, manifest: Manifest, config: Mapping[str, Any]
 ) -> Iterator[RunFolder]:
     """The folder, new or checked against `manifest`, and locked against any other writer."""
-    text = msgspec.toml.encode(config)
     if not (path / _LOCK).exists():
         require_usable(path, resume)
     with _locked(path):
@@ -174,8 +181,8 @@ def writing(
             )
         for leftover in [*path.glob(_PARTIAL), *path.glob(f"{CHECKPOINTS}/{_PARTIAL}")]:
             leftover.unlink()
-        write_atomically(path / CONFIG, [text])
         if not (path / MANIFEST).exists():
+            write_atomically(path / CONFIG, [as_toml(config)])
             write_atomically(path / METRICS, [])
             _write_json(path / MANIFEST, manifest)
         yield RunFolder(path)
@@ -195,6 +202,15 @@ def _locked(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def as_toml(config: Mapping[str, Any]) -> bytes:
+    try:
+        return msgspec.toml.encode(config)
+    except (TypeError, UnicodeError) as error:
+        raise FedweaveTypeError(
+            f"config must hold what TOML can, which has no None: {error}."
+        ) from None
 
 
 def flattened(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

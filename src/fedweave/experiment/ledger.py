@@ -1,7 +1,7 @@
 """The privacy ledger: a line for every attempt at a round, on disk before that round runs.
 
 It stands outside the checkpoints, so going back to an earlier one forgets nothing. Where a line
-cannot be read, it is charged to every client.
+cannot be read, or a round has none, it is charged to every client.
 """
 
 from collections import Counter
@@ -14,48 +14,63 @@ import msgspec
 from fedweave.files import append
 
 
-class Charge(msgspec.Struct, forbid_unknown_fields=True):
-    """With no `clients`, any of them may have taken part."""
+class Charge(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """With no `clients`, any of them may have taken part. A seeded run has the `cohort`'s hash."""
 
     round: Annotated[int, msgspec.Meta(ge=1, le=10**8)]
     clients: list[str] | None
+    cohort: str | None = None
 
 
 class Ledger:
-    """With `replays`, the run is seeded: a redone round releases the same bits, and is free."""
+    """With `replays`, the run is seeded: a round redone on the same cohort is free.
+
+    Nothing is written before the first charge, so a ledger can be read while its run goes on.
+    """
 
     def __init__(self, path: Path | None, replays: bool) -> None:
         self._path, self._replays = path, replays
         self.lines = 0
-        self.restarts = 0  # how often a run went back to redo a round
+        self.restarts = 0  # how often a run went back to redo a round, and paid for it
         self.participations: list[int] = []  # after each attempt, the most that any client has
-        self._most = 0
-        self._last = self._anyone = 0
+        self._cohorts: list[str | None] = []  # of each round so far, if known
+        self._most = self._anyone = 0
         self._counts: Counter[str] = Counter()
-        if path is not None:
-            data = path.read_bytes() if path.exists() else b""
-            append(path, b"\n" if data[-1:] not in (b"", b"\n") else b"")
-            for line in data.splitlines():
-                self._add(_parsed(line))
+        data = path.read_bytes() if path and path.exists() else b""
+        self._torn = data[-1:] not in (b"", b"\n")
+        for line in data.splitlines():
+            self._add(_parsed(line))
 
-    def charge(self, number: int, clients: Sequence[str] | None) -> None:
-        charge = Charge(number, None if clients is None else list(clients))
+    def charge(self, number: int, clients: Sequence[str] | None, cohort: str | None) -> None:
+        charge = Charge(number, None if clients is None else list(clients), cohort)
         if self._path is not None:
-            append(self._path, msgspec.json.encode(charge) + b"\n", durable=True)
+            line = b"\n" * self._torn + msgspec.json.encode(charge) + b"\n"
+            append(self._path, line, durable=True)
+            self._torn = False
         self._add(charge)
+
+    def cover(self, number: int) -> None:
+        """Rounds up to `number` have run, whether or not their lines can be read."""
+        while len(self._cohorts) < number:
+            self._count(None)
+            self._cohorts.append(None)
 
     def _add(self, charge: Charge | None) -> None:
         self.lines += 1
-        redone = charge is None or charge.round <= self._last
-        if not self._replays:
-            self.restarts += redone
-            self._count(None if charge is None else charge.clients)
-        elif charge is not None and not redone:
-            for _ in range(self._last + 1, charge.round):  # the rounds whose lines are damaged
-                self._count(None)
-            self._count(charge.clients)
-        if charge is not None and not (redone and self._replays):
-            self._last = charge.round
+        if charge is None:
+            # Seeded, it is a line cut short, whose round never ran, or one that `cover` will meet.
+            if not self._replays:
+                self.restarts += 1
+                self.cover(len(self._cohorts) + 1)
+            return
+        self.cover(charge.round - 1)
+        if charge.round <= len(self._cohorts):
+            if self._replays and self._cohorts[charge.round - 1] in (None, charge.cohort):
+                return
+            self.restarts += 1
+            del self._cohorts[charge.round - 1 :]  # The later rounds will differ as well.
+        self._count(charge.clients)
+        self._cohorts.append(charge.cohort)
 
     def _count(self, clients: Sequence[str] | None) -> None:
         self._anyone += clients is None

@@ -8,6 +8,7 @@ import hashlib
 import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +40,7 @@ class Rounds:
     def __init__(
         self, process: Any, data: ClientData, batching: Batching, seed: int | None
     ) -> None:
-        self._process, self._data, self._batching, self._seed = process, data, batching, seed
+        self.process, self.data, self.batching, self.seed = process, data, batching, seed
         stateful = getattr(process, "initialize_client", None) is not None
         self.client_states = fw.learning.ClientStates(process) if stateful else None
         self.state: Any = None
@@ -47,22 +48,22 @@ class Rounds:
 
     @property
     def params(self) -> Any:
-        return self._process.get_params(self.state) if self.has_params else self.state
+        return self.process.get_params(self.state) if self.has_params else self.state
 
     @property
     def has_params(self) -> bool:
-        return isinstance(self._process, fw.learning.LearningProcess)
+        return isinstance(self.process, fw.learning.LearningProcess)
 
     def start(self, warm_start: Any) -> None:
-        with fw.using(seed=self._derived("start", 0)):
-            self.state = self._process.initialize()
+        with self.seeded("start", 0):
+            self.state = self.process.initialize()
         if warm_start is None:
             return
         if not self.has_params:
             raise FedweaveTypeError("A warm start needs a LearningProcess, for its set_params.")
         stored = isinstance(warm_start, str) or hasattr(warm_start, "__fspath__")
         params = load_weights(warm_start, self.params) if stored else warm_start
-        self.state = self._process.set_params(self.state, params)
+        self.state = self.process.set_params(self.state, params)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.state = checkpoint.state
@@ -70,24 +71,24 @@ class Rounds:
             arrays = {
                 name: checkpoint.client_states[name] for name in dir(checkpoint.client_states)
             }
-            self.client_states = fw.learning.ClientStates.from_arrays(self._process, arrays)
+            self.client_states = fw.learning.ClientStates.from_arrays(self.process, arrays)
 
     def snapshot(self, history: list[Row], ledger_lines: int) -> Checkpoint:
         arrays = () if self.client_states is None else self.client_states.to_arrays()
         return Checkpoint(self.state, history, ledger_lines, arrays)
 
     def advance(self, number: int, ids: Sequence[str]) -> Row:
-        batching, store = self._batching, self.client_states
-        order = secrets.randbits(63) if self._seed is None else self._derived("shuffle", number)
-        cohort = self._data.select(ids).batches(
+        batching, store = self.batching, self.client_states
+        order = secrets.randbits(63) if self.seed is None else self._derived("shuffle", number)
+        cohort = self.data.select(ids).batches(
             batching.batch_size,
             batching.epochs,
             batching.steps,
             order if batching.shuffle else None,
         )
         own = [] if store is None else [store.get(ids)]
-        with fw.using(seed=self._derived("round", number)):
-            result = self._process.next(self.state, cohort, *own)
+        with self.seeded("round", number):
+            result = self.process.next(self.state, cohort, *own)
         if self._state_alone:
             self.state = result
             return {}
@@ -98,14 +99,17 @@ class Rounds:
 
     def evaluated(self, evaluate: Evaluate, number: int) -> Row:
         params = self.params
-        with fw.using(seed=self._derived("evaluation", number)):
+        with self.seeded("evaluation", number):
             row = row_of(evaluate(params))
         return {f"test_{name.removeprefix('test_')}": value for name, value in row.items()}
 
+    def seeded(self, purpose: str, number: int) -> AbstractContextManager[Any]:
+        return fw.using(seed=self._derived(purpose, number))
+
     def _derived(self, purpose: str, number: int) -> int | None:
-        if self._seed is None:
+        if self.seed is None:
             return None
-        digest = hashlib.sha256(f"{purpose} {self._seed} {number}".encode()).digest()
+        digest = hashlib.sha256(f"{purpose} {self.seed} {number}".encode()).digest()
         return int.from_bytes(digest[:7])
 
 

@@ -1,0 +1,51 @@
+"""What a run writes down about itself before its first round."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import fedweave as fw
+from fedweave.aggregators import is_secure
+from fedweave.data import ClientData
+from fedweave.data.samplers import Sampler
+from fedweave.experiment.folder import Manifest, Row, flattened
+from fedweave.experiment.rounds import Rounds
+from fedweave.privacy.nests import private_layer
+
+
+def loop_settings(rounds: Rounds, sampler: Sampler, every: int, delta: float) -> Row:
+    """They include all that the ledger's account rests on, which must not change in mid-run."""
+    aggregator = getattr(rounds.process, "aggregator", None)
+    settings = asdict(rounds.batching) | {
+        "seed": rounds.seed,
+        "evaluate_every": every,
+        "cohort_size": sampler.expected_size(len(rounds.data)),
+        "sampling_rate": sampler.sampling_rate,
+        "secret_cohorts": sampler.secret,
+        "sampler_seed": getattr(sampler, "seed", None),
+        "secure": is_secure(aggregator),
+    }
+    if (layer := private_layer(aggregator)) is not None:
+        settings |= {"noise_multiplier": float(layer.noise_multiplier), "delta": float(delta)}
+        settings["restart_every"] = getattr(layer, "restart_every", None)
+    return settings
+
+
+def default_config(settings: Row, last: int) -> Row:
+    """Reports show it, and under DP the size of a cohort may tell how many clients there are."""
+    withheld = {"cohort_size"} if "noise_multiplier" in settings else set()
+    given = {k: v for k, v in settings.items() if v is not None and k not in withheld}
+    return {"rounds": last} | given
+
+
+def manifest(
+    rounds: Rounds, test: ClientData | None, settings: Row, config: Mapping[str, Any], warm: bool
+) -> Manifest:
+    try:
+        program = fw.compiler.content_hash(rounds.process.next)
+    except fw.FedweaveError:  # A round that cannot be saved can still be trained.
+        program = None
+    declared = {k: v for k, v in flattened(config).items() if k.rpartition(".")[2] != "rounds"}
+    data = " ".join(each.fingerprint for each in (rounds.data, test) if each is not None)
+    own = flattened(settings, "loop.")
+    return Manifest.of(declared | own, data, program, warm)

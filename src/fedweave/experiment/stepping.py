@@ -1,0 +1,108 @@
+"""A run in progress.
+
+A round is charged to the ledger, run, checkpointed and then reported, in that order. So whenever
+the run is killed, the ledger holds at least what was released. A checkpoint's history never has
+the evaluation that only a last round gets, so a run that is extended equals one that never stopped.
+"""
+
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from fedweave.errors import FedweaveValueError
+from fedweave.experiment import folder as files
+from fedweave.experiment.accounts import Account
+from fedweave.experiment.checkpoints import Checkpoints
+from fedweave.experiment.folder import Row, RunFolder
+from fedweave.experiment.progress import Show
+from fedweave.experiment.rounds import Evaluate, Rounds
+from fedweave.experiment.weights import save_weights
+from fedweave.files import append
+
+_CHECKPOINT_SHARE = 0.1  # of a run's time, at most, unless each round must be kept
+_DIVERGED = "No client's update was finite. Lower the learning rate, or look for NaN in the data."
+
+
+class Run:
+    def __init__(self, rounds: Rounds, evaluate: Evaluate | None, every: int) -> None:
+        self.rounds, self._evaluate, self._every = rounds, evaluate, every
+        self.history: list[Row] = []
+        self.folder: RunFolder | None = None
+        self.account: Account | None = None
+        self.shows: list[Show] = []
+        self._checkpoints: Checkpoints | None = None
+        self._due = 0.0
+
+    def begin(self, folder: RunFolder, last: int, warm_start: Any) -> None:
+        """Goes on from the folder's newest checkpoint, or makes its first."""
+        self.folder = folder
+        state_type = self.rounds.process.state_type
+        self._checkpoints = Checkpoints(folder.path / files.CHECKPOINTS, state_type)
+        if checkpoint := self._checkpoints.newest():
+            if len(checkpoint.history) > last:
+                raise FedweaveValueError(
+                    f"{folder.path} has {len(checkpoint.history)} rounds already, "
+                    f"so it cannot end at {last}."
+                )
+            self.rounds.restore(checkpoint)
+            self.history = checkpoint.history
+            if self.account:
+                self.account.require_lines(checkpoint.ledger_lines)
+                self.account.ledger.cover(len(self.history))
+        elif folder.history:
+            raise FedweaveValueError(f"{folder.path} has no checkpoint left to resume from.")
+        else:
+            if self.rounds.state is None:
+                self.rounds.start(warm_start)
+            self._checkpoint()
+        # From here on, these would understate what the run has spent.
+        for name in (files.SUMMARY, files.REPORT):
+            (folder.path / name).unlink(missing_ok=True)
+        folder.write_history(self.history)
+
+    def advance(self, number: int, cohort: Sequence[str], is_last: bool) -> None:
+        if self.account:
+            self.account.charge(number, cohort, len(self.rounds.data))
+        row: Row = {"round": number}
+        row |= self.rounds.advance(number, cohort) | row
+        if self.account is None:  # Under DP, not even the size of a cohort is released.
+            row["clients"] = len(cohort)
+        elif number.bit_count() == 1:  # Accounting takes longer than most rounds.
+            row |= self._spend(number)
+        if self._evaluate and number % self._every == 0:
+            row |= self.rounds.evaluated(self._evaluate, number)
+        if row.get("num_non_finite") and not row.get("num_examples"):
+            warnings.warn(_DIVERGED, stacklevel=3)
+        self.history.append(row)
+        costly_to_redo = self.account is not None and self.rounds.seed is None
+        if is_last or costly_to_redo or time.monotonic() >= self._due:
+            self._checkpoint()
+        if self.folder:
+            append(self.folder.path / files.METRICS, msgspec.json.encode(row) + b"\n")
+        for show in self.shows:
+            show(row)
+
+    def end(self, metadata: Mapping[str, str]) -> None:
+        if self.folder and self.rounds.has_params:
+            save_weights(self.rounds.params, self.folder.path / files.MODEL, metadata)
+        last = self.history[-1]
+        if self._evaluate and last["round"] % self._every:
+            last |= self.rounds.evaluated(self._evaluate, last["round"])
+        last |= self._spend(None)
+        for show in self.shows:
+            show(last)
+        if self.folder:
+            self.folder.write_history(self.history)
+
+    def _spend(self, by_round: int | None) -> Row:
+        privacy = self.account and self.account.recorded(by_round)
+        return {"epsilon": privacy.epsilon, "delta": privacy.delta} if privacy else {}
+
+    def _checkpoint(self) -> None:
+        if self._checkpoints:
+            started, lines = time.monotonic(), self.account.ledger.lines if self.account else 0
+            self._checkpoints.save(self.rounds.snapshot(self.history, lines))
+            self._due = started + (time.monotonic() - started) / _CHECKPOINT_SHARE
