@@ -1,0 +1,60 @@
+"""What each table of an experiment may name. The names are those of the public functions."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import optax
+
+import fedweave as fw
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What a table may name, and what its function gets from the run rather than from keys."""
+
+    names: Mapping[str, Function] = field(default_factory=dict)
+    leading: tuple[str, ...] = ()  # given by position
+    offered: tuple[str, ...] = ()  # given by name, to a function that declares them
+    defaulted: tuple[str, ...] = ()  # keys that the run fills in if they are left out
+    direct: bool = False  # the user's function is the thing itself, and not its maker
+
+
+def _public(module: Any, wanted: Callable[[str, Function], bool]) -> dict[str, Function]:
+    found = {name: getattr(module, name) for name in sorted(module.__all__)}
+    return {name: f for name, f in found.items() if inspect.isfunction(f) and wanted(name, f)}
+
+
+def _beside(sibling: Function) -> dict[str, Function]:
+    return _public(optax, lambda _, f: f.__module__ == sibling.__module__)
+
+
+def declares(function: Function, *names: str) -> bool:
+    return set(names) <= inspect.signature(function).parameters.keys()
+
+
+_AGGREGATORS = _public(fw.aggregators, lambda _, f: not declares(f, "aggregator"))
+_PRIVATE = {name: f for name, f in _AGGREGATORS.items() if declares(f, "noise_multiplier")}
+
+DATA = Kind(offered=("seed",))
+PARTITION = Kind(_public(fw.data.partitioners, lambda *_: True), ("data",), ("seed",), ("label",))
+MODEL = Kind(leading=("data",), offered=("seed", "outputs"))
+ALGORITHM = Kind(
+    _public(fw.learning, lambda _, f: declares(f, "model", "server_optimizer")),
+    ("model",),
+    ("aggregator", "num_clients"),
+    ("client_optimizer", "server_optimizer"),
+)
+OPTIMIZER = Kind(_beside(optax.sgd))
+SCHEDULE = Kind(_beside(optax.linear_schedule), ("round",), direct=True)
+AGGREGATOR = Kind({name: f for name, f in _AGGREGATORS.items() if name not in _PRIVATE})
+PRIVACY = Kind(_PRIVATE, offered=("inner",), defaulted=("noise_multiplier", "clients_per_round"))
+SAMPLER = Kind(
+    _public(fw.data.samplers, lambda name, _: name != "as_sampler"),
+    ("client_ids", "round"),
+    ("seed",),
+    direct=True,
+)

@@ -1,0 +1,118 @@
+"""An experiment's task: its data, split and dealt out, and its model, built-in or the user's."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+import fedweave as fw
+from fedweave.data import ClientData, Column, Schema
+from fedweave.data.names import Names, listed
+from fedweave.errors import FedweaveValueError
+from fedweave.experiment import sources, stored
+from fedweave.experiment.config import Experiment
+from fedweave.experiment.holdout import hold_out
+from fedweave.experiment.parts import Part
+from fedweave.experiment.public import public_schema
+from fedweave.experiment.task import Defaults, Task, prepare
+from fedweave.types import TEXT
+
+# Nothing is known of the user's model, so it gets plain FedAvg at a cautious rate.
+_PLAIN = Defaults(100, 32, 1, None, "sgd", 0.01, "sgd", 1.0, None)
+_OWN_FEATURES = "fedweave.features"
+
+_Partition = Callable[[ClientData], ClientData] | None
+
+
+def task_of(experiment: Experiment) -> Task:
+    seed, source, own = experiment.public_seed, None, experiment.own_model
+    if part := experiment.source:
+        source = part.gives(part.build(seed=seed), ClientData, "ClientData")
+    if own and experiment.inputs == "columns":
+        return _on_columns(experiment, own, source)
+    task = prepare(
+        experiment.data,
+        experiment.model,
+        seed=seed,
+        private=experiment.privacy is not None,
+        partition=_partition(experiment, "y"),
+        source=source,
+    )
+    if own is None:
+        return task
+    outputs = len(task.model.params["layers"][-1]["b"])
+    return dataclasses.replace(
+        task,
+        model=_model(own, task.train, seed, outputs),
+        # Under the usual key, these weights could be taken for a built-in model's.
+        metadata={_OWN_FEATURES: task.metadata[stored.KEY]},
+        defaults=_PLAIN,
+    )
+
+
+def _partition(experiment: Experiment, label: str) -> _Partition:
+    if (part := experiment.partition) is None:
+        return None
+    offers = {"seed": experiment.public_seed, "label": label}
+    return lambda data: part.gives(part.build(data, **offers), ClientData, "ClientData")
+
+
+def _model(part: Part, train: ClientData, seed: int, outputs: int | None) -> "fw.learning.Model":
+    built = part.build(train, seed=seed, outputs=outputs)
+    return part.gives(built, fw.learning.Model, "a fw.learning.Model")
+
+
+def _on_columns(experiment: Experiment, own: Part, source: ClientData | None) -> Task:
+    """The user's model gets the columns as they were read, with nothing fitted to them."""
+    config, seed = experiment.data, experiment.public_seed
+    private, notes, warnings = experiment.privacy is not None, list[str](), list[str]()
+    rows = _rows(experiment) if source is None else source
+    group = None
+    if config.group and not sources.same_column(config.group, config.client):
+        names = Names(list(getattr(rows.batch_type, "names", ())), "The data")
+        group = names.names[names.find(config.group, "to group by")]
+    partition = _partition(experiment, config.target or "y")
+    train, test = hold_out(
+        rows,
+        sources.read_test(config, rows),
+        config,
+        group=group,
+        seed=seed,
+        private=private,
+        redealt=partition is not None,
+        notes=notes,
+    )
+    if partition:
+        train = partition(train)
+        if private:  # The new clients may happen to have the names of those that are held out.
+            owners = np.repeat(np.arange(len(test)), test.sizes)
+            test = test.take(np.arange(len(owners)), owners, [f"test {name}" for name in test])
+    if source is None and rows.schema:
+        text = [name for name in rows.schema.columns if rows.column(name).dtype == TEXT]
+        if unread := [name for name in text if name != group]:
+            warnings.append(
+                f"Left out {listed(unread)}, since JAX reads no text. "
+                'Use model.inputs = "features", or encode them in a data.function.'
+            )
+        kept = [name for name in rows.schema.columns if name not in text]
+        train, test = (
+            side.map(lambda batch: {k: batch[k] for k in kept}) for side in (train, test)
+        )
+    return Task(train, test, _model(own, train, seed, None), {}, notes, warnings, _PLAIN)
+
+
+def _rows(experiment: Experiment) -> ClientData:
+    config = experiment.data
+    schema = Schema.of(config.schema)
+    if config.group and not sources.same_column(config.group, config.client):
+        schema = Schema({config.group: Column("category")} | schema.columns, schema.header)
+    if experiment.privacy is None:
+        return sources.read(config, schema)
+    rows = sources.read(config, schema := public_schema(config, schema))
+    declared = Names([name for name, column in schema.columns.items() if column.kind], "")
+    if rows.schema and (drafted := [k for k in rows.schema.columns if declared.get(k) is None]):
+        raise FedweaveValueError(
+            f"A private run cannot learn from the data how to read {listed(drafted)}. "
+            'Declare each in [data.schema], as in age = "number", or drop it.'
+        )
+    return rows
