@@ -24,7 +24,8 @@ class Kind:
 
 
 def _public(module: Any, wanted: Callable[[str, Function], bool]) -> dict[str, Function]:
-    found = {name: getattr(module, name) for name in sorted(module.__all__)}
+    # Not getattr, which warns of the names that optax has deprecated.
+    found: dict[str, Any] = {name: vars(module).get(name) for name in sorted(module.__all__)}
     return {name: f for name, f in found.items() if inspect.isfunction(f) and wanted(name, f)}
 
 
