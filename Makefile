@@ -1,8 +1,9 @@
 PYTHON ?= python3
+DATA ?= ../shared/data
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test bench
+.PHONY: setup demo test bench reproduce
 
 setup: $(INSTALLED)
 
@@ -19,6 +20,10 @@ test: setup
 # `make bench NAMES="rounds chains"` runs only those.
 bench: setup
 	$(BIN)/python -m benchmarks $(NAMES)
+
+# docs/results.md says what belongs in DATA.
+reproduce: setup
+	$(BIN)/python -m reproductions $(DATA) $(NAMES)
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -8,6 +8,7 @@ BENCHMARKS = {
     "linear": "rounds:linear",
     "mlp": "rounds:mlp",
     "cnn": "rounds:cnn",
+    "variants": "rounds:variants",
     "mean": "scale:mean",
     "memory": "scale:memory",
     "call": "overhead:call",
@@ -15,6 +16,8 @@ BENCHMARKS = {
     "loaded": "travel:loaded",
     "growth": "travel:growth",
     "handles": "travel:handles",
+    "csv": "tables:csv",
+    "help": "startup:usage",
 }
 
 

@@ -25,6 +25,17 @@ def cnn() -> Iterator[Row]:
     return compare(CNN, passes=3)
 
 
+def variants() -> Iterator[Row]:
+    def private(model):
+        noised = fw.aggregators.dp(1.0, 1.0, MLP.cohort)
+        return fw.learning.fed_avg(model, optax.sgd(RATE), aggregator=noised)
+
+    def proximal(model):
+        return fw.learning.fed_prox(model, optax.sgd(RATE), proximal_strength=0.01)
+
+    return against_fed_avg("mlp", MLP, {"DP": (1.15, private), "FedProx": (1.3, proximal)}, 6)
+
+
 def compare(workload: Workload, passes: int) -> Iterator[Row]:
     columns, params = fashion_mnist(), jax.device_put(workload.params())
     sizes, cohorts = workload.draw()

@@ -1,0 +1,1 @@
+"""Published results, reproduced with Fedweave's public interface."""
