@@ -1,12 +1,6 @@
 """What the tests of the table readers share."""
 
 import math
-from pathlib import Path
-
-import pytest
-
-SHARED = Path(__file__).parents[3] / "shared" / "data"
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is absent")
 
 
 def write(path, text):

@@ -53,6 +53,7 @@ def read(tmp_path):
             ["3", "3", "3", "007", "7", "0.5", "0.5"],
         ),
         ("Aa|AA|NA|b", {"labels": ["Aa", "AA", "NA", "B"]}, ["Aa", "AA", "NA", "B"]),
+        ("don't|Don\u2019t|don't", {}, ["don't"] * 3),
         ("low|high|3", {}, ["low", "high", "3"]),
     ],
 )

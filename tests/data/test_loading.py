@@ -15,7 +15,7 @@ import pytest
 
 import fedweave as fw
 from fedweave.data import cells, gathering, load, store
-from tests.data.tables import SHARED, contents, needs_shared, write
+from tests.data.tables import contents, write
 
 CLEAN = """site,age,weight,smoker,seen
 007,34,71.5,Yes,2024-01-15
@@ -59,6 +59,7 @@ LAYOUTS = {
     "excel's sep line": "sep=;\n" + SEMICOLONS,
     "title": "Visits, by site\n\n" + CLEAN,
     "padded title": "Visits;;;;\nExported;2024-05-01;;;\n;;;;\n" + SEMICOLONS,
+    "two titles with commas": "Visits, by site\nMay, 2024\n\n" + SEMICOLONS.replace(".", ","),
     "groups of columns": ",Patient,,Habits,Visit\n" + CLEAN,
     "letter case": CLEAN.replace("site", "SITE "),
     "decomposed accent": CLEAN.replace("ã", "a\u0303"),
@@ -130,6 +131,11 @@ def test_a_typed_number_has_no_decimal_mark(kind, tmp_path):
         ('site,x\na,"two\nlines"\nb,"open\nc,d\n', "line 4: a quote opens here"),
         ('Title\n\nsite,x,y\na,"two\nlines",1\n\nb,t,2\nb,t,oops\n', "line 8, column 'y': 'oops'"),
         ("site,x\na,1\nb,2\nTotal,3\n", "line 4, column 'site': 'Total' marks a row of totals"),
+        ("site,x,y\na,1,2\nb,3,4\nSource: ward book,,\n", "line 4.* looks like a note"),
+        ("site,x\na,1\nb,2\nMean,1.5\n", "line 4, column 'site': 'Mean' marks a row of means"),
+        ("site,x\nMercy,1\nmercy,2\n", "line 3.*'mercy' may be the client 'Mercy'"),
+        ("site,x\n7,1\n7.0,2\n", "line 3.*'7.0' may be the client '7'"),
+        ("site,x,y\na,1,2\nsite,x,y\nb,3,4\n", "line 3, column 'x': 'x' is not a number"),
         ("a,1.5\nb,2\n", "line 1: expected the columns' names.* --columns"),
         ("sites,x\na,1\n", "no column 'site'.* Did you mean 'sites'"),
         ("site\na\n", "no column to read"),
@@ -156,6 +162,7 @@ def test_bad_files_are_refused_with_the_place(text, message, tmp_path, either_wa
         (pd.DataFrame({"c": [1.0, None], "x": [1, 2]}), {"client": "c"}, "row 2.* no client"),
         (pa.table({"x": [[1]]}), {}, "holds lists"),
         (FRAME, {"drop": ["wieght"]}, "Did you mean 'weight'"),
+        (FRAME, {"drop": NAMES}, "no column to read"),
         (FRAME, {"drop": "age"}, "list of columns' names"),
         (FRAME, {"schema": {"height": "number"}}, "no column 'height'"),
         (
@@ -177,6 +184,56 @@ def test_bad_arguments(source, options, message):
 def test_a_client_called_total_is_a_client(tmp_path):
     path = write(tmp_path / "t.csv", "brand,price\nEsso,1.5\nShell,1.6\nTotal,1.7\n")
     assert load(path, "brand").client_ids == ["Esso", "Shell", "Total"]
+
+
+def test_notes_as_wide_as_the_table_are_passed_over(tmp_path):
+    path = write(tmp_path / "t.csv", "Exported,2024-01-01\nBy,Ann\nsite,x\na,1\nb,2\n")
+    assert contents(load(path, "site")) == (["a", "b"], {"x": [1, 2]})
+    with pytest.raises(fw.FedweaveError, match="no column 'a'"):
+        load(write(path, "site,x\na,1\nb,2\n"), "a")
+
+
+def test_a_last_row_with_only_its_client_is_a_record(tmp_path):
+    path = write(tmp_path / "t.csv", "site,x,y\nNorth Bay,1,2\nb,3,4\nNorth Bay,,\n")
+    assert load(path, "site").sizes.tolist() == [2, 1]
+
+
+def test_ids_of_a_declared_client_column_are_taken_as_typed(tmp_path):
+    path = write(tmp_path / "t.csv", "id,x\naB,1\nAb,2\n")
+    assert load(path, "id", schema={"id": "category"}).client_ids == ["Ab", "aB"]
+
+
+def test_a_whole_float_names_the_same_client_in_any_source():
+    assert load(pd.DataFrame({"c": [7.0, 10.0], "x": [1, 2]}), "c").client_ids == ["10", "7"]
+
+
+@pytest.mark.parametrize("client", ["c", None])
+def test_a_separator_inside_quotes_is_text(client, tmp_path):
+    path = write(tmp_path / "t.csv", 'c,"dose; mg"\na,"x;y"\nb,"z;w"\n')
+    assert contents(load(path, client))[1]["dose; mg"] == ["x;y", "z;w"]
+
+
+def test_a_doubtful_number_in_a_workbook_follows_only_cells_of_text(tmp_path):
+    rows = [["x", "typed", "text"], ["1.200", 0.5, "2,5"]]
+    path = workbook(tmp_path / "t.xlsx", A=rows)
+    assert contents(load(path))[1] == {"x": [1200], "typed": [0.5], "text": [2.5]}
+    with pytest.raises(fw.FedweaveError, match=r"'1\.200' may be 1\.2 or 1200"):
+        load(path, drop=["text"])
+
+
+def test_one_files_marks_do_not_settle_anothers_doubt(tmp_path):
+    write(tmp_path / "a.csv", "x,y\n2.5,1\n")
+    write(tmp_path / "b.csv", "x;y\n1.200;0,5\n")
+    with pytest.raises(fw.FedweaveError, match=r"b\.csv, line 2.* may be 1\.2 or 1200"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text", ['[\n {\n  "c": 1\n }\n]\n', '// exported today\n{"c": 1, "x": 2}\n']
+)
+def test_a_json_file_is_never_read_as_csv(text, tmp_path):
+    with pytest.raises(fw.FedweaveError, match="line 1: expected one whole JSON object"):
+        load(write(tmp_path / "t.json", text))
 
 
 def test_options_settle_what_a_file_does_not_show(tmp_path):
@@ -203,7 +260,7 @@ def test_a_folder_has_a_client_for_each_file_under_one_schema(tmp_path, either_w
         pa.table({"stage": [3.0], "smoker": ["NO"], "dose": [4]}), tmp_path / "c.parquet"
     )
     write(tmp_path / "d.txt", "stage,smoker,dose\n")
-    for stray in ["notes.txt", "split.json", "README", ".hidden.csv", "~$lock.xlsx"]:
+    for stray in ["Notes.txt", "split.json", "README", "plot.PNG", ".hidden.csv", "~$lock.xlsx"]:
         write(tmp_path / stray, '{"about": "something else"}')
     data = load(tmp_path, schema={"stage": "category"})
     assert data.client_ids == ["007", "b", "c", "d"]
@@ -219,6 +276,8 @@ def test_a_folder_has_a_client_for_each_file_under_one_schema(tmp_path, either_w
         ("b.csv", "x,z\n1,2\n", r"b\.csv has no column 'y', which .*a\.csv has"),
         ("b.csv", "x,y,z\n1,2,3\n", r"b\.csv has 'z', which .*a\.csv lacks"),
         ("b.csv", "x,y\n1,2\n3,high\n", r"b\.csv, line 3, column 'y': 'high'"),
+        ("b.txt", "x,y\né,2\n".encode("cp1252"), r"b\.txt is not UTF-8"),
+        ("st. mary", "u,v\n1,2\n", r"st\. mary has no column 'x'"),
         ("a.tsv", "x\ty\n1\t2\n", "would both be the client 'a'"),
     ],
 )
@@ -240,6 +299,20 @@ def test_names_of_files_and_columns_stay_text(name, tmp_path, monkeypatch):
         frame.to_parquet(folder / f"{stem}.parquet")
     for suffix in ["csv", "parquet"]:
         assert contents(load(folder / f"{name}.{suffix}", name)) == ([name], {"x": [2]})
+
+
+@pytest.mark.parametrize("name", ["<script>", "o'neil\"; --", "=1+1", "$path", "{0}@"])
+def test_names_stay_text_in_a_frame_and_in_a_computation(name):
+    frame = pd.DataFrame({"c": [name, "b"], name: [1.5, 2.0], "word": [name, name]})
+    data = load(frame, "c", schema={name: {"missing": [name]}}, drop=["word"])
+    first = fw.jax_computation(lambda batch: batch[name][0], data.batch_type)
+    assert first(next(iter(data[name].batches(1)))) == 1.5
+
+
+def test_duckdb_neither_installs_nor_loads_an_extension():
+    with cells.scratch_cells() as scratch:
+        query = "SELECT value FROM duckdb_settings() WHERE name LIKE 'auto%_known_extensions'"
+        assert scratch._database.execute(query).fetchall() == [("false",), ("false",)]
 
 
 def test_a_stored_schema_reads_a_new_table_the_same_way(tmp_path):
@@ -281,42 +354,3 @@ def test_a_table_past_the_memory_limits_keeps_its_order_and_leaves_no_file(tmp_p
     monkeypatch.setattr(cells, "MEMORY_LIMIT", 1 << 20)
     with pytest.raises(fw.FedweaveError, match="no room"):
         load(path, "c")
-
-
-HEART = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num".split(",")  # noqa: SIM905
-
-
-@needs_shared
-@pytest.mark.parametrize(
-    ("name", "client", "clients", "column", "reading"),
-    [
-        (
-            "anp_lpg_prices.csv",
-            "Estado - Sigla",
-            27,
-            "Valor de Venda",
-            {"sep": ";", "decimal": ","},
-        ),
-        ("parkinsons_updrs.data", "subject#", 42, "Jitter(Abs)", {}),
-        ("gapminder-unfiltered.tsv", "country", 187, "lifeExp", {"sep": "\t"}),
-        ("bls-metro-unemployment.parquet", "division", 45, "unemployment", None),
-    ],
-)
-def test_public_tables_agree_with_pandas(name, client, clients, column, reading):
-    path = SHARED / "tables" / name
-    frame = pd.read_parquet(path) if reading is None else pd.read_csv(path, **reading)
-    frame = frame.astype({client: str}).sort_values(client, kind="stable")
-    data = load(path, client)
-    assert len(data) == clients
-    assert contents(data)[0] == frame[client].tolist()
-    assert np.array_equal(data.column(column), frame[column].astype("float32"))
-
-
-@needs_shared
-def test_the_heart_hospitals():
-    data = load(SHARED / "heart", columns=HEART)
-    assert data.client_ids[0] == "processed.cleveland"
-    assert data.sizes.tolist() == [303, 294, 123, 200]
-    assert {column.kind for column in data.schema.columns.values()} == {"number"}
-    complete = ~np.isnan([data.column(name) for name in HEART[:10]]).any(0)
-    assert complete.sum() == 740

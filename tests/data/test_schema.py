@@ -41,6 +41,15 @@ def test_any_text_survives_toml_and_is_printable(name, label):
     assert schema.to_toml().replace("\n", "").isprintable()
 
 
+def test_a_file_may_come_from_windows_but_not_be_empty(tmp_path):
+    path = tmp_path / "schema.toml"
+    path.write_text(GOLDEN, "utf-8-sig", newline="\r\n")
+    assert Schema.of(path) == SCHEMA
+    path.write_text("")
+    with pytest.raises(fw.FedweaveError, match="is empty"):
+        Schema.of(path)
+
+
 def test_short_forms():
     declared = Schema.of({"a": "date", "b": {"decimal": ","}, "c": Column(missing=("x",))})
     assert [column.kind for column in declared.columns.values()] == ["date", "number", None]

@@ -77,8 +77,8 @@ def test_another_kind_of_hdf5_is_refused(tmp_path):
         load(write(tmp_path / "weights.h5"))
 
 
-def test_the_missing_extra_is_named(tmp_path, monkeypatch):
+def test_the_missing_package_is_named(tmp_path, monkeypatch):
     path = write(tmp_path / "a.h5", a={"n": [1]})
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(fw.FedweaveError, match=r"pip install 'fedweave\[hdf5\]'"):
+    with pytest.raises(fw.FedweaveError, match="pip install h5py"):
         load(path)

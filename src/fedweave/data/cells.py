@@ -30,6 +30,9 @@ _PLAIN = {
     "date": f"CASE WHEN regexp_full_match(@, '{TIMESTAMP}') "
     "THEN epoch(try_cast(@ AS TIMESTAMP)) / 86400 END",
 }
+# What `spellings.spelled` does to a float.
+_SPELLED = """CASE WHEN @ LIKE '%nan' THEN NULL WHEN @ LIKE '%.___' THEN @ || '0'
+    WHEN @ LIKE '%.0' THEN @[:-3] ELSE @ END"""
 _ALIKE = " ".join(
     f"WHEN regexp_full_match(@, '{pattern}') THEN '{example}'"
     for example, pattern in {**ALIKE, "2000-01-01 00:00:00": TIMESTAMP}.items()
@@ -79,14 +82,16 @@ class Cells:
 
     def add_typed(self, columns: Sequence[int], types: Sequence[Any], where: str) -> None:
         def as_text(k: int) -> str:
-            text = f"#{k + 1}::VARCHAR"
-            if types[k].id in ("float", "double", "decimal"):  # as `table_files.spelled` does
-                longer = f"WHEN {text} LIKE '%.___' THEN {text} || '0'"
-                return f"CASE WHEN isnan(#{k + 1}) THEN NULL {longer} ELSE {text} END"
-            return f"#{k + 1}::TIMESTAMP::VARCHAR" if "timestamp" in types[k].id else text
+            through = "::TIMESTAMP" if "timestamp" in types[k].id else ""
+            return f"#{k + 1}{through}::VARCHAR AS c{k}"
 
+        def spelled(k: int) -> str:
+            fraction = types[k].id in ("float", "double", "decimal")
+            return (_SPELLED if fraction else "@").replace("@", f"c{k}")
+
+        texts = f"SELECT {', '.join(map(as_text, columns))} FROM typed"
         with _unreadable(where):
-            self._add(f"SELECT {', '.join(map(as_text, columns))} FROM typed", {})
+            self._add(f"SELECT {', '.join(map(spelled, columns))} FROM ({texts})", {})
 
     def survey(self, column: int) -> list[Spelling]:
         """The spellings in order of appearance, with one example for each kind of plain number."""

@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 
 from fedweave.data import dates
-from fedweave.data.drafting import Survey
+from fedweave.data.drafting import Survey, declaration
 from fedweave.data.gathering import Gathered
-from fedweave.data.names import folded, tidy
+from fedweave.data.names import folded, quoted, tidy
 from fedweave.data.schema import Column
 from fedweave.data.spellings import NO_LABEL, NO_NUMBER, label, label_key, number
 from fedweave.data.store import Coded
@@ -90,13 +90,25 @@ def categories(table: Gathered, position: int, column: Column) -> tuple[Coded, C
     return Coded(inverse[codes], labels), drafted
 
 
-def owners(table: Gathered, position: int) -> tuple[Array, Array]:
-    """The sorted ids in the client column, and the position among them of each row's."""
+def owners(table: Gathered, position: int, as_typed: bool) -> tuple[Array, Array]:
+    """The sorted ids in the client column, and the position among them of each row's.
+
+    Unless they are taken `as_typed`, two ids that could be one client's are refused.
+    """
     spellings, codes = table.cells.coded(position)
     typed = [tidy(spelling.text) for spelling in spellings]
     if "" in typed:
         row = spellings[typed.index("")].row
         raise table.error(row, position, "names no client. Fill it in, or delete the row.")
+    first: dict[str, int] = {}
+    for code, name in enumerate(() if as_typed else typed):
+        if name != typed[other := first.setdefault(label_key(name), code)]:
+            raise table.error(
+                spellings[code].row,
+                position,
+                f"may be the client {quoted(typed[other])} ({table.place(spellings[other].row)}). "
+                f"Spell it in one way, or declare {declaration(kind='category')} if they are two.",
+            )
     ids, inverse = distinct(typed)
     return ids, inverse[codes]
 

@@ -64,7 +64,7 @@ class Survey:
             if found := readings(text):
                 self._note(found, row)
             elif has_unit(text):
-                mend = _declare(kind="category")
+                mend = declaration(kind="category")
                 raise self._error(
                     row, f"is a number with a unit. Remove the sign, or declare {mend}."
                 )
@@ -76,7 +76,7 @@ class Survey:
             if (date := dates.written(text)) is None:
                 continue  # reported when it is converted
             if date.short_year and not self._declared.first_year:
-                mend = _declare(order="dmy", first_year=1950)
+                mend = declaration(order="dmy", first_year=1950)
                 raise self._error(
                     row,
                     f"has a year of two digits. Write it in full, or declare {mend}, "
@@ -93,29 +93,32 @@ class Survey:
 
     def _style(self, others: Sequence["Survey"]) -> str | None:
         declared = self._declared.decimal or self._declared.order
-        styles = {declared, *self.shown} - {None}
+        styles = {declared, *self.shown} if declared else set(self.shown)
         # Files of different origin may differ in their marks, as long as no number is doubtful.
         if len(styles) > 1 and (self._doubts or self.kind == "date"):
             raise self._conflict(declared)
-        if styles or not self._doubts:
+        if declared or not self._doubts:
             return declared or (styles.pop() if len(styles) == 1 else None)
-        separators = self._table.separators
-        if self.kind == "date" or None not in separators:
-            styles = {s for other in others if other.kind == self.kind for s in other.shown}
+        table = self._table
+        everywhere = {s for other in others if other.kind == self.kind for s in other.shown}
+        if not styles:
+            # A typed number's point says nothing about how its author writes.
+            styles = everywhere - {"."} if table.typed else everywhere
+        elif len(table.parts) > 1:
+            styles = everywhere  # the doubtful value may be in a file with other habits
         row = min(self._doubts.values())
-        text = self._table.cells.row(row)[self.position]
-        # Where commas part the fields, and no number holds one, a point is a decimal point.
-        if self.kind == "number" and not styles and not self._commas and separators <= {",", None}:
+        text = table.cells.row(row)[self.position]
+        if self.kind == "number" and not styles and table.points and not self._commas:
             styles = {"."}
         if len(styles) == 1 and all(styles <= allowed for allowed in self._doubts):
             return styles.pop()
         if self.kind == "date":
-            mend = _declare(order="dmy")
+            mend = declaration(order="dmy")
             raise self._error(
                 row, f'may have its day or its month first. Declare {mend}, or "mdy".'
             )
         point, comma = (f"{value:g}" for value in readings(text).values())
-        mend = _declare(decimal=".")
+        mend = declaration(decimal=".")
         raise self._error(
             row, f'may be {point} or {comma}. Declare {mend} for the first, or else ",".'
         )
@@ -136,7 +139,7 @@ class Survey:
         )
 
     def stray(self, row: int, text: str) -> Exception:
-        mend = _declare(missing=(tidy(text)[:60],))
+        mend = declaration(missing=(tidy(text)[:60],))
         return self._error(
             row,
             f"is not a {self.kind}. Correct it, or declare {mend} if it marks a gap, "
@@ -147,7 +150,7 @@ class Survey:
         return self._table.error(row, self.position, problem)
 
 
-def _declare(**fields: Any) -> str:
+def declaration(**fields: Any) -> str:
     return f"{Column(**fields).to_toml()} for the column (in schema=, or a --schema file)"
 
 

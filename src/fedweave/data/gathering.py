@@ -5,7 +5,6 @@ straight to DuckDB. Small or irregular ones are read row by row, into one tidy f
 """
 
 import bisect
-import contextlib
 import csv
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -13,17 +12,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedweave.data.cells import Cells
-from fedweave.data.headers import checked_names
-from fedweave.data.names import Names, listed, printable, quoted, tidy
-from fedweave.data.table_files import MAX_LINE, Delimited, Hints, Parquet, open_table
-from fedweave.errors import FedweaveError, FedweaveTypeError, FedweaveValueError
+from fedweave.data.delimited import Delimited
+from fedweave.data.headers import Hints, checked_names
+from fedweave.data.lines import MAX_LINE, is_zipped
+from fedweave.data.names import Names, listed, printable, quoted
+from fedweave.data.table_files import client_of, is_parquet, open_table, tables_in
+from fedweave.data.workbooks import Workbook
+from fedweave.errors import FedweaveTypeError, FedweaveValueError
 
 LARGE_BYTES = 1 << 18
 MAX_COLUMNS = 4096
 
-_TABLES = {".csv", ".tsv", ".tab", ".data", ".parquet", ".pq", ".jsonl", ".ndjson", ".xlsx", ".xls"}
-_NO_TABLES = {".md", ".toml", ".yaml", ".yml", ".names", ".pdf", ".py", ".ipynb", ".ini", ".bak"}
-_NOTES = {"readme", "license", "licence"}
 
 Choice = Callable[[Names], Sequence[str]]
 
@@ -44,20 +43,25 @@ class Gathered:
         self.cells, self._hints, self._choose = cells, hints, choose
         self.names: Sequence[str] = ()
         self.parts: list[Part] = []
-        self.separators: set[str | None] = set()  # None for a file whose cells have types
+        self.typed = False  # whether some cells had types, and got their points from us
+        self.points = True  # whether all sources are of kinds that are written with decimal points
         self.headerless = False
         self._first: Names | None = None
         self._waiting = 0
         self._tidy_path = cells.folder / "tidy.csv"
         with self._tidy_path.open("w", encoding="utf-8", errors="replace", newline="") as file:
             self._tidy = file
-            if not isinstance(source, Path):
-                self._add_frame(source)
-            elif source.is_dir():
-                self._add_folder(source)
+            if isinstance(source, Path):
+                for path in tables_in(source) if source.is_dir() else [source]:
+                    self._add_file(path)
             else:
-                self._add_file(source)
+                self._add_frame(source)
             self._flush()
+
+    def sizes(self) -> list[int]:
+        """How many rows each part has."""
+        starts = [*(part.start for part in self.parts), self.cells.rows]
+        return [end - start for start, end in itertools.pairwise(starts)]
 
     def place(self, row: int) -> str:
         """The file and line of a row. It reads the file again, so it is for errors."""
@@ -73,45 +77,17 @@ class Gathered:
         where = f"{self.place(row)}, column {quoted(self.names[column])}"
         return FedweaveValueError(f"{where}: {value} {problem}")
 
-    def _add_folder(self, folder: Path) -> None:
-        files = [
-            path
-            for path in sorted(folder.iterdir())
-            if path.is_file()
-            and not path.name.startswith((".", "~$"))
-            and path.name.partition(".")[0].lower() not in _NOTES
-            and _unzipped(path).suffix.lower() not in _NO_TABLES
-        ]
-        sure = [path for path in files if _unzipped(path).suffix.lower() in _TABLES]
-        sure = sure or [path for path in files if path.suffix.lower() != ".json"] or files
-        if not sure:
-            raise FedweaveValueError(f"{printable(folder)} holds no tables.")
-        for path in sure:
-            self._add_file(path)
-        for path in sorted(set(files) - set(sure)):
-            if self._has_the_columns(path):
-                self._add_file(path)
-
-    def _has_the_columns(self, path: Path) -> bool:
-        """Whether a file with another suffix is one more table, and not a stray note."""
-        with contextlib.suppress(FedweaveError):
-            file = open_table(path, self._hints)
-            if isinstance(file, Parquet):
-                return True
-            names = Names(file.names, file.where)
-            if 2 * sum(names.get(name) is not None for name in self.names) > len(self.names):
-                given = isinstance(file, Delimited) and file.header.line is None
-                return not given or next(file.rows(), None) is not None
-        return False
-
     def _add_file(self, path: Path) -> None:
-        file, name = open_table(path, self._hints), tidy(_unzipped(path).stem)
-        if isinstance(file, Parquet):
-            return self._add_typed(path, None, name, file.where)
+        name = client_of(path)
+        if is_parquet(path):
+            return self._add_typed(path, None, name, printable(path))
+        file = open_table(path, self._hints)
         columns = self._columns(file.names, file.where)
         self.parts.append(Part(name, file.where, self.cells.rows + self._waiting, file.rows))
-        self.separators.add(file.separator if isinstance(file, Delimited) else None)
+        self.typed |= not isinstance(file, Delimited)
+        self.points &= not isinstance(file, Workbook)
         if isinstance(file, Delimited):
+            self.points &= file.separator == ","
             self.headerless |= file.header.line is None
             if path.stat().st_size > LARGE_BYTES and self._add_regular(file, columns):
                 return None
@@ -137,7 +113,7 @@ class Gathered:
             return False
         self._flush()
         options = {"delim": file.separator, "skip": file.header.rows}
-        options["compression"] = "gzip" if file.zipped else "none"
+        options["compression"] = "gzip" if is_zipped(file.path) else "none"
         return self.cells.add_text(file.path, len(file.names), columns, False, **options)
 
     def _add_frame(self, frame: Any) -> None:
@@ -164,7 +140,7 @@ class Gathered:
             if types[k].id in ("list", "array", "struct", "map", "union", "blob"):
                 raise _nested(where, names[k])
         self.parts.append(Part(name, where, self.cells.rows, None))
-        self.separators.add(None)
+        self.typed = True
         self.cells.add_typed(columns, types, where)
 
     def _columns(self, found: Sequence[str], where: str) -> list[int]:
@@ -197,10 +173,6 @@ class Gathered:
             self._tidy.seek(0)
             self._tidy.truncate()
             self._waiting = 0
-
-
-def _unzipped(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
 
 
 def _nested(where: str, name: str) -> FedweaveValueError:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from fedweave.errors import FedweaveKeyError
 
 _INVISIBLE = re.compile("[\0\u200b\u2060\ufeff]")
+_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013", "''\"\"--")
 
 
 def tidy(text: str) -> str:
@@ -18,8 +19,11 @@ def tidy(text: str) -> str:
 
 
 def folded(text: str) -> str:
-    """Equal for texts that differ only in letter case, width or spacing."""
-    return " ".join(unicodedata.normalize("NFKC", tidy(text)).casefold().split())
+    """Equal for texts that differ only in letter case, width, spacing or the curl of quotes."""
+    text = tidy(text)
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).translate(_STRAIGHT)
+    return " ".join(text.casefold().split())
 
 
 def printable(text: object) -> str:

@@ -52,6 +52,8 @@ class Schema(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 declared = tomllib.loads(Path(declared).read_text("utf-8-sig"))
             except (OSError, ValueError) as error:
                 raise FedweaveValueError(f"Cannot read the schema {where}: {error}.") from None
+            if not declared:
+                raise FedweaveValueError(f"The schema {where} is empty.")
         if isinstance(declared, Schema):
             declared = msgspec.structs.asdict(declared)
         if not isinstance(declared, Mapping | None):
@@ -110,7 +112,7 @@ def _checked(fields: Any, struct: Any, where: str) -> Any:
             "kind": "A kind is 'number', 'category' or 'date'.",
             "decimal": "The decimal mark is '.' or ','.",
             "order": "The order is 'dmy', 'mdy' or 'ymd'.",
-            "version": "This release reads version 1. Upgrade Fedweave.",
+            "version": "This release reads version 1 (version = 1). A later one needs an upgrade.",
         }
         mend = "".join(f" {text}" for key, text in choices.items() if f"$.{key}`" in str(error))
         raise FedweaveValueError(f"{where}: {printable(error)}.{mend}") from None

@@ -8,6 +8,7 @@ import math
 import re
 import unicodedata
 from decimal import Decimal
+from typing import Any
 
 from fedweave.data.names import folded, tidy
 
@@ -50,6 +51,14 @@ _NEGATIVE = re.compile(r"\(([0-9.,][^()]*)\)|([0-9.,][^-]*)-")
 _DRESSED = re.compile(r"[-+(]?(R?\$|[€£¥₹]) ?[-+]?[0-9][0-9., ]*\)?|[-+]?[0-9][0-9., ]*[%$€£]")
 _FRACTION = re.compile(r"[-+]?(0|[1-9][0-9]*)?[.,][0-9]+")
 _LONGEST = 400  # of a number
+
+
+def spelled(value: Any) -> str:
+    """A typed cell as text. A fourth decimal keeps a float from being read as thousands."""
+    if isinstance(value, float):
+        text = repr(value).removesuffix(".0") if value == value else ""
+        return text + "0" if text[-4:-3] == "." else text
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def readings(text: str) -> dict[str, float]:

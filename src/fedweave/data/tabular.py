@@ -9,15 +9,14 @@ import numpy as np
 from fedweave.data import converting, store
 from fedweave.data.cells import scratch_cells
 from fedweave.data.drafting import Survey
+from fedweave.data.footers import refuse_footers
 from fedweave.data.gathering import Gathered
-from fedweave.data.names import Names, folded, printable, quoted
+from fedweave.data.headers import Hints
+from fedweave.data.names import Names, printable, quoted
 from fedweave.data.schema import Column, Schema
 from fedweave.data.store import Coded, Store
-from fedweave.data.table_files import Hints
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
 from fedweave.types import TEXT, Array, TensorType, to_type
-
-_TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt", "totaal", "totale", "soma"}
 
 
 def read(
@@ -32,14 +31,18 @@ def read(
     """The rows, and the whole schema that they were read with."""
     asked = list(dtypes) if isinstance(dtypes, Mapping) else []
     seen: list[Names] = []
+    where = printable(source) if isinstance(source, Path) else "The table"
 
     def choose(names: Names) -> list[str]:
         seen.append(names)
-        return _chosen(names, client, [*(keep or ()), *schema.columns, *asked], keep, drop)
+        chosen = _chosen(names, client, [*(keep or ()), *schema.columns, *asked], keep, drop)
+        if len(chosen) == (client is not None):
+            beside = "" if client is None else ", beside the client's"
+            raise FedweaveValueError(f"{where} has no column to read{beside}.")
+        return chosen
 
     with scratch_cells() as cells:
         table = Gathered(cells, source, hints, choose)
-        where = printable(source) if isinstance(source, Path) else "The table"
         for names, why in [(drop, "to drop"), (asked, "which dtypes= names")]:
             for name in names:
                 next((s for s in seen if s.get(name) is not None), seen[0]).find(name, why)
@@ -50,12 +53,14 @@ def read(
             raise FedweaveValueError(f"{where} has no rows.")
         width = len(table.names) - (client is not None)
         names = list(table.names[:width])
-        if not names:
-            raise FedweaveValueError(f"{where} has no column to read, beside the client's.")
         declared = _by_position(names, schema.columns, Column())
         wanted = _by_position(names, dtypes, None) if asked else [dtypes or None] * width
-        _refuse_totals(table, width)
-        ids, owners = _files(table) if client is None else converting.owners(table, width)
+        refuse_footers(table)
+        if client is None:
+            ids, owners = _files(table)
+        else:
+            as_typed = Names(list(schema.columns), "").get(client) is not None
+            ids, owners = converting.owners(table, width, as_typed)
         return _converted(table, declared, wanted, bool(asked), ids, owners, hints)
 
 
@@ -98,29 +103,7 @@ def _files(table: Gathered) -> tuple[Array, Array]:
             f"{first.where} and {second.where} would both be the client {quoted(first.name)}. "
             "Rename or remove one."
         )
-    return ids, np.repeat(positions, _sizes(table))
-
-
-def _sizes(table: Gathered) -> Array:
-    return np.diff([*(part.start for part in table.parts), table.cells.rows])
-
-
-def _refuse_totals(table: Gathered, width: int) -> None:
-    """A file's last row is no record if it says "Total" and sums a column of the rows above."""
-    ends = {
-        part.start + int(size) - 1: part.start
-        for part, size in zip(table.parts, _sizes(table), strict=True)
-        if size > 2
-    }
-    for last, cells in table.cells.rows_at(list(ends)).items():
-        named = [k for k, cell in enumerate(cells) if folded(cell).rstrip(":") in _TOTALS]
-        for position in range(width) if named else ():
-            for mark in ".,":
-                values = table.cells.plain(position, mark)
-                above = values[ends[last] : last]
-                above = above[np.isfinite(above) & (above != 0)]
-                if len(above) > 1 and np.isclose(above.sum(), values[last], 1e-3):
-                    raise table.error(last, named[0], "marks a row of totals. Delete that row.")
+    return ids, np.repeat(positions, table.sizes())
 
 
 def _converted(

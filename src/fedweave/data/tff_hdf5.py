@@ -40,7 +40,7 @@ def _read(path: Path, dtypes: Dtypes) -> ClientData:
     try:
         import h5py
     except ImportError as error:
-        message = f"Reading {path} needs h5py. Install it with: pip install 'fedweave[hdf5]'"
+        message = f"Reading {path} needs h5py. Install it with: pip install h5py"
         raise adopted(error, message, None) from None
 
     with reading(path, "HDF5", *_DAMAGE), h5py.File(path, "r") as file:
