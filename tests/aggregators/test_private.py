@@ -219,15 +219,22 @@ class Wrapper:
         return state, result, metrics if extra is None else {"extra": extra}
 
 
+class Replacing(Wrapper):
+    """It sends as much as the DP would, but with no noise."""
+
+    def aggregate(self, state, value, weight):
+        return a.quantised().aggregate(state, value, weight)
+
+
 @pytest.mark.parametrize(
-    "leak",
+    "nest",
     [
-        lambda inner, state, value, weight: fw.federated_sum(weight),
-        lambda inner, state, value, weight: inner.aggregate(state, value, weight)[1],
+        Wrapper(a.dp(1, 1, 4), lambda inner, state, value, weight: fw.federated_sum(weight)),
+        Wrapper(a.dp(1, 1, 4), lambda inner, *arguments: inner.aggregate(*arguments)[1]),
+        Replacing(a.dp(1, 1, 4)),
     ],
 )
-def test_a_users_wrapper_that_leaks_is_refused(leak):
-    nest = Wrapper(a.dp(1, 1, 4), leak)
+def test_a_users_wrapper_that_leaks_is_refused(nest):
     with pytest.raises(fw.FedweaveError, match="no guarantee would hold"):
         process_of(a.finite(nest))
     with pytest.raises(fw.FedweaveError, match="no guarantee would hold"):
@@ -236,7 +243,11 @@ def test_a_users_wrapper_that_leaks_is_refused(leak):
 
 @pytest.mark.parametrize("metrics_clip", [None, 1])
 def test_a_users_wrapper_that_follows_the_convention_is_private(metrics_clip):
-    nest = a.finite(Wrapper(a.dp(1, 1, 4, metrics_clip=metrics_clip)))
+    def extra(inner, state, value, weight):
+        total = a.side_sum(inner, weight)
+        return total if inner.metrics_clip is None else total + total
+
+    nest = a.finite(Wrapper(a.dp(1, 1, 4, metrics_clip=metrics_clip), extra))
     assert a.is_private(nest)
     assert list(once(nest, ROWS)[1]) == (["extra"] if metrics_clip else [])
     calibrated = fw.privacy.calibrated(nest, epsilon=1, delta=1e-5, rounds=1)

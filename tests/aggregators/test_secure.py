@@ -3,6 +3,7 @@ import pytest
 
 import fedweave as fw
 from fedweave import aggregators as a
+from fedweave.aggregators import fixed_point
 from tests.aggregators.catalogue import PLAIN, ROWS, SECURE, WEIGHTS, once, uploads, vector
 
 NARROW = a.secure(8.0, bits=16, max_weight=60_000, max_clients=10)
@@ -68,3 +69,9 @@ def test_a_secure_side_sum_is_the_plain_one(backend):
     np.testing.assert_allclose(found["sums"], [2e12, -3e-4, np.nan, np.nan], rtol=1e-5)
     assert not vector(total([])).any()
     assert [upload.protection for upload in uploads(total)] == ["secure"]
+
+
+def test_the_totals_of_a_secure_side_sum_do_not_show_the_negative_numbers(monkeypatch):
+    monkeypatch.setattr(fixed_point, "_decode", lambda total, leaf: total)
+    seen = fw.federated_computation(lambda x: a.side_sum(NARROW, x), "{float32}@CLIENTS")
+    assert seen([5.0, -2.0]).tolist() == seen([1.0, 2.0]).tolist() != seen([1.0, 3.0]).tolist()

@@ -60,6 +60,11 @@ def assert_same(found, expected):
             np.testing.assert_array_equal(a, b)
 
 
+def test_no_statistic_is_left_out():
+    others = {"HOST_KERNELS", "Protection", "Statistic", "dp", "secure"}
+    assert {*analytics.__all__} - others == {*COLUMNS} == {name for name, _ in RUN}
+
+
 @pytest.mark.parametrize(("name", "protection"), CASES)
 def test_what_leaves_the_clients_and_how_they_run(name, protection):
     statistic = built(name, protection)

@@ -38,6 +38,12 @@ def test_quantiles_are_within_a_bin():
         assert_allclose(found[name], expected, rtol=5e-16, atol=2 * radius(name) / 100)
 
 
+def test_a_histogram_is_exact():
+    found = analytics.histogram(TYPE, {"age": [0, 18, 65]}, protection=SECURE)(COHORT)["age"]
+    assert_array_equal(found["counts"], np.histogram(POOLED["age"], [0, 18, 65])[0])
+    assert (found["below"], found["above"]) == (sum(POOLED["age"] < 0), sum(POOLED["age"] > 65))
+
+
 def test_nothing_saturates_silently():
     mean = analytics.mean("<x=float64[?]>", protection=analytics.secure({"x": (0, 8)}, max_rows=3))
     assert mean(cohort_of([8, 8, 8], [0], [np.nan])) == {"x": 6}

@@ -5,10 +5,11 @@ import optax
 import pytest
 
 import fedweave as fw
-from fedweave.aggregators import dp, secure
+from fedweave.aggregators import dp, dp_ftrl, secure
 from fedweave.learning import (
     ClientStates,
     Model,
+    Server,
     fed_avg,
     fed_nova,
     fed_per,
@@ -163,6 +164,30 @@ def test_under_dp_an_empty_round_gets_noise_and_nothing_is_reported():
     assert_close(ends[1:], [ends[0]] * 2, atol=0)
 
 
+@pytest.mark.parametrize(
+    "leak",
+    [
+        lambda server, state, local: fw.federated_sum(local.steps),
+        lambda server, state, local: server.aggregate(state, local).delta,
+    ],
+)
+def test_under_dp_a_users_algorithm_gets_one_release(leak):
+    server = Server(MODEL, aggregator=dp(1.0, 1.0, 3))
+
+    def next_round(state, cohort):
+        local = MODEL.mean_gradient(server.broadcast(state), cohort)
+        return server.update(state, server.aggregate(state, local)), leak(server, state, local)
+
+    with pytest.raises(fw.FedweaveError, match="no guarantee would hold"):
+        server.process(next_round)
+
+
+def test_a_round_of_dp_ftrl_gives_the_clients_only_the_parameters():
+    process = fed_avg(MODEL, SGD, aggregator=dp_ftrl(1.0, 1.0, 3, secure(1.0)))
+    prepared = fw.compiler.to_map_reduce_form(process).prepare.type_signature.result
+    assert sum(np.prod(leaf.shape) for leaf in prepared.leaves) == len(FIRST)
+
+
 def test_under_dp_metrics_come_with_a_budget():
     process = fed_avg(MODEL, SGD, aggregator=dp(1.0, 0.0, 3, metrics_clip=100.0))
     _, metrics = process.next(process.initialize(), COHORT)
@@ -182,6 +207,8 @@ def test_under_dp_metrics_come_with_a_budget():
         (lambda: fed_per(MODEL, SGD, personal="head"), r"'head' matches no array.*params\.b"),
         (lambda: fed_per(MODEL, SGD, personal=[0]), "personal takes names"),
         (lambda: fed_per(MODEL, SGD, personal="params"), "nothing is left to share"),
+        (lambda: Server(MODEL, personal="params.b"), "full names"),
+        (lambda: Server(MODEL, personal=["b"]), "full names"),
         (lambda: personal_evaluation(MODEL, fed_sgd(MODEL)), "what fed_per gave"),
         (lambda: k_means([1.0, 2.0], "float32[?,1]"), r"centroids: expected float32\[\?,\?\]"),
         (lambda: k_means([[np.nan]], "float32[?,1]"), "centroids must be finite"),

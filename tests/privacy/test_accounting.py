@@ -39,7 +39,8 @@ def test_the_text_states_the_whole_guarantee():
     assert str(spent(nest, delta=1e-5, rounds=1000, sampling_rate=0.01, simulated=True)) == (
         "epsilon 1.829 at delta 1e-05, for adding or removing one whole client (PLD, 1000 secret "
         "Poisson cohorts at rate 0.01). Trusted: the coordinator, which adds the noise and sees "
-        "only the sum of the clipped values. Simulated: whoever knows the seed can remove the noise."
+        "only the sum of the clipped values. "
+        "Simulated: whoever knows the seed can remove the noise."
     )
     assert str(spent(a.dp(1, 0, 1), delta=1e-5, rounds=1)).startswith("epsilon inf at")
 

@@ -1,8 +1,9 @@
 """A secure sum of statistics whose range nobody has declared.
 
-Every number travels as its positive and its negative part. A float's part is two limbs, which
-cover magnitudes below 2**48 in steps of 2**-32. A float outside that makes its total NaN, and an
-integer above 2**40 raises.
+A float travels as two limbs, the nearest multiple of 256 and the rest, which cover magnitudes below
+2**48 in steps of 2**-32. Each is offset, so that no total tells the negative numbers from the
+others. A float outside that range makes its total NaN. An integer travels as its positive and its
+negative part, so that a total which does not fit raises, as does one integer above 2**41.
 """
 
 from typing import Any
@@ -33,7 +34,9 @@ def secure_sum(value: Any) -> fw.Value:
 
     encoded = fw.federated_map(fw.jax_computation(to_fixed_point, type_), value)
     sent: Any = member(encoded)
-    totals = fw.federated_secure_sum(encoded, [min(_LIMB, jnp.iinfo(t.dtype).max) for t in sent])
+    totals = fw.federated_secure_sum(
+        encoded, [min(2 * _LIMB, jnp.iinfo(t.dtype).max) for t in sent]
+    )
     return fw.federated_map(fw.jax_computation(from_fixed_point, sent), totals)
 
 
@@ -42,13 +45,13 @@ def _encode(x: jax.Array) -> jax.Array:
         return jnp.stack([jnp.maximum(x, 0), -jnp.minimum(x, 0)])
     x = x.astype(jnp.float64) / _UNIT
     fits = jnp.abs(x) < _LIMB
-    parts = jnp.where(fits, jnp.maximum(jnp.stack([x, -x]), 0), 0)
-    high = jnp.floor(parts)
-    return jnp.concatenate([high, jnp.round((parts - high) * _LIMB), ~fits[None]]).astype(jnp.int64)
+    x = jnp.where(fits, x, 0)
+    high, low = jnp.round(x), jnp.round((x - jnp.round(x)) * _LIMB)
+    return jnp.stack([high + _LIMB, low + _LIMB, fits, ~fits]).astype(jnp.uint64)
 
 
 def _decode(total: jax.Array, leaf: Any) -> jax.Array:
     if jnp.issubdtype(leaf.dtype, jnp.integer):
         return total[0] - total[1]
-    number = (total[0] - total[1] + (total[2] - total[3]) / _LIMB) * _UNIT
-    return jnp.where(total[4] > 0, jnp.nan, number).astype(leaf.dtype)
+    high, low = (total[:2] - total[2] * _LIMB).astype(jnp.int64)
+    return jnp.where(total[3] > 0, jnp.nan, (high + low / _LIMB) * _UNIT).astype(leaf.dtype)

@@ -22,6 +22,7 @@ from fedweave.learning import optimizers
 from fedweave.learning.local import Local, Start, widened
 from fedweave.learning.model import Model, require_model
 from fedweave.learning.weights import by_name, filled, is_float, replaced, without
+from fedweave.privacy.nests import require_one_release
 
 
 class State(NamedTuple):
@@ -68,6 +69,13 @@ class Server:
         personal: Collection[str] = (),
     ) -> None:
         require_model(model)
+        if isinstance(personal, str) or {*personal} - {
+            *by_name(params=model.params, state=model.state)
+        }:
+            raise FedweaveValueError(
+                f"personal must list the full names of arrays, such as ['params.b'], "
+                f"found {personal!r}."
+            )
         self._model, self._memory, self._extra, self._personal = model, memory, extra, personal
         self._optimizer = optimizers.checked(
             "server_optimizer", optax.sgd(1.0) if server_optimizer is None else server_optimizer
@@ -145,10 +153,11 @@ class Server:
         def upload(params: Any, state: Any) -> Any:
             return self._upload(params, state, state, self._extra(params))
 
+        both = model.params, model.state
+        sent = fw.jax_computation(upload, fw.infer_type(both)).type_signature.result
+
         @fw.federated_computation
         def initialize() -> fw.Value:
-            both = model.params, model.state
-            sent = fw.jax_computation(upload, fw.infer_type(both)).type_signature.result
             params, state = fw.federated_value(both, fw.SERVER)
             return fw.federated_map(first, (params, state, self._aggregator.initialize(sent)))
 
@@ -172,6 +181,8 @@ class Server:
             return State(*state)._replace(params=trainable, model_state=model_state)
 
         next_round = fw.federated_computation(one_round, *types)
+        if self.is_private:
+            require_one_release(self._aggregator, sent, next_round)
         process = LearningProcess(initialize, next_round, get_params, set_params, fresh)
         process.model, process.aggregator = model, self._aggregator
         return process

@@ -5,13 +5,17 @@ price of a whole round. It has `restart_every` if its noise comes from a tree.
 """
 
 import copy
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 import fedweave as fw
 from fedweave.errors import FedweaveValueError
+from fedweave.types import values
 
 
 def layers(aggregator: Any) -> Iterator[Any]:
@@ -41,41 +45,66 @@ def with_private_layer(aggregator: Any, layer: Any) -> Any:
 
 def require_accounted(aggregator: Any, value_type: fw.Type) -> None:
     """Raises if a user's wrapper around DP sends something of its own, or asks for two releases."""
-    if all(type(x).__module__.startswith("fedweave.") for x in layers(aggregator)):
+    layer = private_layer(aggregator)
+    around = itertools.takewhile(lambda x: x is not layer, layers(aggregator))
+    if all(type(x).__module__.startswith("fedweave.") for x in around):
         return
-    if (layer := private_layer(aggregator)) in (None, aggregator):
+    if layer is None or isinstance(layer, _Muted):  # `finite` asks again inside the probe
         return
-    watched = _Watched(layer)
-    sent = _uploads(with_private_layer(aggregator, watched), value_type)
-    if watched.releases > 1 or sent - _uploads(layer, value_type):
+    muted = _Muted(layer)
+    if _uploads(_probe(with_private_layer(aggregator, muted), value_type)) or muted.releases > 1:
         raise FedweaveValueError(
             "A wrapper around DP aggregates more than the DP accounts for, so no guarantee would "
             "hold. Call the inner once, and send statistics only through side_sum."
         )
 
 
+def require_one_release(aggregator: Any, value_type: fw.Type, one_round: fw.Computation) -> None:
+    """Raises if a round sends more than one call of this private nest, and its metrics, would."""
+    if _uploads(one_round) - _uploads(_probe(private_layer(aggregator), value_type)):
+        raise FedweaveValueError(
+            "This round aggregates more than its DP accounts for, so no guarantee would hold. "
+            "Call server.aggregate once, and give it whatever else is to be sent as extra=."
+        )
+
+
 @dataclass
-class _Watched:
+class _Muted:
+    """The DP layer with zeros for its results, so that any upload that is left went round it."""
+
     inner: Any
     releases: int = 0
 
-    def initialize(self, value_type: fw.Type) -> fw.Value:
-        return self.inner.initialize(value_type)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
 
     def aggregate(self, state: fw.Value, value: fw.Value, weight: fw.Value) -> Any:
         self.releases += 1
-        return self.inner.aggregate(state, value, weight)
+        _, result, metrics = self.inner.aggregate(state, value, weight)
+        return state, _zeros_like(result), {name: _zeros_like(x) for name, x in metrics.items()}
 
-    def private_side_sum(self, value: Any) -> None:
-        """Withheld, since the real one is accounted for."""
+    def private_side_sum(self, value: Any) -> fw.Value | None:
+        total = self.inner.private_side_sum(value)
+        return None if total is None else _zeros_like(total)
 
 
-def _uploads(aggregator: Any, type_: fw.Type) -> Counter[str]:
-    state = fw.federated_computation(lambda: aggregator.initialize(type_)).type_signature.result
-    probe = fw.federated_computation(
-        lambda state, value, weight: aggregator.aggregate(state, value, weight),
-        state,
-        fw.at_clients(type_),
-        "{float32}@CLIENTS",
-    )
-    return Counter(sent.operator for phase in fw.explain(probe).phases for sent in phase.uploads)
+def _zeros_like(value: fw.Value) -> fw.Value:
+    member = value.type_signature.children[0]
+    return fw.federated_value(values.build(member, lambda t: np.zeros(t.shape, t.dtype)), fw.SERVER)
+
+
+def _probe(aggregator: Any, type_: fw.Type) -> fw.Computation:
+    """A round of the nest alone. The DP layer by itself spends its budget for metrics too."""
+
+    @fw.federated_computation(fw.at_clients(type_), "{float32}@CLIENTS")
+    def probe(value: fw.Value, weight: fw.Value) -> Any:
+        bare = aggregator is private_layer(aggregator)
+        total = aggregator.private_side_sum(weight) if bare else None
+        outputs = aggregator.aggregate(aggregator.initialize(type_), value, weight)
+        return outputs if total is None else (outputs, total)
+
+    return probe
+
+
+def _uploads(program: fw.Computation) -> Counter[str]:
+    return Counter(sent.operator for phase in fw.explain(program).phases for sent in phase.uploads)

@@ -80,7 +80,8 @@ def _account(
     require_number("participations", joined, f"[0, {rounds}]")
     if rate is not None:
         require_number("sampling_rate", rate, "[0, 1]")
-    counted = f"at most {joined} of {rounds} rounds for any client"
+    # A client that took the place of the one removed would move the sum as far again.
+    counted = f"at most {joined} of {rounds} rounds for any client, with no other in its place"
     if period := getattr(layer, "restart_every", None):
         squared = _tree_sensitivity_squared(min(rounds, period), joined)
         epsilon = accounting.rdp_epsilon(noise / math.sqrt(squared), delta) if squared else 0.0
