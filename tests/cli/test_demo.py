@@ -1,43 +1,41 @@
-import itertools
 import json
 import statistics
+from pathlib import Path
 
 import pytest
 
-from fedweave.cli import main
-from fedweave.cli.digits import ROUNDS, Digits
+import fedweave as fw
+from fedweave.cli.demo import EXPERIMENT
+from fedweave.experiment import config, running
+from tests.experiment.experiments import command
 
 
-def run(*args):
-    with pytest.raises(SystemExit) as caught:
-        main([str(arg) for arg in args])
-    return caught.value.code
-
-
-def test_five_seeds_average_94_percent(tmp_path, capsys):
-    finals = []
-    for seed in range(5):
-        out = tmp_path / "[bold]runs" / f"[/{seed}]"
-        assert run("demo", "--seed", seed, "--out", out) == 0
-        rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-        assert [row["round"] for row in rows] == list(range(1, ROUNDS + 1))
-        assert rows[-1]["loss"] < rows[0]["loss"] / 5
-        finals.append(rows[-1]["test_accuracy"])
-        printed = capsys.readouterr().out
-        assert f"359 held-out images: {finals[-1]:.1%}" in printed
-        assert str(out) in printed
+def test_five_seeds_average_94_percent(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("runs/demo-1").mkdir(parents=True)
+    assert command("demo", "--seed", 4) == 0
+    out = Path("runs/demo-2")
+    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    assert [row["round"] for row in rows] == list(range(1, 101))
+    assert rows[-1]["loss"] < rows[0]["loss"] / 5
+    assert {"model.safetensors", "report.html", "checkpoints"} < {f.name for f in out.iterdir()}
+    finals, printed = [rows[-1]["test_accuracy"]], capsys.readouterr().out
+    assert f"accuracy {finals[0]:.4g}" in printed
+    assert str(out / "report.html") in printed
+    for seed in range(4):
+        overrides = {"seed": seed, "training.evaluate_every": 100}
+        result = fw.experiment.run(out / "config.toml", overrides=overrides, progress=False)
+        finals.append(result.history[-1]["test_accuracy"])
     assert statistics.mean(finals) >= 0.94
     assert len(set(finals)) > 1
-    assert list(itertools.islice(Digits(4).rounds(), 3)) == rows[:3]
 
 
 def test_clients_are_uneven_and_hold_no_held_out_image():
-    digits = Digits(0)
-    sizes = [len(digits.train[client]) for client in digits.train]
-    assert sum(sizes) + len(digits.test["held out"]) == 1797
-    assert max(sizes) > 5 * min(sizes)
-    seen = {image.tobytes() for client in digits.train for image in digits.train[client]["x"]}
-    assert seen.isdisjoint(image.tobytes() for image in digits.test["held out"]["x"])
+    task = running.planned(config.read(EXPERIMENT), None).task
+    assert task.train.sizes.sum() + task.test.sizes.sum() == 1797
+    assert task.train.sizes.max() > 5 * task.train.sizes.min()
+    seen = {image.tobytes() for image in task.train.column("x")}
+    assert seen.isdisjoint(image.tobytes() for image in task.test.column("x"))
 
 
 @pytest.mark.parametrize(
@@ -45,7 +43,7 @@ def test_clients_are_uneven_and_hold_no_held_out_image():
     [
         (["--out", "."], ". already exists"),
         (["--out", "metrics.jsonl"], "metrics.jsonl already exists"),
-        (["--out", "metrics.jsonl/[/red]"], "Not a directory: 'metrics.jsonl/[/red]'"),
+        (["--out", "metrics.jsonl/[/red]"], "metrics.jsonl/[/red]: Not a directory"),
         (["--seed", "one"], "--seed"),
         (["--seed", "-1"], "--seed"),
         (["--rounds", "3"], "No such option"),
@@ -54,6 +52,6 @@ def test_clients_are_uneven_and_hold_no_held_out_image():
 def test_a_mistake_exits_2_and_loses_nothing(args, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (earlier := tmp_path / "metrics.jsonl").write_text("an earlier run")
-    assert run("demo", *args) == 2
+    assert command("demo", *args) == 2
     assert message in capsys.readouterr().err
     assert earlier.read_text() == "an earlier run"

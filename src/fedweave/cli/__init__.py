@@ -8,8 +8,13 @@ import sys
 import typer
 
 from fedweave.cli.demo import demo
+from fedweave.cli.evaluate import evaluate
 from fedweave.cli.explain import explain
 from fedweave.cli.inspect import inspect
+from fedweave.cli.predict import predict
+from fedweave.cli.report import report
+from fedweave.cli.stats import stats
+from fedweave.cli.train import train
 from fedweave.errors import FedweaveError
 
 # With no markup, help and usage errors are plain text, and need not import rich.
@@ -20,7 +25,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(demo)
+app.command()(train)
 app.command()(inspect)
+app.command()(stats)
+app.command()(evaluate)
+app.command()(predict)
+app.command()(report)
 app.command()(explain)
 
 

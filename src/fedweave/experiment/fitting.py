@@ -1,21 +1,19 @@
-"""Chooses the features, from what is declared and from a cohort's statistics. It reads no row."""
+"""Chooses the inputs, from what is declared and from a cohort's statistics. It reads no row."""
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from fedweave.data import Column
 from fedweave.data.names import listed, quoted
-from fedweave.data.spellings import label_key
 from fedweave.errors import FedweaveValueError
-from fedweave.experiment.features import Category, Classes, Number, Quantity
+from fedweave.experiment.features import Category, Number
 from fedweave.experiment.survey import LONGEST_LABEL, MOST_DISTINCT, Facts
 
 MOST_LABELS = 500  # of one input
-MOST_INFERRED_CLASSES = 20
 
 _WEEK, _YEAR = 7.0, 365.2425
 _ID = re.compile(r"(?i:(.*[^a-z])?id|id[^a-z].*|index|row|unnamed: 0)|.*[a-z]I[dD]")
@@ -35,6 +33,10 @@ class Known:
     @property
     def labels(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.declared.labels)) if self.declared else ()
+
+    @property
+    def is_category(self) -> bool:
+        return self.declared is not None and self.declared.kind == "category"
 
     @property
     def gaps(self) -> bool:
@@ -61,7 +63,7 @@ def _input(known: Known, notes: list[str]) -> Number | Category | str:
     if known.labels:
         return Category(known.name, known.labels, known.gaps)
     if known.bounds:
-        centre, scale = _of_range(known.bounds)
+        centre, scale = of_range(known.bounds)
         periods = _periods(known, *known.bounds)
         return Number(
             known.name, (centre,), (scale,), known.shape, known.bounds, periods, known.gaps
@@ -79,7 +81,7 @@ def _category(known: Known, facts: Facts, notes: list[str]) -> Category | str:
         return "the same in every row"
     if len(facts.labels) > 0.8 * facts.count[0]:
         return "different in nearly every row, like an id"
-    labels = [label for label in facts.labels if not _is_cut(label)]
+    labels = [label for label in facts.labels if not is_cut(label)]
     if not labels:
         return f"longer than {LONGEST_LABEL} bytes, like free text"
     if len(labels) > MOST_LABELS:
@@ -97,7 +99,7 @@ def _number(known: Known, facts: Facts) -> Number | str:
     # Scaled alone, a pixel that is nearly always blank would be huge when it is not.
     if len(known.shape) > 1 or np.median(spans) >= spans.max() / 2:
         centre, variance = np.array(facts.pooled())[:, None]
-    scale = [_deviation(known.name, each) for each in variance]
+    scale = [deviation(known.name, each) for each in variance]
     periods = _periods(known, facts.min[0], facts.max[0])
     return Number(
         known.name, tuple(centre.tolist()), tuple(scale), known.shape, None, periods, known.gaps
@@ -111,108 +113,30 @@ def _periods(known: Known, first: float, last: float) -> tuple[float, ...]:
     return tuple(days for days in cycles if last - first >= 2 * days)
 
 
-def fit_target(
-    known: Known, task: str | None, positive: tuple[str, ...], benchmark: bool, notes: list[str]
-) -> Quantity | Classes:
-    """`task` overrides what would be inferred. A `benchmark` may number many classes."""
-    name, (classes, why) = quoted(known.name), _inferred(known, positive, benchmark)
-    if task and classes != (task == "classification"):
-        if positive or known.labels or (known.facts and known.facts.text):
-            raise FedweaveValueError(f"There can be no regression on {name}, since {why}.")
-        classes, why = not classes, "the task is set"
-    if classes:
-        target = _binary(known, positive) if positive else Classes(known.name, _classes(known))
-        notes.append(f"Classification of {name} as {listed(target.labels, 6)}, since {why}.")
-        return target
-    notes.append(f"Regression on {name}, since {why}.")
-    if known.bounds:
-        return Quantity(known.name, *_of_range(known.bounds))
-    assert known.facts is not None
-    mean, variance = known.facts.pooled()
-    if not variance:
-        raise _constant(known)
-    return Quantity(known.name, mean, _deviation(known.name, variance))
+def reach(inputs: Iterable[Number | Category], columns: Iterable[Known]) -> float:
+    """About the greatest squared length that a training row's inputs can have."""
+    facts, total = {known.name: known.facts for known in columns}, 0.0
+    for each in inputs:
+        if isinstance(each, Category):
+            total += 1
+        elif each.bounds:
+            total += 3 * each.width
+        elif found := facts[each.column]:
+            total += float((each.encode(np.stack([found.min, found.max])) ** 2).max(0).sum())
+    return total
 
 
-def _inferred(known: Known, positive: tuple[str, ...], benchmark: bool) -> tuple[bool, str]:
-    """Whether the target names classes, and why."""
-    facts = known.facts
-    if positive:
-        return True, "positive values are given"
-    if known.labels:
-        return True, "its labels are declared"
-    if known.bounds or facts is None:
-        return False, "its range is declared"
-    if facts.text:
-        return True, "it holds text"
-    if known.is_date:
-        return False, "it holds dates"
-    if not facts.whole:
-        return False, "it holds fractions"
-    most = MOST_DISTINCT if benchmark else MOST_INFERRED_CLASSES
-    if facts.labels and len(facts.labels) <= min(most, max(facts.count[0] / 2, 2)):
-        return True, f"it holds only {len(facts.labels)} different whole numbers"
-    return False, "it holds many different numbers"
-
-
-def _classes(known: Known) -> tuple[str, ...]:
-    labels = known.labels or tuple(_counted(known))
-    if len(labels) < 2:
-        raise _constant(known)
-    if known.labels or known.facts is None:
-        return labels
-    return tuple(sorted(labels, key=None if known.facts.text else float))
-
-
-def _binary(known: Known, positive: tuple[str, ...]) -> Classes:
-    """A class that has one value is named by it."""
-    seen = known.labels or (tuple(_counted(known)) if known.facts else ())
-    spelled = {label_key(label): label for label in seen}
-    keys = {label_key(value): value for value in positive}
-    strays = [value for key, value in keys.items() if seen and key not in spelled]
-    # A word that never occurs is misspelled, but a rare grade may just be absent from training.
-    words = known.labels or (known.facts and known.facts.text)
-    if strays and (words or len(strays) == len(keys)):
-        raise FedweaveValueError(
-            f"positive names {listed(strays)}, but the values of {quoted(known.name)} are "
-            f"{listed(sorted(seen))}."
-        )
-    others = [label for key, label in spelled.items() if key not in keys]
-    if seen and not others:
-        raise FedweaveValueError(f"Every value of {quoted(known.name)} is positive. Name fewer.")
-    values = tuple(spelled.get(key, value) for key, value in keys.items())
-    yes = " or ".join(values)
-    return Classes(known.name, (others[0] if len(others) == 1 else f"not {yes}", yes), values)
-
-
-def _counted(known: Known) -> Mapping[str, int]:
-    labels = known.facts and known.facts.labels
-    if not labels or any(map(_is_cut, labels)):
-        raise FedweaveValueError(
-            f"{quoted(known.name)} cannot name classes: there may be {MOST_DISTINCT:,} of them, "
-            f"each of at most {LONGEST_LABEL} bytes. Choose another target, or declare its labels."
-        )
-    return labels
-
-
-def _is_cut(label: str) -> bool:
+def is_cut(label: str) -> bool:
     return label.endswith("…") and len(label.encode()) > LONGEST_LABEL - 4
 
 
-def _of_range(bounds: tuple[float, float]) -> tuple[float, float]:
+def of_range(bounds: tuple[float, float]) -> tuple[float, float]:
     """The mean and the deviation of values that are spread evenly."""
     low, high = bounds
     return low / 2 + high / 2, (high / 2 - low / 2) / math.sqrt(3)
 
 
-def _deviation(name: str, variance: float) -> float:
+def deviation(name: str, variance: float) -> float:
     if not math.isfinite(variance):
         raise FedweaveValueError(f"The numbers in {quoted(name)} are too large to be squared.")
     return math.sqrt(variance) or 1.0
-
-
-def _constant(known: Known) -> FedweaveValueError:
-    return FedweaveValueError(
-        f"The target {quoted(known.name)} has one value in all the training rows, so there is "
-        "nothing to learn."
-    )

@@ -84,16 +84,24 @@ def build(features: Features, params: Any, batch_type: fw.Type) -> "fw.learning.
     return fw.learning.Model(params, _squared_error, batch_type, {"r2": _RSquared()}, outputs)
 
 
-def defaults(features: Features, hidden: tuple[int, ...], clients: int, private: bool) -> Defaults:
-    """They depend on nothing that a private run must hide.
+def defaults(
+    features: Features, hidden: tuple[int, ...], reach: float, clients: int, private: bool
+) -> Defaults:
+    """`reach` bounds the squared length of a row of `x`.
 
-    A step of SGD overshoots unless its rate is below one over the loss's curvature, which grows
-    with the number of inputs. That makes for slow clients, so the server's Adam sets the pace: it
-    moves a rare label's weight as fast as any other. It would do the same for DP's noise.
+    Under a squared error, SGD diverges at a rate above one over that, if only at the one client
+    whose rows are all outliers. So the clients go slowly, and the server's Adam sets the pace. It
+    moves a rare label's weight as fast as any other, but would do the same for DP's noise.
     """
-    width = _active_inputs(features) + sum(hidden[-1:]) / 2
-    rate = float(f"{min(0.05, (8 if isinstance(features.target, Classes) else 0.25) / width):.1g}")
-    server = ("sgd", 1.0) if private else ("adam", 0.01 if hidden else 0.05)
+    usual = _active_inputs(features)
+    if isinstance(features.target, Classes):  # Cross-entropy's gradient is bounded.
+        rate = 8 / (usual + sum(hidden))
+    else:
+        rate = 1 / ((reach + 1) * (1 + max(hidden, default=0) / usual))
+    rate = float(f"{np.clip(rate, 1e-5, 0.05):.1g}")
+    # Adam moves all of a unit's weights at its rate, so a unit with many of them needs a lower one.
+    pace = min(0.01 if hidden else 0.05, 4 / max([usual, *hidden]))
+    server = ("sgd", 1.0) if private else ("adam", float(f"{pace:.1g}"))
     cohort = _MOST_CLIENTS if clients > _MOST_CLIENTS else None
     return Defaults(100, 32, 1, None, "sgd", rate, *server, cohort)
 

@@ -26,6 +26,11 @@ class Stored(_Versioned, frozen=True, forbid_unknown_fields=True):
     features: Features
     hidden: tuple[int, ...]
 
+    def __post_init__(self) -> None:
+        used = {each.column for each in (*self.features.inputs, self.features.target)}
+        if used != self.schema.columns.keys():
+            raise ValueError("The schema has other columns than the features")
+
 
 def metadata_of(schema: Schema, features: Features, hidden: tuple[int, ...]) -> dict[str, str]:
     """Of the schema it keeps the columns that are used, and the labels that training saw."""

@@ -1,0 +1,69 @@
+"""`fedweave predict`: a run's predictions for new rows, as CSV."""
+
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedweave.cli.evaluate import Run, Split
+from fedweave.cli.inspect import Columns, Encoding, SchemaFile, Sheet, column_names
+from fedweave.cli.stats import Separator
+from fedweave.errors import FedweaveValueError
+
+_FORMULA = re.compile(r"\s*[-+=@\uff0d\uff0b\uff1d\uff20]|[\t\r\n]")
+_NUMBER = re.compile(r"[-+][0-9]+(\.[0-9]+)?")
+_OBEYED = re.compile("[\0-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # by a terminal
+
+
+def predict(
+    run: Run,
+    table: Annotated[Path, typer.Argument(metavar="TABLE", help="The rows to predict for.")],
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="A new CSV file.")] = None,
+    columns: Columns = None,
+    schema: SchemaFile = None,
+    separator: Separator = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    split: Split = None,
+) -> None:
+    """Write a run's prediction for each row of a table, as CSV."""
+    from fedweave.data.names import printable
+    from fedweave.experiment import trained
+
+    if out is not None and out.exists():
+        raise FedweaveValueError(f"{printable(out)} exists already. Choose another --out.")
+    options = {"separator": separator, "sheet": sheet, "encoding": encoding, "split": split}
+    found = trained.predict(run, table, columns=column_names(columns), schema=schema, **options)
+    if out is None:
+        sys.stdout.writelines(_lines(found, sys.stdout.encoding or "utf-8"))
+        return
+    file = out.open("x", encoding="utf-8", newline="")
+    try:
+        with file:
+            file.writelines(_lines(found, None))
+    except BaseException:
+        out.unlink()  # Part of the rows would pass for all of them.
+        raise
+
+
+def _lines(columns: Mapping[str, Any], terminal: str | None) -> Iterator[str]:
+    """`terminal` is the encoding of one, if the text may be shown there."""
+    text = functools.cache(lambda label: _field(label, terminal))
+    spell: dict[str, Callable[[Any], str]] = {"O": text, "f": "{:.9g}".format, "M": str}
+    yield ",".join(map(text, columns)) + "\n"
+    cells = (map(spell[column.dtype.kind], column) for column in columns.values())
+    yield from (",".join(row) + "\n" for row in zip(*cells, strict=True))
+
+
+def _field(text: str, terminal: str | None) -> str:
+    """A spreadsheet takes it as text, even one that parts fields at semicolons or tabs."""
+    if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
+        text = "'" + text
+    if terminal:
+        text = _OBEYED.sub(lambda found: repr(found[0])[1:-1], text)
+        text = text.encode(terminal, "backslashreplace").decode(terminal)
+    return '"' + text.replace('"', '""') + '"' if re.search('[,;"\t\r\n]', text) else text

@@ -1,0 +1,111 @@
+"""`fedweave stats`: each column's statistics, by federated analytics."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fedweave.cli.inspect import Client, Columns, Drop, Encoding, SchemaFile, Sheet, column_names
+from fedweave.cli.inspect import _show as show
+
+if TYPE_CHECKING:
+    from fedweave.experiment.survey import Facts
+
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="A file, or a folder of files.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Separator = Annotated[
+    str | None, typer.Option(metavar="CHARACTER", help="What parts the fields of a line.")
+]
+
+_TOP = 10
+_SHOWN = ("count", "missing", "mean", "std", "min", "max")
+
+
+def stats(
+    data: Data,
+    client: Client = None,
+    columns: Columns = None,
+    schema: SchemaFile = None,
+    drop: Drop = None,
+    separator: Separator = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    as_json: Json = False,
+) -> None:
+    """Count, and describe, each column over all the clients."""
+    import json
+
+    from fedweave.data import load
+    from fedweave.experiment.sources import is_table
+    from fedweave.experiment.survey import survey, usable_columns
+
+    loaded = load(
+        data,
+        client,
+        schema=schema,
+        columns=column_names(columns),
+        drop=drop or (),
+        dtypes="float64" if is_table(data) else None,
+        separator=separator,
+        sheet=sheet,
+        encoding=encoding,
+    )
+    kinds = {name: c.kind for name, c in loaded.schema.columns.items()} if loaded.schema else {}
+    facts = survey(loaded, usable_columns(loaded))
+    table = {name: _entry(found, kinds.get(name) == "date") for name, found in facts.items()}
+    show(json.dumps(table, indent=2) if as_json else "\n".join(_lines(table)))
+
+
+def _entry(facts: "Facts", is_date: bool) -> dict[str, Any]:
+    """An array's elements are pooled. What is undefined is None."""
+    import math
+
+    import numpy as np
+
+    from fedweave.experiment.features import as_date
+
+    entry: dict[str, Any] = {"count": int(facts.count.sum()), "missing": int(facts.missing.sum())}
+    if facts.text:
+        if facts.labels is None:
+            return entry | {"distinct": None, "top": {}}
+        return entry | {"distinct": len(facts.labels), "top": dict([*facts.labels.items()][:_TOP])}
+    if not entry["count"]:
+        return entry | dict.fromkeys(_SHOWN[2:])
+    mean, variance = facts.pooled()
+    found = {"mean": mean, "std": variance**0.5}
+    found |= {"min": float(np.nanmin(facts.min)), "max": float(np.nanmax(facts.max))}
+    entry |= {key: value if math.isfinite(value) else None for key, value in found.items()}
+    return entry | {key: as_date(found[key]) for key in ("mean", "min", "max") if is_date}
+
+
+def _lines(table: dict[str, dict[str, Any]]) -> Iterator[str]:
+    from rich.cells import cell_len
+
+    from fedweave.data.names import printable
+
+    rows = [["column", *_SHOWN]]
+    rows += [[printable(n), *(_cell(e[k]) for k in _SHOWN if k in e)] for n, e in table.items()]
+    widths = [max(cell_len(row[k]) for row in rows if k < len(row)) for k in range(len(rows[0]))]
+    for (name, *cells), entry in zip(rows, [{}, *table.values()], strict=True):
+        padded = [cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=False)]
+        name += " " * (min(widths[0], 40) - cell_len(name))
+        yield "  ".join([name, *padded, _labels(entry)]).rstrip()
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
+    return value[:10] if value else "-"  # a date, without its time
+
+
+def _labels(entry: dict[str, Any]) -> str:
+    from fedweave.data.names import quoted
+    from fedweave.experiment.survey import MOST_DISTINCT
+
+    if "top" not in entry:
+        return ""
+    if entry["distinct"] is None:
+        return f"over {MOST_DISTINCT:,} distinct"
+    top = [f"{quoted(label)} ({count:,})" for label, count in entry["top"].items()]
+    return ", ".join([f"{entry['distinct']:,} distinct", *top[:3]])

@@ -1,0 +1,87 @@
+"""Uses a run's built-in model on new rows."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any, cast
+
+import jax
+import numpy as np
+
+import fedweave as fw
+from fedweave.data import ClientData, Schema, load, splits_of
+from fedweave.data.names import Names, quoted
+from fedweave.errors import FedweaveValueError
+from fedweave.experiment import models
+from fedweave.experiment.features import Classes, Rows
+from fedweave.experiment.roles import with_target
+from fedweave.experiment.rounds import row_of
+from fedweave.experiment.sources import is_table
+from fedweave.experiment.stored import Stored, read_model
+from fedweave.experiment.survey import BATCH, usable_columns
+from fedweave.types import Array
+
+Run = str | os.PathLike[str]
+
+_PIECE = 2**22  # numbers in the widest layer, at a time
+_DAYS = (-719162, 2932896)  # from 1970 to the years 1 and 9999
+
+
+def predict(run: Run, data: Any, **options: Any) -> dict[str, Array]:
+    """Columns with an entry for each row: the target and, for a class, its probability.
+
+    `data` is a `ClientData`, or what `fw.data.load` reads with these `options`.
+    """
+    stored, params = read_model(run)
+    features, target = stored.features, stored.features.target
+    rows = _rows(stored, data, [each.column for each in features.inputs], options)
+    columns: Rows = {each.column: rows.column(each.column) for each in features.inputs}
+    step = max(_PIECE // max([features.width, *stored.hidden]), 1)
+    pieces = (
+        features.x({name: column[start : start + step] for name, column in columns.items()})
+        for start in range(0, int(rows.sizes.sum()) or 1, step)
+    )
+    forward = jax.jit(models.outputs)
+    outputs = (forward(params, {"x": x}) for x in pieces)
+    if isinstance(target, Classes):
+        best = [(np.argmax(each, 1), np.max(jax.nn.softmax(each), 1)) for each in outputs]
+        codes, chances = map(np.concatenate, zip(*best, strict=True))
+        name = "its probability" if target.column == "probability" else "probability"
+        return {target.column: np.array(target.labels, object)[codes], name: chances}
+    values = target.centre + target.scale * np.concatenate(list(outputs), dtype=np.float64)[:, 0]
+    if stored.schema.columns[target.column].kind == "date":
+        values = np.rint(np.clip(values, *_DAYS) * 86400).astype("datetime64[s]")
+    return {target.column: values}
+
+
+def evaluate(run: Run, data: Any, **options: Any) -> dict[str, Any]:
+    """The pooled metrics over the rows that have a target. `data` is as for `predict`."""
+    stored, params = read_model(run)
+    features, target = stored.features, stored.features.target
+    rows = _rows(stored, data, [*(each.column for each in features.inputs), target.column], options)
+    scored = features.apply(with_target(rows, target.column, (), []))
+    model = models.build(features, params, scored.batch_type)
+    metrics = row_of(fw.learning.evaluation(model)(params, scored.batches(BATCH)))
+    if not isinstance(target, Classes) and metrics["loss"] is not None:
+        metrics["rmse"] = target.scale * math.sqrt(metrics["loss"])
+    return metrics | {"num_without_target": int(rows.sizes.sum() - scored.sizes.sum())}
+
+
+def _rows(stored: Stored, data: Any, needed: list[str], options: dict[str, Any]) -> ClientData:
+    """A table is read as training's was. Of a benchmark, the test split comes first."""
+    if not is_table(data):
+        if options.get("split") is None and "test" in splits_of(Path(data).expanduser()):
+            options = options | {"split": "test"}
+        data = load(data, **options)
+    elif not isinstance(data, ClientData):
+        given = Schema.of(options.get("schema"))
+        again = Names(list(given.columns), "")
+        columns = {n: stored.schema.columns[n] for n in needed if again.get(n) is None}
+        schema = Schema(columns | given.columns, given.header or stored.schema.header)
+        options = options | {"schema": schema, "keep": needed, "dtypes": "float64"}
+        data = load(data, **options)
+    names = Names(list(usable_columns(data)), "The data")
+    for name in needed:
+        if (found := names.names[names.find(name, "which the model needs")]) != name:
+            raise FedweaveValueError(f"Rename the column {quoted(found)} to {quoted(name)}.")
+    return cast(ClientData, data)
