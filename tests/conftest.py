@@ -1,5 +1,4 @@
 import os
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -9,10 +8,8 @@ import fedweave as fw
 
 # The tests compile thousands of small programs, and run each a few times. So XLA is told to compile
 # quickly, and to keep what it compiled. JAX, which is not imported yet, reads these as it starts.
-flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
-if version("jaxlib").startswith("0.10."):
-    flags.append("--xla_cpu_use_fusion_emitters=false")
-os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", QUICK)
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".xla_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
