@@ -35,6 +35,14 @@ def write(path, columns):
     return str(path)
 
 
+def changed(old, new):
+    """A copy of the golden model, with another description."""
+    tensors, metadata = read_weights(GOLDEN)
+    metadata[KEY] = metadata[KEY].replace(old, new)
+    safetensors.numpy.save_file(tensors, "m.safetensors", metadata)
+    return "m.safetensors"
+
+
 def visits(rng, wards):
     dose, ward = rng.normal(size=160), rng.choice(wards, 160)
     return {
@@ -105,6 +113,16 @@ def test_a_model_of_version_1_predicts_each_row_in_order(capsys):
     assert capsys.readouterr().out.split() == ["cost", "120", "105", "135", "105"]
 
 
+def test_a_schema_changes_only_the_fields_that_it_gives(capsys):
+    model = changed('"decimal":","', '"decimal":",","missing":["-999"]')
+    Path("t.csv").write_text("dose,ward\n5.5,west\n-999,east\n1.250,west\n")
+    assert command("predict", model, "t.csv") == 2
+    assert "--schema and --columns amend it" in capsys.readouterr().err
+    Path("s.toml").write_text('Dose = { decimal = "." }')
+    assert command("predict", model, "t.csv", "--schema", "s.toml") == 0
+    assert capsys.readouterr().out.split() == ["cost", "120", "105", "77.5"]
+
+
 def test_a_regression_is_scored_in_the_targets_units(capsys):
     Path("t.csv").write_text("dose;ward;cost\n3;east;118\n3;west;91\n3;west;\n")
     assert command("evaluate", GOLDEN, "t.csv") == 0
@@ -123,11 +141,8 @@ def test_a_regression_is_scored_in_the_targets_units(capsys):
     ],
 )
 def test_a_later_or_damaged_model_is_refused(old, new, message, capsys):
-    tensors, metadata = read_weights(GOLDEN)
-    changed = metadata | {KEY: metadata[KEY].replace(old, new)}
-    safetensors.numpy.save_file(tensors, "m.safetensors", changed)
     Path("t.csv").write_text("dose,ward\n1,east\n")
-    assert command("predict", "m.safetensors", "t.csv") == 2
+    assert command("predict", changed(old, new), "t.csv") == 2
     assert message in capsys.readouterr().err
 
 

@@ -134,6 +134,7 @@ def test_a_typed_number_has_no_decimal_mark(kind, tmp_path):
         ("site,x,y\na,1,2\nb,3,4\nSource: ward book,,\n", "line 4.* looks like a note"),
         ("site,x\na,1\nb,2\nMean,1.5\n", "line 4, column 'site': 'Mean' marks a row of means"),
         ("site,x\nMercy,1\nmercy,2\n", "line 3.*'mercy' may be the client 'Mercy'"),
+        ("site,x\nMercy,1\nMercy.,2\n", "line 3.*'Mercy.' may be the client 'Mercy'"),
         ("site,x\n7,1\n7.0,2\n", "line 3.*'7.0' may be the client '7'"),
         ("site,x,y\na,1,2\nsite,x,y\nb,3,4\n", "line 3, column 'x': 'x' is not a number"),
         ("a,1.5\nb,2\n", "line 1: expected the columns' names.* --columns"),

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from fedweave.cli.inspect import Columns, Encoding, SchemaFile, Sheet, column_names
-from fedweave.cli.stats import Data, Json, Separator
+from fedweave.cli.inspect import Columns, Data, Encoding, SchemaFile, Separator, Sheet, column_names
+from fedweave.cli.stats import Json
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its safetensors file.")]
 Split = Annotated[

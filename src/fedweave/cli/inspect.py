@@ -15,10 +15,12 @@ def _option(metavar: str, help: str) -> Any:
 
 
 # The options of every command that reads a table.
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="A file, or a folder of files.")]
 Client = Annotated[str | None, _option("COLUMN", "The column that names each row's client.")]
 Columns = Annotated[str | None, _option("A,B,...", "The columns of files that have no header.")]
 SchemaFile = Annotated[Path | None, _option("FILE", "A TOML file that declares columns.")]
 Drop = Annotated[list[str] | None, _option("COLUMN", "A column to leave out. May be repeated.")]
+Separator = Annotated[str | None, _option("CHARACTER", "What parts the fields of a line.")]
 Sheet = Annotated[str | None, _option("NAME", "The sheet of a workbook.")]
 Encoding = Annotated[str | None, _option("NAME", "The encoding of text that is not UTF-8.")]
 
@@ -31,11 +33,12 @@ def column_names(columns: str | None) -> list[str] | None:
 
 
 def inspect(
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="A file, or a folder of files.")],
+    data: Data,
     client: Client = None,
     columns: Columns = None,
     schema: SchemaFile = None,
     drop: Drop = None,
+    separator: Separator = None,
     sheet: Sheet = None,
     encoding: Encoding = None,
     toml: Annotated[bool, typer.Option("--toml", help="Print only the schema.")] = False,
@@ -51,21 +54,22 @@ def inspect(
         columns=column_names(columns),
         drop=drop or (),
         dtypes=None if reader_for(data) else "float64",
+        separator=separator,
         sheet=sheet,
         encoding=encoding,
     )
     if not toml:
-        _show("\n".join(_clients(loaded)) + "\n")
+        show("\n".join(_clients(loaded)) + "\n")
     if loaded.schema is None:
-        _show(f"{'# ' * toml}Not a table, so there is no schema. A batch is {loaded.batch_type}.")
+        show(f"{'# ' * toml}Not a table, so there is no schema. A batch is {loaded.batch_type}.")
         return
     if not toml:
-        _show("\n".join(_aligned(list(_columns(loaded)))))
-        _show("\n# The schema. To change it, save it as a file, and give that to --schema.")
-    _show(loaded.schema.to_toml().rstrip())
+        show("\n".join(_aligned(list(_columns(loaded)))))
+        show("\n# The schema. To change it, save it as a file, and give that to --schema.")
+    show(loaded.schema.to_toml().rstrip())
 
 
-def _show(text: str) -> None:
+def show(text: str) -> None:
     """Prints, with escapes for what the terminal would obey or cannot encode."""
     import sys
 
@@ -96,6 +100,7 @@ def _columns(data: "ClientData") -> Iterator[Sequence[str]]:
 
     import numpy as np
 
+    from fedweave.data.dates import as_date
     from fedweave.data.names import listed, printable
 
     assert data.schema is not None
@@ -110,17 +115,11 @@ def _columns(data: "ClientData") -> Iterator[Sequence[str]]:
             present = values[~np.isnan(values)]
             missing, examples = len(values) - len(present), ""
             if len(present):
-                spell = _date if column.kind == "date" else "{:.10g}".format
+                spell = as_date if column.kind == "date" else "{:.10g}".format
                 first = list(dict.fromkeys(present[:1000].tolist()))[:3]
                 examples = ", ".join(map(spell, first))
                 examples += f" (from {spell(present.min())} to {spell(present.max())})"
         yield printable(name), str(column.kind), f"{missing:,}", examples
-
-
-def _date(days: float) -> str:
-    import numpy as np
-
-    return str(np.datetime64(round(days * 86400), "s")).removesuffix("T00:00:00")
 
 
 def _aligned(rows: list[Sequence[str]]) -> Iterator[str]:

@@ -10,8 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from fedweave.cli.evaluate import Run, Split
-from fedweave.cli.inspect import Columns, Encoding, SchemaFile, Sheet, column_names
-from fedweave.cli.stats import Separator
+from fedweave.cli.inspect import Columns, Encoding, SchemaFile, Separator, Sheet, column_names
 from fedweave.errors import FedweaveValueError
 
 _FORMULA = re.compile(r"\s*[-+=@\uff0d\uff0b\uff1d\uff20]|[\t\r\n]")

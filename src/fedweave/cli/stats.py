@@ -1,22 +1,27 @@
 """`fedweave stats`: each column's statistics, by federated analytics."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedweave.cli.inspect import Client, Columns, Drop, Encoding, SchemaFile, Sheet, column_names
-from fedweave.cli.inspect import _show as show
+from fedweave.cli.inspect import (
+    Client,
+    Columns,
+    Data,
+    Drop,
+    Encoding,
+    SchemaFile,
+    Separator,
+    Sheet,
+    column_names,
+    show,
+)
 
 if TYPE_CHECKING:
     from fedweave.experiment.survey import Facts
 
-Data = Annotated[Path, typer.Argument(metavar="DATA", help="A file, or a folder of files.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Separator = Annotated[
-    str | None, typer.Option(metavar="CHARACTER", help="What parts the fields of a line.")
-]
 
 _TOP = 10
 _SHOWN = ("count", "missing", "mean", "std", "min", "max")
@@ -63,7 +68,7 @@ def _entry(facts: "Facts", is_date: bool) -> dict[str, Any]:
 
     import numpy as np
 
-    from fedweave.experiment.features import as_date
+    from fedweave.data.dates import as_date
 
     entry: dict[str, Any] = {"count": int(facts.count.sum()), "missing": int(facts.missing.sum())}
     if facts.text:

@@ -102,7 +102,7 @@ def owners(table: Gathered, position: int, as_typed: bool) -> tuple[Array, Array
         raise table.error(row, position, "names no client. Fill it in, or delete the row.")
     first: dict[str, int] = {}
     for code, name in enumerate(() if as_typed else typed):
-        if name != typed[other := first.setdefault(label_key(name), code)]:
+        if name != typed[other := first.setdefault(label_key(name.rstrip(".")), code)]:
             raise table.error(
                 spellings[code].row,
                 position,

@@ -5,6 +5,8 @@ import re
 from datetime import date
 from typing import NamedTuple
 
+import numpy as np
+
 from fedweave.data.names import folded
 
 ORDERS = ("dmy", "mdy", "ymd")
@@ -83,3 +85,7 @@ def _time(match: re.Match[str]) -> float | None:
     if zone := match["zone"]:
         minutes -= 60 * int(zone) + int(zone[0] + (match["zone_m"] or "0"))
     return (hours * 3600 + minutes * 60 + float((match["s"] or "0").replace(",", "."))) / 86400
+
+
+def as_date(days: float) -> str:
+    return str(np.datetime64(round(days * 86400), "s")).removesuffix("T00:00:00")

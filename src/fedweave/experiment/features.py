@@ -129,10 +129,6 @@ def as_labels(values: Array) -> Array:
     return np.where(present(distinct), np.array(spelled, object), "")[inverse]
 
 
-def as_date(days: float) -> str:
-    return str(np.datetime64(round(days * 86400), "s")).removesuffix("T00:00:00")
-
-
 def _codes(name: str, values: Array, labels: Sequence[str]) -> Array:
     _require_shape(name, values, ())
     return np.fromiter(map(_coder(labels), as_labels(values.ravel())), np.int32, len(values))

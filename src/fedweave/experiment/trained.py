@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any, cast
 
 import jax
+import msgspec
 import numpy as np
 
 import fedweave as fw
-from fedweave.data import ClientData, Schema, load, splits_of
+from fedweave.data import ClientData, Column, Schema, load, splits_of
 from fedweave.data.names import Names, quoted
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment import models
@@ -74,14 +75,25 @@ def _rows(stored: Stored, data: Any, needed: list[str], options: dict[str, Any])
             options = options | {"split": "test"}
         data = load(data, **options)
     elif not isinstance(data, ClientData):
-        given = Schema.of(options.get("schema"))
-        again = Names(list(given.columns), "")
-        columns = {n: stored.schema.columns[n] for n in needed if again.get(n) is None}
-        schema = Schema(columns | given.columns, given.header or stored.schema.header)
+        schema = _amended(stored.schema, Schema.of(options.get("schema")), needed)
         options = options | {"schema": schema, "keep": needed, "dtypes": "float64"}
-        data = load(data, **options)
+        try:
+            data = load(data, **options)
+        except FedweaveValueError as error:
+            error.add_context("The run's schema was used. --schema and --columns amend it.")
+            raise
     names = Names(list(usable_columns(data)), "The data")
     for name in needed:
         if (found := names.names[names.find(name, "which the model needs")]) != name:
             raise FedweaveValueError(f"Rename the column {quoted(found)} to {quoted(name)}.")
     return cast(ClientData, data)
+
+
+def _amended(stored: Schema, given: Schema, needed: list[str]) -> Schema:
+    """Field by field, so that another decimal mark does not turn a missing -999 into a number."""
+    columns, names = {name: stored.columns[name] for name in needed}, Names(needed, "")
+    for name, column in given.columns.items():
+        name = name if (k := names.get(name)) is None else needed[k]
+        fields = msgspec.to_builtins(columns.get(name, Column())) | msgspec.to_builtins(column)
+        columns[name] = msgspec.convert(fields, Column)
+    return Schema(columns, given.header or stored.header)
