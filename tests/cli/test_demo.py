@@ -43,7 +43,7 @@ def test_clients_are_uneven_and_hold_no_held_out_image():
     [
         (["--out", "."], ". already exists"),
         (["--out", "metrics.jsonl"], "metrics.jsonl already exists"),
-        (["--out", "metrics.jsonl/[/red]"], "metrics.jsonl/[/red]: Not a directory"),
+        (["--out", "metrics.jsonl/[/red]"], "metrics.jsonl/[/red], since metrics.jsonl is a file"),
         (["--seed", "one"], "--seed"),
         (["--seed", "-1"], "--seed"),
         (["--rounds", "3"], "No such option"),

@@ -48,20 +48,14 @@ def test_a_table_trains_and_its_config_repeats_the_run_from_anywhere(project, mo
     assert stored(run, "summary.json")["details"]["baselines"]
 
     monkeypatch.chdir("runs")
-    assert command("train", run / "config.toml", "--out", "again", "--rounds", 5, *QUICK) == 0
+    assert command("train", run / "config.toml", "--out", "again", *QUICK) == 0
     assert not stored("again", "summary.json")["details"].get("baselines")
-    assert command("train", "again/config.toml", "--resume", "--set", "rounds=12") == 0
-    assert history("again") == history(run)
-
-    changed = "--set", "algorithm.client_optimizer.learning_rate=0.125"
-    assert command("train", "again/config.toml", "--resume", *changed) == 2
-    assert re.search("client_optimizer.learning_rate was .* now 0.125", capsys.readouterr().err)
     assert command("train", "again/config.toml", "--out", "again") == 2
     assert "holds an earlier run" in capsys.readouterr().err
     assert history("again") == history(run)
 
 
-def test_ctrl_c_says_how_to_resume_and_changed_data_is_refused(capsys):
+def test_ctrl_c_says_how_to_resume_and_only_the_rounds_may_change(capsys):
     file = save(**OWN, rounds=4, sampler={"function": "mine.py:in_turn", "stop_at": 3})
     assert command("train", file, "--out", "my run") == 130
     advice = shlex.split(capsys.readouterr().err.partition("run: fedweave ")[2])
@@ -70,10 +64,13 @@ def test_ctrl_c_says_how_to_resume_and_changed_data_is_refused(capsys):
     rows = Path("visits.csv").read_text()
     Path("visits.csv").write_text(rows + "s1,30,0.5,yes\n")
     assert command(*advice) == 2
-    assert "the data's" in capsys.readouterr().err
+    assert re.search(r"the data had \d+ .* rows, and now has", capsys.readouterr().err)
     Path("visits.csv").write_text(rows)
-    assert command(*advice) == 0
-    assert [row["round"] for row in history("my run")] == [1, 2, 3, 4]
+    assert command(*advice, "--set", "training.batch_size=5") == 2
+    assert "run: training.batch_size was 32, and is now 5. Only" in capsys.readouterr().err
+    Path("visits.csv").rename("moved.csv")
+    assert command(*advice, "--set", "data.path=moved.csv", "--rounds", 5) == 0
+    assert [row["round"] for row in history("my run")] == [1, 2, 3, 4, 5]
 
 
 def test_more_rounds_keep_the_calibrated_noise_and_state_the_greater_epsilon(capsys):

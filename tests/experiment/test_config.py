@@ -10,6 +10,7 @@ import fedweave as fw
 from fedweave.experiment import building, config, kinds, settings
 from tests.experiment.experiments import DATA, make_project
 
+ROOT = Path(__file__).parents[2]
 GOLDEN = Path(__file__).with_name("golden_experiment_v1.toml").read_text()
 
 
@@ -44,7 +45,7 @@ def test_the_golden_file_builds_the_nests_that_it_names():
 
 
 def test_the_names_are_the_public_functions():
-    listed = re.findall(r"^\| `(\w+)\(model", (ROOT / "docs/algorithms.md").read_text(), re.M)
+    listed = re.findall(r"^\| `([a-z_]+)\(model", (ROOT / "docs/algorithms.md").read_text(), re.M)
     assert sorted(kinds.ALGORITHM.names) == sorted(listed)
     assert [*kinds.PRIVACY.names] == ["dp", "dp_adaptive", "dp_ftrl"]
     assert {"mean", "secure", "median"} < {*kinds.AGGREGATOR.names} - {"side_sum"}
@@ -52,7 +53,12 @@ def test_the_names_are_the_public_functions():
     assert [*kinds.SAMPLER.names] == ["dropouts", "everyone", "poisson", "uniform"]
 
 
-ROOT = Path(__file__).parents[2]
+def test_the_manual_has_every_key_and_name():
+    manual = (ROOT / "docs/experiments.md").read_text()
+    tables = kinds.PARTITION, kinds.ALGORITHM, kinds.AGGREGATOR, kinds.PRIVACY, kinds.SAMPLER
+    keys = [f"{t}.{key}" for t, s in config._STRUCTS.items() for key in s.__struct_fields__]
+    names = [name for kind in tables for name in kind.names]
+    assert [word for word in [*keys, *names] if f"`{word}`" not in manual] == []
 
 
 @pytest.mark.parametrize(
@@ -74,7 +80,7 @@ def test_a_file_as_people_save_it_means_the_same(saved):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("clip = 0.5", "clip = 0,5", "(?s)line 55.*clip = 0,5.*decimal point"),
+        ("clip = 0.5", "clip = 0,5", "(?s)line 54.*clip = 0,5.*decimal point"),
         ("clip = 0.5", 'clip = "0,5"', "privacy.clip must be a number.*decimal point"),
         ("rate = 0.1 }", "rate = 0,1 }", "decimal point"),
         ('"visits.csv"', r'"C:\Users\visits.csv"', "single quotes"),
@@ -85,6 +91,7 @@ def test_a_file_as_people_save_it_means_the_same(saved):
         ("seed = 3", "seed = 3\nSeed = 4", "seed is given twice"),
         ("[sampler]", "[samplers]", "no key samplers. Did you mean 'sampler'"),
         ("[sampler]", "[sampler]\nseed = 1", "Put seed at the top"),
+        ("version = 1", 'version = "1"', "version must be a whole number"),
         ("version = 1", "version = 2\nnews = 1", "version is 2, and this release reads 1"),
     ],
 )

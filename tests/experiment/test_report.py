@@ -105,7 +105,7 @@ def test_the_command_makes_the_same_page_from_a_copy_of_the_folder(plain, tmp_pa
     assert report(copy) == 0
     assert page(copy) == page(plain[0])
     # Four rounds of four clients, and three float32 to each.
-    assert "To all</th><td>192 B" in page(copy)
+    assert "To all clients in the run</th><td>192 B" in page(copy)
 
 
 def test_runs_are_compared(plain, tmp_path, monkeypatch):
@@ -141,7 +141,7 @@ def test_a_private_run_shows_and_stores_nothing_of_single_clients(tmp_path):
     assert str(result.privacy) in text
     assert "Simulated" in text
     assert "Withheld, since this run is private" in text
-    assert "To all</th><td>withheld" in text
+    assert "To all clients in the run</th><td>withheld" in text
     assert not any(
         word in text for word in ("<bdi>c0", "held out 0", "cohort_size", "<bdi>epsilon")
     )

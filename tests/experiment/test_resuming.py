@@ -128,9 +128,10 @@ def finished(tmp_path_factory):
         ({"batch_size": 5}, "batch_size was 4, and is now 5"),
         ({"seed": 1}, "seed was 0, and is now 1"),
         ({"data": rows(2)}, "the data's clients, columns or values differ"),
+        ({"data": rows().select(rows().client_ids[1:])}, "had 12 clients, and now has 11"),
         ({"sampler": samplers.uniform(5, 0)}, "cohort_size was 4, and is now 5"),
         ({"process": process(rate=0.2)}, "the round's program differs"),
-        ({"config": {"model": {"depth": 2}}}, "model.depth was 'not set', and is now 2"),
+        ({"config": {"model": {"depth": 2}}}, "model.depth was not set, and is now 2"),
         ({"resume": False}, "holds an earlier run"),
     ],
 )

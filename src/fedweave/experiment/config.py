@@ -123,7 +123,8 @@ def read(source: Any, overrides: Iterable[tuple[str, Any]] = ()) -> Experiment:
 
 def _parsed(tables: Table, reader: Reader) -> Experiment:
     # First, since a later version may have keys that this one lacks.
-    if (version := tables.get(settings.match("version", tables) or "", VERSION)) != VERSION:
+    version = tables.get(settings.match("version", tables) or "")
+    if _count("version", version, 1) not in (None, VERSION):
         raise FedweaveValueError(f"version is {shown(version)}, and this release reads {VERSION}.")
     top = settings.keyed("", tables, (*_SCALARS, *_TABLES), _EVERYWHERE)
     _require_scalars_on_top(top)

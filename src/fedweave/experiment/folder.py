@@ -7,7 +7,6 @@ Only the ledger and `metrics.jsonl` are appended to. Every other file is replace
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,27 +44,30 @@ class Manifest(_Versioned):
     program: str | None
     software: str
     warm: bool = False  # whether the first round began from given weights
-
-    @classmethod
-    def of(
-        cls, settings: Mapping[str, Any], data: str, program: str | None, warm: bool
-    ) -> "Manifest":
-        software = ", ".join(f"{name} {version(name)}" for name in ("fedweave", "jax", "optax"))
-        stored = msgspec.json.decode(msgspec.json.encode(flattened(settings)))
-        return cls(FORMAT, stored, data, program, software, warm)
+    counts: dict[str, int] = {}  # of the data, to say how it changed
 
     def changes_from(self, first: "Manifest") -> list[str]:
         old, new = first.settings, self.settings
-        changes = [
-            f"{key} was {old.get(key, 'not set')!r}, and is now {new.get(key, 'not set')!r}"
-            for key in sorted(old.keys() | new.keys())
-            if old.get(key) != new.get(key)
-        ]
+        keys = [key for key in sorted(old.keys() | new.keys()) if old.get(key) != new.get(key)]
+        if self.data == first.data:  # The same rows may have been moved.
+            keys = [key for key in keys if key not in ("data.path", "data.test_path")]
+        # The loop's own settings repeat those of an experiment, which the user knows better.
+        keys = [key for key in keys if not key.startswith("loop.")] or keys
+        changes = [f"{k} was {_value(old.get(k))}, and is now {_value(new.get(k))}" for k in keys]
         if self.data != first.data:
-            changes.append("the data's clients, columns or values differ")
+            counts = [
+                f"the data had {count:,} {what}, and now has {self.counts[what]:,}"
+                for what, count in first.counts.items()
+                if self.counts.get(what, count) != count
+            ]
+            changes += counts or ["the data's clients, columns or values differ"]
         if not changes and self.software == first.software and self.program != first.program:
             changes.append("the round's program differs: its model, algorithm or a constant")
         return changes
+
+
+def _value(setting: Any) -> str:
+    return "not set" if setting is None else repr(setting)
 
 
 class Privacy(msgspec.Struct):
@@ -155,6 +157,8 @@ def require_usable(path: Path, resume: bool) -> None:
         return
     if (path / MANIFEST).exists():
         raise FedweaveValueError(f"{path} holds an earlier run. Resume it, or choose a new folder.")
+    if blocker := next((above for above in path.parents if above.is_file()), None):
+        raise FedweaveValueError(f"Cannot make {path}, since {blocker} is a file.")
     # What a run that was killed as it started leaves behind.
     ours = {_LOCK, CONFIG, METRICS} if (path / _LOCK).exists() else set()
     if path.exists() and (

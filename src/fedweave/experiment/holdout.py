@@ -48,7 +48,8 @@ def hold_out(
         notes.append(f"Testing on {config.test:.0%} of the clients, held out whole.")
         return train, _apart(test, train, group, notes)
     unit = f"groups by {quoted(group)}" if group else "rows"
-    notes.append(f"Testing on {config.test:.0%} of each client's {unit}.")
+    whose = "the" if unowned else "each client's"
+    notes.append(f"Testing on {config.test:.0%} of {whose} {unit}.")
     return split_rows(data, config.test, _groups(data, group) if group else None, seed)
 
 

@@ -14,6 +14,7 @@ from fedweave.experiment.config import Experiment
 from fedweave.experiment.holdout import hold_out
 from fedweave.experiment.parts import Part
 from fedweave.experiment.public import public_schema
+from fedweave.experiment.survey import usable_columns
 from fedweave.experiment.task import Defaults, Task, prepare
 from fedweave.types import TEXT
 
@@ -88,13 +89,14 @@ def _on_columns(experiment: Experiment, own: Part, source: ClientData | None) ->
             owners = np.repeat(np.arange(len(test)), test.sizes)
             test = test.take(np.arange(len(owners)), owners, [f"test {name}" for name in test])
     if source is None and rows.schema:
-        text = [name for name in rows.schema.columns if rows.column(name).dtype == TEXT]
+        types = usable_columns(rows)
+        text = [name for name, type_ in types.items() if type_.dtype == TEXT]
         if unread := [name for name in text if name != group]:
             warnings.append(
                 f"Left out {listed(unread)}, since JAX reads no text. "
                 'Use model.inputs = "features", or encode them in a data.function.'
             )
-        kept = [name for name in rows.schema.columns if name not in text]
+        kept = [name for name in types if name not in text]
         train, test = (
             side.map(lambda batch: {k: batch[k] for k in kept}) for side in (train, test)
         )

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
+from importlib.metadata import version
 from typing import Any
+
+import msgspec
 
 import fedweave as fw
 from fedweave.aggregators import is_secure
 from fedweave.data import ClientData
 from fedweave.data.samplers import Sampler
-from fedweave.experiment.folder import Manifest, Row, flattened
+from fedweave.experiment.folder import FORMAT, Manifest, Row, flattened
 from fedweave.experiment.rounds import Rounds
 from fedweave.privacy.nests import private_layer
 
@@ -47,5 +50,12 @@ def manifest(
         program = None
     declared = {k: v for k, v in flattened(config).items() if k.rpartition(".")[2] != "rounds"}
     data = " ".join(each.fingerprint for each in (rounds.data, test) if each is not None)
-    own = flattened(settings, "loop.")
-    return Manifest.of(declared | own, data, program, warm)
+    stored = msgspec.json.decode(msgspec.json.encode(declared | flattened(settings, "loop.")))
+    software = ", ".join(f"{name} {version(name)}" for name in ("fedweave", "jax", "optax"))
+    counts = {} if "noise_multiplier" in settings else _counts(rounds.data, test)
+    return Manifest(FORMAT, stored, data, program, software, warm, counts)
+
+
+def _counts(data: ClientData, test: ClientData | None) -> dict[str, int]:
+    held_out = 0 if test is None else int(test.sizes.sum())
+    return {"clients": len(data), "training rows": int(data.sizes.sum()), "held-out rows": held_out}

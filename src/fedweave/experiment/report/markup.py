@@ -55,7 +55,9 @@ def table(head: Sequence[object], rows: Iterable[Sequence[object]], kind: str = 
 def number(value: float | None) -> str:
     if value is None:
         return "not finite"
-    return f"{value:,.0f}" if isinstance(value, int) or 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+    if isinstance(value, int) or 1e3 <= abs(value) < 1e9:
+        return f"{value:,.0f}"
+    return f"{value:.4f}" if 0.1 <= abs(value) < 1 else f"{value:.4g}"  # so that scores line up
 
 
 def counted(count: int, noun: str) -> str:

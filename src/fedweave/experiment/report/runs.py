@@ -12,6 +12,7 @@ _MOST_PLOTS = 8
 _MOST_METRICS = 60
 _FIRST = ("test_accuracy", "test_r2", "test_auc", "test_loss", "accuracy", "r2", "auc", "loss")
 _MIXED = "These runs differ in their data or its split, so their scores may not be comparable."
+_BOUND = "Epsilon is computed at the dots. Between them, the line is an upper bound."
 _COUNTS = ("num_examples", "test_num_examples", "clients")
 
 
@@ -50,7 +51,8 @@ def privacy(runs: Sequence[Reading]) -> Html:
     for position, run in enumerate(runs):
         said = ["No differential privacy, so no guarantee of what the model reveals."]
         if run.privacy:
-            said = [f"Spent: {run.privacy.statement}"]
+            noise = run.manifest.settings["loop.noise_multiplier"]
+            said = [f"Spent: {run.privacy.statement}", f"The noise multiplier is {noise:.4g}."]
             if run.summary is None:
                 said.append("This is what the ledger held. A run that goes on spends more.")
             if any(name.startswith("test_") for name in run.curves):
@@ -63,14 +65,15 @@ def privacy(runs: Sequence[Reading]) -> Html:
         simulated = " Simulated where so stated." * any(each.simulated for each in private)
         caption = f"Epsilon, at the delta, unit and trust stated above.{simulated}"
         figure = plots.lines([run.epsilons for run in runs], caption, "round", steps=True)
-        parts.append(tag("div", figure, class_="figures"))
+        parts += [tag("div", figure, class_="figures"), note(_BOUND)]
     return joined(parts)
 
 
 def traffic(runs: Sequence[Reading]) -> Html | None:
     if not any(run.summary for run in runs):
         return None
-    labels = ("To a client in a round", "From a client in a round", "To all", "From all")
+    labels = ["To a client in a round", "From a client in a round"]
+    labels += ["To all clients in the run", "From all clients in the run"]
     columns = []
     for run in runs:
         sizes = [run.summary.bytes_down, run.summary.bytes_up] if run.summary else [None, None]
