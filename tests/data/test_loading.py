@@ -355,3 +355,8 @@ def test_a_table_past_the_memory_limits_keeps_its_order_and_leaves_no_file(tmp_p
     monkeypatch.setattr(cells, "MEMORY_LIMIT", 1 << 20)
     with pytest.raises(fw.FedweaveError, match="no room"):
         load(path, "c")
+
+
+def test_an_empty_json_lines_file_is_called_empty(tmp_path):
+    with pytest.raises(fw.FedweaveError, match=r"t\.jsonl is empty"):
+        fw.data.load(write(tmp_path / "t.jsonl", "\n"), "site")

@@ -16,6 +16,8 @@ class JsonLines:
     def __init__(self, path: Path, hints: Hints) -> None:
         self.path, self.where, self._encoding = path, printable(path), hints.encoding
         keys = dict.fromkeys(key for _, record in self._objects() for key in record)
+        if not keys:
+            raise FedweaveValueError(f"{self.where} is empty.")
         # Keys come and go from line to line, so two that fold alike and never meet are one.
         spellings: dict[str, list[str]] = {}
         for key in keys:
