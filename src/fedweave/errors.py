@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
-_LIBRARIES = {"fedweave", "jax", "numpy", "optax", *sys.stdlib_module_names}
+_FRAMEWORKS = {"flax", "jax", "keras", "numpy", "optax", "tensorflow", "torch"}
+_LIBRARIES = {"fedweave", *_FRAMEWORKS, *sys.stdlib_module_names}
 
 
 class Location(NamedTuple):

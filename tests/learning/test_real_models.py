@@ -125,7 +125,7 @@ def test_frozen_parameters_do_not_travel_or_decay():
     b = 0.5 - 0.1 * (step + 0.5 * 0.5)
     params = process.get_params(state)
     assert_close(params, {"layer": {"b": b, "w": None}, "scale": None})
-    assert_close(model.with_frozen(params), first | {"layer": first["layer"] | {"b": b}})
+    assert_close(model.export(params), first | {"layer": first["layer"] | {"b": b}})
     assert evaluation(model)(params, [batches])["num_examples"] == 2
     [phase] = fw.explain(process).phases
     assert [item.path for item in phase.broadcast] == ["argument.state.params.layer.b"]

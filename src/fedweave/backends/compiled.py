@@ -15,7 +15,7 @@ from fedweave.backends.shards import ClientWork, Partial
 from fedweave.errors import require_count
 from fedweave.ir.aggregating import AGGREGATE
 from fedweave.ir.expressions import Expression
-from fedweave.kernels.base import Traceable
+from fedweave.kernels.base import Traceable, side_by_side
 from fedweave.passes.pipeline import plan_of
 from fedweave.passes.routines import Routine, Var
 from fedweave.passes.split import Plan, aggregation, is_collection
@@ -78,10 +78,18 @@ class Compiled(Backend):
 
     def _each(self, run: Callable[[Array], Partial], parts: Sequence[Array]) -> list[Partial]:
         """This thread runs the first shard, and then any that no other thread has started."""
-        futures = [self._pool.submit(run, part) for part in parts[1:]]
+
+        def shard(part: Array) -> Partial:
+            token = side_by_side.set(len(parts))
+            try:
+                return run(part)
+            finally:
+                side_by_side.reset(token)
+
+        futures = [self._pool.submit(shard, part) for part in parts[1:]]
         try:
-            return [run(part) for part in parts[:1]] + [
-                run(part) if future.cancel() else future.result()
+            return [shard(part) for part in parts[:1]] + [
+                shard(part) if future.cancel() else future.result()
                 for part, future in zip(parts[1:], futures, strict=True)
             ]
         finally:

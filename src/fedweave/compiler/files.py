@@ -16,7 +16,7 @@ from fedweave.errors import (
     adopted,
 )
 from fedweave.files import write_atomically
-from fedweave.ir.expressions import Kernel
+from fedweave.ir.expressions import Kernel, walk
 from fedweave.kernels.host_function import HostFunction
 from fedweave.language.computation import Computation, Polymorphic
 from fedweave.language.decorators import on_data
@@ -26,6 +26,7 @@ from fedweave.language.process import IterativeProcess, require_computation
 from fedweave.types import FunctionType
 
 Program = Computation | IterativeProcess
+Supplied = Mapping[str, Callable[..., Any]] | Program
 PathLike = str | os.PathLike[str]
 
 _PARTS = {
@@ -54,20 +55,39 @@ def content_hash(program: Program) -> str:
     return seal(program).hash
 
 
-def load(path: PathLike, host: Mapping[str, Callable[..., Any]] | None = None) -> Any:
-    """The computation or process that `save` wrote. `host` supplies its host kernels, by name."""
-    return read(path, lambda name, type_: _host(host or {}, name, type_)).program
+def load(path: PathLike, host: Supplied | None = None) -> Any:
+    """The computation or process that `save` wrote.
+
+    `host` supplies its host kernels: functions by name, or a program that has the same ones.
+    """
+    return read(path, supplier(host)).program
+
+
+def supplier(host: Supplied | None) -> Hosts:
+    if isinstance(host, Computation | IterativeProcess):
+        host = host_kernels(host)
+    return lambda name, type_: _host(host or {}, name, type_)
+
+
+def host_kernels(program: Program) -> dict[str, Computation]:
+    found = (each for part in _parts(program)[1].values() for each in walk(part._expression))
+    return {
+        each.function.name: Computation(each)
+        for each in found
+        if isinstance(each, Kernel) and isinstance(each.function, HostFunction)
+    }
+
+
+def _parts(program: Program) -> tuple[Any, dict[str, Computation]]:
+    if not isinstance(program, IterativeProcess):
+        return "computation", {"computation": require_computation("What is saved", program)}
+    kind = "learning_process" if isinstance(program, LearningProcess) else "iterative_process"
+    return kind, {name: part for name in _PARTS[kind] if (part := getattr(program, name))}
 
 
 def seal(program: Program) -> envelope.Sealed:
-    kind: Any = "computation"
-    if isinstance(program, IterativeProcess):
-        kind = "learning_process" if isinstance(program, LearningProcess) else "iterative_process"
-        parts = {name: getattr(program, name) for name in _PARTS[kind]}
-    else:
-        parts = {kind: require_computation("What is saved", program)}
-    writer = Writer()
-    written = {name: writer.computation(part) for name, part in parts.items() if part is not None}
+    writer, (kind, parts) = Writer(), _parts(program)
+    written = {name: writer.computation(part) for name, part in parts.items()}
     content = records.Program(kind, written, writer.types, writer.kernels)
     try:
         sealed = envelope.seal(content, writer.blobs.data)

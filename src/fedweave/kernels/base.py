@@ -13,6 +13,8 @@ from fedweave.types import FunctionType, Leaves
 
 # True while a user's local function runs, whether on tracers or on data.
 inside_kernel: ContextVar[bool] = ContextVar("inside_kernel", default=False)
+# How many shards share this machine's cores, for a host kernel that has threads of its own.
+side_by_side: ContextVar[int] = ContextVar("side_by_side", default=1)
 
 
 class Check(NamedTuple):

@@ -10,6 +10,7 @@ from fedweave.learning.fed_prox import fed_prox
 from fedweave.learning.fed_sgd import fed_sgd
 from fedweave.learning.k_means import k_means
 from fedweave.learning.local import Local, Start
+from fedweave.learning.local_training import local_training
 from fedweave.learning.metrics import Metric, auc, confusion_matrix
 from fedweave.learning.mime_lite import mime_lite
 from fedweave.learning.model import Model
@@ -36,6 +37,7 @@ __all__ = [
     "fed_sgd",
     "fine_tuned_evaluation",
     "k_means",
+    "local_training",
     "mime_lite",
     "personal_evaluation",
     "scaffold",

@@ -21,9 +21,9 @@ from fedweave.aggregators import Aggregator
 from fedweave.errors import FedweaveValueError, require_count
 from fedweave.language.learning_process import LearningProcess
 from fedweave.learning import optimizers
-from fedweave.learning.local import widened
 from fedweave.learning.model import Model
 from fedweave.learning.server import Server
+from fedweave.learning.weights import widened
 
 
 def fed_nova(

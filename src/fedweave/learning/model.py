@@ -1,16 +1,19 @@
 """A model: its first weights, its loss and its metrics."""
 
 import functools
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import fedweave as fw
+from fedweave import extras
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
-from fedweave.learning import local
+from fedweave.learning import functions, local
+from fedweave.learning.descent import Descent
+from fedweave.learning.functions import Function, Metrics
 from fedweave.learning.local import Local, Start
 from fedweave.learning.metrics import Metric
 from fedweave.learning.weights import (
@@ -19,14 +22,16 @@ from fedweave.learning.weights import (
     by_name,
     chosen,
     filled,
+    from_arrays,
     is_float,
     leaves_of,
+    names_of,
     pytree_of,
     without,
 )
-from fedweave.types import values
+from fedweave.types import Array, values
+from fedweave.types.runtime import to_leaves
 
-Function = Callable[..., Any]
 Tally = dict[str, Any]
 
 
@@ -52,39 +57,46 @@ class Model:
         params: Any,
         loss: Function,
         batch_type: Any,
-        metrics: Mapping[str, Function | Metric] | None = None,
+        metrics: Metrics | None = None,
         predict: Function | None = None,
         state: Any = None,
         *,
         frozen: Choice = (),
     ) -> None:
-        self.loss, self.metrics = loss, _checked_metrics({} if metrics is None else metrics)
-        self.batch_type, self.has_state = _batch_type(batch_type), state is not None
-        measures = {name: getattr(fn, "measure", fn) for name, fn in self.metrics.items()}
-        self._functions: dict[str, Any] = {"loss": loss, **measures}
-        declared = [_keywords(name, fn, self.has_state) for name, fn in self._functions.items()]
-        if self.has_state and "state" not in declared[0]:
+        self._describe(loss, batch_type, metrics)
+        stateful = state is not None
+        declared = [functions.keywords(name, fn, stateful) for name, fn in self._functions.items()]
+        if stateful and "state" not in declared[0]:
             raise FedweaveTypeError(
                 "The model has state, but its loss does not take it. Write "
                 "loss(params, batch, *, state), and return (losses, state)."
             )
         self.wants_key = any("key" in keywords for keywords in declared)
-        self.predict = None
+        self.predict: Function | None = None
         if predict is not None:
-            _keywords("predict", predict, self.has_state)
+            functions.keywords("predict", predict, stateful)
             self.predict = functools.partial(self._call, predict)
+        self._hold(params, state, frozen)
 
-        self._whole_type, self._whole = pytree_of(params, "params")
-        self._state_type, self.state = pytree_of(state if self.has_state else (), "state")
-        names = chosen("frozen", frozen, by_name(params=self._whole))
-        self.params = _trainable(without(self._whole, "params", names))
-        kept = jax.tree.leaves(
-            jax.tree.map(lambda _, own: own is not None, self._whole, self.params)
-        )
-        pairs = zip(jax.tree.leaves(self._whole), kept, strict=True)
-        own = values.unflatten(self._whole_type, (x if keep else None for x, keep in pairs))
-        self._trained_type = fw.infer_type(own)
-        self.params_type = fw.to_type(self.join(self._trained_type, self._state_type))
+    @staticmethod
+    def from_torch(
+        module: Any,
+        loss: Function,
+        batch_type: Any,
+        metrics: Metrics | None = None,
+        predict: Function | None = None,
+        *,
+        frozen: Choice = (),
+        dataset: Any = None,
+    ) -> "Model":
+        """A `torch.nn.Module`, which PyTorch itself runs. The functions take `(module, batch)`.
+
+        With a `dataset`, a batch is one column of positions in it, and the functions get its items.
+        """
+        extras.require("torch", "Model.from_torch")
+        from fedweave.learning.frameworks.torch_model import TorchModel
+
+        return TorchModel(module, loss, batch_type, metrics, predict, frozen, dataset)
 
     def join(self, params: Any, state: Any) -> Any:
         """The weights that have these parameters and this state."""
@@ -95,9 +107,18 @@ class Model:
         like = jax.tree.structure((self.params, self.state))
         return jax.tree.unflatten(like, leaves_of(weights, self.params_type))
 
-    def with_frozen(self, weights: Any) -> Any:
-        """These weights with the frozen parameters put back, in the user's own containers."""
+    def export(self, weights: Any) -> Any:
+        """The whole model with these weights, frozen ones included, in the form that it came in."""
         return self.join(*self._outward(weights))
+
+    def to_arrays(self, weights: Any) -> dict[str, Array]:
+        """The weights by the names that they have in `model.safetensors`."""
+        leaves = map(np.asarray, to_leaves(weights, self.params_type, "weights"))
+        return dict(zip(self._array_names(), leaves, strict=True))
+
+    def from_arrays(self, arrays: Mapping[str, Any]) -> Any:
+        """The inverse of `to_arrays`."""
+        return from_arrays(arrays, self._array_names(), self.params_type)
 
     def train(
         self,
@@ -115,9 +136,10 @@ class Model:
         `schedule(round)` multiplies the steps. Each gradient gains `correction`, and
         `proximal_strength * (q - p)`. With `optimizer_state`, every step starts from that state.
         """
-        extras = {"correction": correction, "optimizer_state": optimizer_state}
-        given = {name: value for name, value in extras.items() if value is not None}
-        return local.train(self, start, cohort, optimizer, schedule, proximal_strength, given)
+        optional = {"correction": correction, "optimizer_state": optimizer_state}
+        optional["round"] = None if schedule is None else start.round
+        given = {name: value for name, value in optional.items() if value is not None}
+        return self._train(start, cohort, optimizer, schedule, proximal_strength, given)
 
     def mean_gradient(self, start: Start, cohort: fw.Value) -> Local:
         """Each client's `delta` is its gradient at `start`, as a mean over its examples."""
@@ -148,18 +170,53 @@ class Model:
     def report(self, tally: Tally) -> dict[str, Any]:
         """The metrics. Means are NaN if `num_examples` is 0, or noise took it below."""
         count = jnp.where(tally["num_examples"] > 0, tally["num_examples"], jnp.nan)
-        found = {"loss": tally["loss"] / count, "num_examples": tally["num_examples"]}
-        for name, metric in self.metrics.items():
-            total = tally[name]
+        found = {"num_examples": tally["num_examples"]}
+        for name in tally.keys() - found.keys():
+            metric, total = self.metrics.get(name), tally[name]
             found[name] = metric.report(total) if isinstance(metric, Metric) else total / count
         return found
+
+    def _describe(self, loss: Function, batch_type: Any, metrics: Metrics | None) -> None:
+        self.loss, self.metrics = loss, functions.checked_metrics(metrics)
+        self.batch_type = functions.checked_batch_type(batch_type)
+        measures = {name: getattr(fn, "measure", fn) for name, fn in self.metrics.items()}
+        self._functions: dict[str, Any] = {"loss": loss, **measures}
+
+    def _hold(self, params: Any, state: Any, frozen: Choice) -> None:
+        self.has_state = state is not None
+        self._whole_type, self._whole = pytree_of(params, "params")
+        self._state_type, self.state = pytree_of(state if self.has_state else (), "state")
+        names = chosen("frozen", frozen, by_name(params=self._whole))
+        self.params = _trainable(without(self._whole, "params", names))
+        kept = jax.tree.leaves(
+            jax.tree.map(lambda _, own: own is not None, self._whole, self.params)
+        )
+        pairs = zip(jax.tree.leaves(self._whole), kept, strict=True)
+        own = values.unflatten(self._whole_type, (x if keep else None for x, keep in pairs))
+        self.params_type = fw.to_type(self.join(fw.infer_type(own), self._state_type))
+
+    def _array_names(self) -> list[str]:
+        """A name for each leaf of `params_type`."""
+        return names_of(self.params_type)
+
+    def _train(
+        self,
+        start: Start,
+        cohort: fw.Value,
+        optimizer: Any,
+        schedule: Function | None,
+        strength: float,
+        given: dict[str, fw.Value],
+    ) -> Local:
+        return local.train(self, start, cohort, Descent(optimizer, schedule, strength), given)
 
     @functools.cached_property
     def _tally_type(self) -> fw.Type:
         if not any(isinstance(metric, Metric) for metric in self.metrics.values()):
-            means = dict.fromkeys(["loss", *self.metrics], "float32")
-            return fw.to_type(means | {"num_examples": "int32"})
+            return tally_of_means(self._functions)
+        return self._traced_tally_type()
 
+    def _traced_tally_type(self) -> fw.Type:
         def tally(weights: Any, batch: Any) -> Tally:
             return self.tally(weights, batch, jax.random.key(0))
 
@@ -192,7 +249,7 @@ class Model:
     ) -> Any:
         params, state = self._outward(weights)
         offered = {"key": key, "train": train, "state": state}
-        return fn(params, batch, **{name: offered[name] for name in _declared(fn)})
+        return fn(params, batch, **{name: offered[name] for name in functions.declared(fn)})
 
     def _outward(self, weights: Any) -> tuple[Any, Any]:
         params, state = self.split(weights)
@@ -203,10 +260,7 @@ class Model:
 
     def _per_example(self, name: str, found: Any, batch: Any) -> jax.Array:
         if getattr(found, "shape", None) != leaves_of(batch, self.batch_type)[0].shape[:1]:
-            raise FedweaveTypeError(
-                f"The model's {name} must give one number for each example, found "
-                f"{fw.infer_type(found)}. Leave the mean over the batch out, and reduce other axes."
-            )
+            raise functions.not_per_example(name, fw.infer_type(found))
         return found
 
 
@@ -215,39 +269,8 @@ def require_model(given: object) -> None:
         raise FedweaveTypeError(f"model must be a fw.learning.Model, found {given!r}.")
 
 
-def _declared(fn: Function) -> set[str]:
-    """The keywords of ours that `fn` takes after `(params, batch)`, unless a partial set them."""
-    later = [*inspect.signature(fn).parameters][2:]
-    return {"key", "train", "state"}.intersection(later).difference(getattr(fn, "keywords", ()))
-
-
-def _keywords(name: str, fn: Any, has_state: bool) -> set[str]:
-    if not callable(fn):
-        raise FedweaveTypeError(f"{name} must be a function of (params, batch), found {fn!r}.")
-    if "state" in (declared := _declared(fn)) and not has_state:
-        raise FedweaveTypeError(f"The model's {name} takes state. Give its first value as state=.")
-    return declared
-
-
-def _checked_metrics(given: Any) -> dict[str, Function | Metric]:
-    if not isinstance(given, Mapping) or not all(
-        isinstance(name, str) and (callable(metric) or isinstance(metric, Metric))
-        for name, metric in given.items()
-    ):
-        raise FedweaveTypeError(f"metrics must map names to functions or Metrics, found {given!r}.")
-    if taken := {"loss", "num_examples"} & given.keys():
-        raise FedweaveValueError(f"{sorted(taken)} is always reported. Rename that metric.")
-    return dict(given)
-
-
-def _batch_type(given: Any) -> fw.Type:
-    type_ = fw.to_type(given)
-    if not type_.leaves or not all(isinstance(t, fw.TensorType) and t.shape for t in type_.leaves):
-        raise FedweaveTypeError(
-            f"batch_type must hold columns with a leading axis of rows, found {type_}. "
-            "Give data.batch_type."
-        )
-    return type_
+def tally_of_means(names: Any) -> fw.Type:
+    return fw.to_type(dict.fromkeys(names, "float32") | {"num_examples": "int32"})
 
 
 def _trainable(params: Any) -> Any:

@@ -19,9 +19,9 @@ import fedweave as fw
 from fedweave.aggregators import Aggregator
 from fedweave.errors import FedweaveValueError, require_count
 from fedweave.language.learning_process import LearningProcess
-from fedweave.learning.local import widened
 from fedweave.learning.model import Model
 from fedweave.learning.server import Server
+from fedweave.learning.weights import wide_zeros
 
 
 def scaffold(
@@ -46,13 +46,10 @@ def scaffold(
             f"scaffold gives every client the same weight, found weighting={weighting!r}. "
             "Leave weighting out."
         )
-
-    def zeros(params: Any) -> Any:
-        return jax.tree.map(jnp.zeros_like, widened(params))
-
     server = Server(
-        model, server_optimizer, "uniform", aggregator, server_schedule, memory=zeros, extra=zeros
-    )
+        model, server_optimizer, "uniform", aggregator, server_schedule,
+        memory=wide_zeros, extra=wide_zeros,
+    )  # fmt: skip
     if server.is_private:
         raise FedweaveValueError(
             "Under DP, clipping and noise would part the server's control from the mean of the "
@@ -78,7 +75,7 @@ def scaffold(
         control = fw.federated_map(advance, (state.memory, pooled.extra, pooled.weight))
         return server.update(state, pooled, memory=control), pooled.metrics, pooled.client_states
 
-    return server.process(next_round, initialize_client=lambda: zeros(model.params))
+    return server.process(next_round, initialize_client=lambda: wide_zeros(model.params))
 
 
 def _difference(left: Any, right: Any) -> Any:

@@ -19,9 +19,9 @@ from fedweave.aggregators.base import require_aggregator
 from fedweave.errors import FedweaveValueError
 from fedweave.language.learning_process import LearningProcess
 from fedweave.learning import optimizers
-from fedweave.learning.local import Local, Start, widened
+from fedweave.learning.local import Local, Start
 from fedweave.learning.model import Model, require_model
-from fedweave.learning.weights import by_name, filled, is_float, replaced, without
+from fedweave.learning.weights import by_name, filled, is_float, replaced, widened, without
 from fedweave.privacy.nests import require_one_release
 
 
@@ -128,7 +128,7 @@ class Server:
         totals = side_sum(self._aggregator, side)
         pooled = Pooled(*fw.federated_map(self._pool, (update, () if totals is None else totals)))
         named = {name: pooled.metrics[name] for name in dir(pooled.metrics)}
-        if both := measured.keys() & {"loss", "num_examples", *self._model.metrics}:
+        if both := measured.keys() & {*dir(local.tally)}:
             raise FedweaveValueError(f"The model and the aggregator both report {sorted(both)}.")
         metrics = fw.federated_zip(named | measured) if measured else pooled.metrics
         return pooled._replace(metrics=metrics, client_states=kept, aggregator=aggregator)

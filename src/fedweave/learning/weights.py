@@ -88,6 +88,34 @@ def is_float(array: Any) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.inexact))
 
 
+def widened(tree: Any) -> Any:
+    """In at least 32 bits, as sums need."""
+    return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)
+
+
+def wide_zeros(tree: Any) -> Any:
+    return jax.tree.map(jnp.zeros_like, widened(tree))
+
+
+def names_of(type_: fw.Type, path: tuple[str, ...] = ()) -> list[str]:
+    """Each leaf's path, as in `layers.0.w`. A lone array is `value`."""
+    if not isinstance(type_, fw.StructType):
+        return [".".join(path) or "value"]
+    steps = (str(index) if name is None else name for index, name in enumerate(type_.names))
+    return [n for step, t in zip(steps, type_, strict=True) for n in names_of(t, (*path, step))]
+
+
+def from_arrays(arrays: Mapping[str, Any], names: list[str], type_: fw.Type) -> Any:
+    """The value of `type_` whose leaves have these `names` in `arrays`."""
+    if set(names) != set(arrays):
+        raise FedweaveValueError(
+            f"The weights are another model's. They lack {sorted({*names} - {*arrays})}, "
+            f"and have {sorted({*arrays} - {*names})} besides."
+        )
+    leaves: Any = zip(names, type_.leaves, strict=True)
+    return values.unflatten(type_, [values.to_tensor(arrays[n], t, n) for n, t in leaves])
+
+
 def _name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 

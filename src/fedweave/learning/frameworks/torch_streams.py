@@ -1,0 +1,79 @@
+"""A random stream for each client, out of the one generator that PyTorch has for all threads.
+
+Clients that draw nothing run side by side, and share out the cores. Clients that draw take turns,
+each with the generator seeded for it and with all of PyTorch's own threads. Work is taken to draw
+nothing until the generator is seen to move, and the client that shows it is run again.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+
+from fedweave.kernels.base import side_by_side
+from fedweave.types import Array
+
+T = TypeVar("T")
+
+
+class _Gate:
+    """Lets in any number that share, or else one alone."""
+
+    def __init__(self) -> None:
+        self._changed, self._sharing = threading.Condition(), 0
+
+    @contextlib.contextmanager
+    def shared(self) -> Iterator[None]:
+        with self._changed:
+            self._sharing += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._sharing -= 1
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._sharing)
+            yield
+
+
+_GATE = _Gate()
+
+
+class Streams:
+    def __init__(self, device: torch.device, draws: bool = False) -> None:
+        self._device, self._draws = device, draws or device.type != "cpu"
+        self._threads = torch.get_num_threads()
+
+    def run(self, work: Callable[[], T], entropy: Array) -> T:
+        if not self._draws:
+            with _GATE.shared(), self._using(max(self._threads // side_by_side.get(), 1)):
+                before = torch.get_rng_state()
+                result = work()
+                if torch.equal(before, torch.get_rng_state()):
+                    return result
+            self._draws = True
+        seed, kind = int.from_bytes(entropy.tobytes()), self._device.type
+        devices = [] if kind == "cpu" else [self._device]
+        with _GATE.alone(), torch.random.fork_rng(devices, device_type=kind):
+            torch.default_generator.manual_seed(seed)
+            if devices:
+                torch.get_device_module(kind).manual_seed(seed)
+            with self._using(self._threads):
+                return work()
+
+    @contextlib.contextmanager
+    def _using(self, threads: int) -> Iterator[None]:
+        """PyTorch keeps this setting for each thread."""
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        try:
+            yield
+        finally:
+            if threads != self._threads:
+                torch.set_num_threads(self._threads)
