@@ -114,6 +114,7 @@ def test_a_file_that_is_not_utf_8_says_so():
         ("algorithm.name=fed_proxy", "algorithm.name cannot be 'fed_proxy'.*mean 'fed_prox'"),
         ("algorithm.name=fed_avg", "no key algorithm.proximal_strength.*a key of fed_prox"),
         ("algorithm=fed_prox", "algorithm.proximal_strength is missing"),
+        ("algorithm.lr=1", "Did you mean 'algorithm.client_optimizer.learning_rate'"),
         ("algorithm.server_optimizer.lr=1", "Did you mean 'learning_rate'"),
         ("algorithm.server_optimizer.learning_rate=-1", "learning_rate must not be negative"),
         ("algorithm.server_optimizer.momentum=true", "momentum must be a number, found true"),

@@ -45,7 +45,7 @@ def test_a_warm_start(tmp_path):
     safetensors.numpy.save_file({"w": np.zeros(3), "b": np.zeros(())}, tmp_path / "wide")
     safetensors.numpy.save_file({"w": np.zeros(2), "c": np.zeros(())}, tmp_path / "other")
     for name, message in [
-        ("wide", r"w: expected float32\[2\], found float64\[3\]"),
+        ("wide", r"w has the shape \[3\], and this model's has \[2\]"),
         ("other", r"lack \['b'\], and have \['c'\]"),
         ("config.toml", "Cannot read the weights"),
     ]:

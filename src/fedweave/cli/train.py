@@ -24,7 +24,10 @@ Out = Annotated[
 def train(
     source: Annotated[
         Path,
-        typer.Argument(metavar="EXPERIMENT.toml|DATA", help="An experiment, or the data alone."),
+        typer.Argument(
+            metavar="EXPERIMENT.toml|DATA|RUN",
+            help="An experiment, the data alone, or a run's folder for its experiment.",
+        ),
     ],
     client: Client = None,
     target: Annotated[
@@ -37,7 +40,7 @@ def train(
         int | None, typer.Option(metavar="N", min=0, help="Decides every random choice.")
     ] = None,
     out: Out = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with RUN, or --out.")] = False,
     drop: Drop = None,
     columns: Columns = None,
     positive: Annotated[
@@ -61,8 +64,11 @@ def train(
     ] = None,
 ) -> None:
     """Train a model, and write it with its metrics and a report."""
-    from fedweave.experiment import settings
+    from fedweave.experiment import folder, settings
 
+    name = source.absolute().stem
+    if (source / folder.MANIFEST).is_file():
+        source /= folder.CONFIG
     is_file = source.suffix.lower() == ".toml"
     data = {"path": None if is_file else source, "client": client, "target": target, "drop": drop}
     data |= {"columns": column_names(columns), "positive": positive, "group": group}
@@ -70,7 +76,7 @@ def train(
     flags = {f"data.{key}": value for key, value in data.items()} | {"rounds": rounds, "seed": seed}
     overrides = [(key, value) for key, value in flags.items() if value is not None]
     overrides += map(settings.override, assignments or ())
-    conduct(source if is_file else {}, overrides, out, resume, source.absolute().stem)
+    conduct(source if is_file else {}, overrides, out, resume, name)
 
 
 def conduct(
@@ -93,7 +99,7 @@ def conduct(
                 result = plan.train(path, resume)
             except KeyboardInterrupt:
                 if (path / folder.MANIFEST).exists():
-                    again = shlex.quote(str(Path(".", path, folder.CONFIG)))
+                    again = shlex.quote(str(path))
                     _say(f"Stopped. To go on, run: fedweave train {again} --resume", sys.stderr)
                 raise typer.Exit(130) from None
     for line in plan.outcome(result):

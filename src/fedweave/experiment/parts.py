@@ -122,7 +122,8 @@ class Reader:
         keys = [*parameters, *beside, "name", "function"]
         keys += [k for k in table if free and not settings.match(k, [*keys, *kind.offered])]
         try:
-            table = settings.keyed(key, table, keys)
+            rates = [f"{key}.{each}.learning_rate" for each in keys if each.endswith("_optimizer")]
+            table = settings.keyed(key, table, keys, rates)
         except FedweaveValueError as error:
             raise _misplaced(error, table, keys, name, kind) from None
         hints, arguments = _hints(function), {}

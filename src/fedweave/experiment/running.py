@@ -193,7 +193,8 @@ def _notes(
 ) -> Iterator[str]:
     if spend is None:
         sizes = task.train.sizes
-        clients = f"{len(sizes):,} clients that hold {sizes.min():,} to {sizes.max():,} each"
+        span = " to ".join(f"{size:,}" for size in sorted({sizes.min(), sizes.max()}))
+        clients = f"{len(sizes):,} clients that hold {span} each"
         yield (
             f"Training on {sizes.sum():,} rows of {clients if len(sizes) > 1 else 'one client'}, "
             f"with {task.test.sizes.sum():,} rows held out."
@@ -205,7 +206,7 @@ def _notes(
     yield f"Rounds: {experiment.rounds:,}. Sampler: {sampler}.{aggregator}"
     if spend is not None:
         noise = private_layer(nest).noise_multiplier
-        yield f"Noise multiplier: {noise:.4g}. All the rounds will spend at most {spend}"
+        yield f"Noise multiplier: {noise:.4g}. With no round redone, it spends at most {spend}"
     if is_secure(nest):
         yield "Secure sums are simulated, with their bounds and rounding: no cryptography ran."
 

@@ -13,42 +13,32 @@ import fedweave as fw
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment.folder import MODEL
 from fedweave.files import write_atomically
-from fedweave.types import StructType, values
-from fedweave.types.runtime import to_leaves
+from fedweave.learning.weights import from_arrays, names_of, to_arrays
 
 FORMAT = "1"
 _FORMAT_KEY = "fedweave"
 
 
-def names_of(type_: fw.Type, path: tuple[str, ...] = ()) -> list[str]:
-    """The name of each leaf. A lone array is `value`."""
-    if not isinstance(type_, StructType):
-        return [".".join(path) or "value"]
-    steps = (str(index) if name is None else name for index, name in enumerate(type_.names))
-    return [n for step, t in zip(steps, type_, strict=True) for n in names_of(t, (*path, step))]
-
-
-def save_weights(params: Any, path: Path, metadata: Mapping[str, str] = {}) -> None:
-    type_ = fw.infer_type(params)
-    arrays = (np.asarray(leaf, order="C") for leaf in to_leaves(params, type_, "params"))
-    tensors = dict(zip(_distinct(type_), arrays, strict=True))
+def save_weights(params: Any, path: Path, metadata: Mapping[str, str], model: Any = None) -> None:
+    """A `model` gives the names that its own framework uses."""
+    if model is None:
+        arrays = to_arrays(params, names_of(type_ := fw.infer_type(params)), type_)
+    else:
+        arrays = model.to_arrays(params)
+    tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     write_atomically(path, [safetensors.numpy.save(tensors, {**metadata, _FORMAT_KEY: FORMAT})])
 
 
 def load_weights(path: str | os.PathLike[str], like: Any) -> Any:
-    """The weights in a run folder or a safetensors file, in the containers of the params `like`."""
+    """The weights in a run folder or a safetensors file, for a `Model` or in the form of params."""
     tensors, _ = read_weights(path)
-    type_ = fw.infer_type(like)
-    names = _distinct(type_)
-    if set(names) != set(tensors):
-        raise FedweaveValueError(
-            f"The weights in {path} are another model's. They lack "
-            f"{sorted({*names} - {*tensors})}, and have {sorted({*tensors} - {*names})} besides."
-        )
-    leaves: Any = zip(names, type_.leaves, strict=True)
-    return values.unflatten(
-        type_, [values.to_tensor(tensors[n], t, f"{path}: {n}") for n, t in leaves]
-    )
+    try:
+        if isinstance(like, fw.learning.Model):
+            return like.from_arrays(tensors)
+        return from_arrays(tensors, names_of(type_ := fw.infer_type(like)), type_)
+    except fw.FedweaveError as error:
+        error.message = f"{path}: {error.message}"
+        raise
 
 
 def read_weights(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -63,10 +53,3 @@ def read_weights(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str
     if metadata.get(_FORMAT_KEY, FORMAT) != FORMAT:
         raise FedweaveValueError(f"{file} is from a later release. Upgrade Fedweave.")
     return tensors, metadata
-
-
-def _distinct(type_: fw.Type) -> list[str]:
-    names = names_of(type_)
-    if len(set(names)) < len(names):
-        raise FedweaveValueError(f"Two parameters of {type_} have one dotted name. Rename one.")
-    return names

@@ -64,10 +64,9 @@ def spread(found: Spread) -> Html:
 
 def skew(found: Skew) -> Html:
     sizes = found.sizes
-    text = (
-        f"{counted(found.rows, 'training row')} at {counted(found.clients, 'client')}, "
-        f"from {min(sizes, default=0):,} to {max(sizes, default=0):,} each."
-    )
+    span = " to ".join(map(number, sorted({min(sizes, default=0), max(sizes, default=0)})))
+    held = f"{counted(found.rows, 'training row')} at {counted(found.clients, 'client')}"
+    text = f"{held}, with {span} each."
     parts = [tag("p", text)]
     if len(found.targets) < found.clients:
         ranks = np.linspace(1, found.clients, len(sizes)).tolist()

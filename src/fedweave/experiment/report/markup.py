@@ -57,7 +57,7 @@ def number(value: float | None) -> str:
         return "not finite"
     if isinstance(value, int) or 1e3 <= abs(value) < 1e9:
         return f"{value:,.0f}"
-    return f"{value:.4f}" if 0.1 <= abs(value) < 1 else f"{value:.4g}"  # so that scores line up
+    return f"{value:.4f}" if 0.1 <= abs(value) <= 1 else f"{value:.4g}"  # so that scores line up
 
 
 def counted(count: int, noun: str) -> str:
