@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fedweave import extras
 from fedweave.data import store
 from fedweave.data.assembly import Part, assemble
 from fedweave.data.client_data import ClientData
 from fedweave.data.published import UNSPLIT, Dtypes, Splits, entries, reading, split_in, split_names
-from fedweave.errors import FedweaveValueError, adopted
+from fedweave.errors import FedweaveValueError
 from fedweave.types import Array
 
 _DAMAGE = (KeyError, RuntimeError, ValueError)
@@ -37,12 +38,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _read(path: Path, dtypes: Dtypes) -> ClientData:
-    try:
-        import h5py
-    except ImportError as error:
-        message = f"Reading {path} needs h5py. Install it with: pip install h5py"
-        raise adopted(error, message, None) from None
-
+    h5py = extras.require("h5py", f"Reading {path}")
     with reading(path, "HDF5", *_DAMAGE), h5py.File(path, "r") as file:
         examples = _member(file, "examples", h5py.Group)
 

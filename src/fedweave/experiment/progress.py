@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fedweave.errors import FedweaveRuntimeError
+from fedweave import extras
 from fedweave.experiment.folder import Row
 
 Show = Callable[[Row], None]
@@ -32,13 +32,7 @@ def progress_bar(done: int, rounds: int) -> Iterator[Show]:
 
 
 def tensorboard_writer() -> Any:
-    try:
-        from tensorboard.summary import Writer
-    except ImportError:
-        raise FedweaveRuntimeError(
-            "TensorBoard is not installed. Run: pip install tensorboard"
-        ) from None
-    return Writer
+    return extras.require("tensorboard.summary", "Writing events").Writer
 
 
 @contextlib.contextmanager

@@ -19,8 +19,9 @@ from fedweave.data import ClientData
 from fedweave.errors import FedweaveTypeError
 from fedweave.experiment.checkpoints import Checkpoint
 from fedweave.experiment.folder import Row
-from fedweave.experiment.weights import load_weights, names_of
+from fedweave.experiment.weights import load_weights
 from fedweave.language.process import fits
+from fedweave.learning.weights import names_of
 from fedweave.types import containers, values
 
 Evaluate = Callable[[Any], Mapping[str, Any]]
@@ -62,7 +63,8 @@ class Rounds:
         if not self.has_params:
             raise FedweaveTypeError("A warm start needs a LearningProcess, for its set_params.")
         stored = isinstance(warm_start, str) or hasattr(warm_start, "__fspath__")
-        params = load_weights(warm_start, self.params) if stored else warm_start
+        like = self.process.model or self.params
+        params = load_weights(warm_start, like) if stored else warm_start
         self.state = self.process.set_params(self.state, params)
 
     def restore(self, checkpoint: Checkpoint) -> None:

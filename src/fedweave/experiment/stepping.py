@@ -87,7 +87,8 @@ class Run:
 
     def end(self, metadata: Mapping[str, str]) -> None:
         if self.folder and self.rounds.has_params:
-            save_weights(self.rounds.params, self.folder.path / files.MODEL, metadata)
+            path, model = self.folder.path / files.MODEL, self.rounds.process.model
+            save_weights(self.rounds.params, path, metadata, model)
         last = self.history[-1]
         if self._evaluate and last["round"] % self._every:
             last |= self.rounds.evaluated(self._evaluate, last["round"])

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import fedweave as fw
 from fedweave import extras
@@ -27,10 +26,10 @@ from fedweave.learning.weights import (
     leaves_of,
     names_of,
     pytree_of,
+    to_arrays,
     without,
 )
 from fedweave.types import Array, values
-from fedweave.types.runtime import to_leaves
 
 Tally = dict[str, Any]
 
@@ -113,8 +112,7 @@ class Model:
 
     def to_arrays(self, weights: Any) -> dict[str, Array]:
         """The weights by the names that they have in `model.safetensors`."""
-        leaves = map(np.asarray, to_leaves(weights, self.params_type, "weights"))
-        return dict(zip(self._array_names(), leaves, strict=True))
+        return to_arrays(weights, self._array_names(), self.params_type)
 
     def from_arrays(self, arrays: Mapping[str, Any]) -> Any:
         """The inverse of `to_arrays`."""

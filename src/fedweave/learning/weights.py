@@ -4,6 +4,7 @@ An array's name is its path, such as `params.encoder.0.w` or `state.norm.mean`.
 """
 
 import fnmatch
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +13,9 @@ import jax.numpy as jnp
 
 import fedweave as fw
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
-from fedweave.types import TEXT, values
+from fedweave.types import TEXT, Array, values
+from fedweave.types.assignability import shape_fits
+from fedweave.types.runtime import to_leaves
 
 Choice = str | Iterable[str] | Callable[[str], bool]
 
@@ -105,15 +108,32 @@ def names_of(type_: fw.Type, path: tuple[str, ...] = ()) -> list[str]:
     return [n for step, t in zip(steps, type_, strict=True) for n in names_of(t, (*path, step))]
 
 
+def to_arrays(value: Any, names: list[str], type_: fw.Type) -> dict[str, Array]:
+    """The leaves of a value of `type_`, by these `names`."""
+    return dict(zip(_distinct(names), to_leaves(value, type_, "weights"), strict=True))
+
+
 def from_arrays(arrays: Mapping[str, Any], names: list[str], type_: fw.Type) -> Any:
     """The value of `type_` whose leaves have these `names` in `arrays`."""
-    if set(names) != set(arrays):
+    if set(_distinct(names)) != set(arrays):
         raise FedweaveValueError(
             f"The weights are another model's. They lack {sorted({*names} - {*arrays})}, "
             f"and have {sorted({*arrays} - {*names})} besides."
         )
-    leaves: Any = zip(names, type_.leaves, strict=True)
+    leaves: Any = [*zip(names, type_.leaves, strict=True)]
+    for name, leaf in leaves:
+        if not shape_fits(leaf.shape, shape := tuple(arrays[name].shape)):
+            raise FedweaveValueError(
+                f"The weights are another model's. Their {name} has the shape {[*shape]}, "
+                f"and this model's has {[*leaf.shape]}."
+            )
     return values.unflatten(type_, [values.to_tensor(arrays[n], t, n) for n, t in leaves])
+
+
+def _distinct(names: list[str]) -> list[str]:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise FedweaveValueError(f"Two parameters have one dotted name, {twice[0]}. Rename one.")
+    return names
 
 
 def _name(path: Any) -> str:
