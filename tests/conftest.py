@@ -6,10 +6,9 @@ from hypothesis import HealthCheck, settings
 
 import fedweave as fw
 
-# The tests compile thousands of small programs, and run each a few times. So XLA is told to compile
-# quickly, and to keep what it compiled. JAX, which is not imported yet, reads these as it starts.
-QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-os.environ.setdefault("XLA_FLAGS", QUICK)
+# The tests compile thousands of small programs, and run each a few times. So XLA compiles each in
+# one piece, and keeps it. JAX, which is not imported yet, reads these settings as it starts.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".xla_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
