@@ -11,6 +11,8 @@ import fedweave as fw
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".xla_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+# Keras reads this as it is first imported, which TensorFlow may do.
+os.environ.setdefault("KERAS_BACKEND", "jax")
 
 settings.register_profile(
     "seeded",

@@ -78,6 +78,45 @@ class Model:
         self._hold(params, state, frozen)
 
     @staticmethod
+    def from_flax(
+        module: Any,
+        loss: Function,
+        batch_type: Any,
+        metrics: Metrics | None = None,
+        predict: Function | None = None,
+        *,
+        frozen: Choice = (),
+        variables: Any = None,
+    ) -> "Model":
+        """A Flax NNX or Linen module. The functions take `(module, batch)`.
+
+        A Linen module comes to them bound. Without `variables`, the loss initialises it.
+        """
+        extras.require("flax", "Model.from_flax")
+        from fedweave.learning.frameworks.flax_model import adapted
+        from fedweave.learning.frameworks.traced import TracedModel
+
+        own = adapted(module, variables, loss, batch_type)
+        return TracedModel(own, loss, batch_type, metrics, predict, frozen)
+
+    @staticmethod
+    def from_keras(
+        module: Any,
+        loss: Function,
+        batch_type: Any,
+        metrics: Metrics | None = None,
+        predict: Function | None = None,
+        *,
+        frozen: Choice = (),
+    ) -> "Model":
+        """A built Keras 3 model or layer, on JAX. The functions take `(module, batch)`."""
+        extras.require("keras", "Model.from_keras")
+        from fedweave.learning.frameworks.keras_model import Keras
+        from fedweave.learning.frameworks.traced import TracedModel
+
+        return TracedModel(Keras(module), loss, batch_type, metrics, predict, frozen)
+
+    @staticmethod
     def from_torch(
         module: Any,
         loss: Function,

@@ -1,0 +1,21 @@
+"""Tells Flax's two kinds of module apart."""
+
+from typing import Any
+
+from flax import linen, nnx
+
+from fedweave.errors import FedweaveTypeError
+from fedweave.learning.frameworks.flax_linen import Linen
+from fedweave.learning.frameworks.flax_nnx import Nnx
+from fedweave.learning.frameworks.traced import Module
+from fedweave.learning.functions import Function
+
+
+def adapted(module: Any, variables: Any, loss: Function, batch_type: Any) -> Module:
+    if isinstance(module, linen.Module):
+        return Linen(module, variables, loss, batch_type)
+    if not isinstance(module, nnx.Module):
+        raise FedweaveTypeError(f"Expected an nnx.Module or a linen.Module, found {module!r}.")
+    if variables is not None:
+        raise FedweaveTypeError("variables= is for Linen. An NNX module holds its own.")
+    return Nnx(module)

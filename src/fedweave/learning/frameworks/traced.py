@@ -1,0 +1,128 @@
+"""A module of a framework that is built on JAX, as a `Model`.
+
+A module's arrays are of three kinds. Trainable ones are the parameters, those that the loss changes
+in training are the state, and the rest are constants of the program, as frozen ones are. The
+parameters and the state are dicts by dotted names.
+"""
+
+import abc
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import fedweave as fw
+from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.learning import functions
+from fedweave.learning.functions import Function, Metrics
+from fedweave.learning.model import Model
+from fedweave.learning.weights import Choice, chosen
+
+Arrays = dict[str, Any]
+Use = Callable[[Any], Any]
+
+
+class Module(abc.ABC):
+    """What is particular to a framework."""
+
+    trainable: Arrays
+    others: Arrays
+    draws: bool
+
+    @abc.abstractmethod
+    def run(
+        self, use: Use, arrays: Arrays, frozen: Collection[str], key: Any, train: bool
+    ) -> tuple[Any, Arrays]:
+        """What `use` makes of a module that has these arrays, and its arrays afterwards.
+
+        One that was not changed is the same object. The user's module is left as it was.
+        """
+
+    @abc.abstractmethod
+    def export(self, arrays: Arrays) -> Any:
+        """The module, in the form that it came in, with these arrays."""
+
+    def stored_name(self, name: str) -> str:
+        """What `model.safetensors` calls an array."""
+        return name
+
+
+class TracedModel(Model):
+    def __init__(
+        self,
+        module: Module,
+        loss: Function,
+        batch_type: Any,
+        metrics: Metrics | None,
+        predict: Function | None,
+        frozen: Choice,
+    ) -> None:
+        self._describe(loss, batch_type, metrics)
+        named = [*self._functions.items(), ("predict", predict or loss)]
+        declared = [keywords(name, fn) for name, fn in named]
+        self.wants_key = module.draws or any("key" in found for found in declared)
+        self.predict = predict and functools.partial(self._call, predict)
+        self._module, self._first = module, module.trainable | module.others
+        paths = {f"params.{name}": name for name in module.trainable}
+        paths |= {f"state.{name}": name for name in module.others}
+        self._frozen = {paths[path] for path in chosen("frozen", frozen, paths)}
+        params, state = (
+            {name: self._first[name] for name in sorted(names - self._frozen)}
+            for names in (module.trainable.keys(), self._changing())
+        )
+        self._hold(params, state or None, ())
+
+    def export(self, weights: Any) -> Any:
+        return self._module.export(jax.tree.map(jnp.asarray, self._arrays(weights)))
+
+    def _array_names(self) -> list[str]:
+        return [self._module.stored_name(name) for name in (*self.params, *self.state)]
+
+    def _arrays(self, weights: Any) -> Arrays:
+        params, state = self.split(weights)
+        return self._first | params | dict(state)
+
+    def _changing(self) -> set[str]:
+        """The arrays that are not trainable, and that a trace of the loss in training changes."""
+        found: set[str] = set()
+
+        def loss(batch: Any) -> Any:
+            _, after = self._run(self.loss, self._first, batch, jax.random.key(0), True)
+            found.update(name for name, x in self._module.others.items() if after[name] is not x)
+            return ()
+
+        if self._module.others:
+            fw.jax_computation(loss, self.batch_type)
+        return found
+
+    def _losses(self, weights: Any, batch: Any, key: Any, train: bool) -> tuple[jax.Array, Any]:
+        found, after = self._run(self.loss, self._arrays(weights), batch, key, train)
+        state = {name: jnp.asarray(after[name], x.dtype) for name, x in dict(self.state).items()}
+        return self._per_example("loss", found, batch), state or ()
+
+    def _call(
+        self, fn: Function, weights: Any, batch: Any, key: Any = None, train: bool = False
+    ) -> Any:
+        return self._run(fn, self._arrays(weights), batch, key, train)[0]
+
+    def _run(
+        self, fn: Function, arrays: Arrays, batch: Any, key: Any, train: bool
+    ) -> tuple[Any, Arrays]:
+        users, modules = (None, None) if key is None else jax.random.split(key)
+        use = applied(fn, batch, users, train)
+        return self._module.run(use, arrays, self._frozen, modules, train)
+
+
+def applied(fn: Function, batch: Any, key: Any, train: bool) -> Use:
+    offered = {"key": key, "train": train}
+    return lambda module: fn(module, batch, **{k: offered[k] for k in functions.declared(fn)})
+
+
+def keywords(name: str, fn: Any) -> set[str]:
+    if not callable(fn):
+        raise FedweaveTypeError(f"{name} must be a function of (module, batch), found {fn!r}.")
+    if "state" in (found := functions.declared(fn)):
+        raise FedweaveValueError(f"The model's {name} takes state, but the module holds its own.")
+    return found
