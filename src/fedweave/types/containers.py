@@ -90,6 +90,11 @@ class Struct:
     def tree_unflatten(cls, names: tuple[Name, ...], values: Iterable[Any]) -> "Struct":
         return cls(zip(names, values, strict=True))
 
+    def __tf_flatten__(self) -> tuple[tuple[Name, ...], tuple[Any, ...]]:
+        return self._names, self._values  # for tf.nest, tf.function and tf.data
+
+    __tf_unflatten__ = tree_unflatten
+
 
 def unpack(value: Any) -> tuple[Container, Sequence[Name], Sequence[Any]] | None:
     """The container, names and children of `value`, or None if it is no container."""
@@ -148,8 +153,10 @@ def pack(container: Container, names: Sequence[Name], children: Sequence[Any]) -
         return container(children)
     if isinstance(container, tree_util.PyTreeDef):
         return container.unflatten(children)
-    if issubclass(container, Mapping):
+    if container is dict or issubclass(container, Mapping):
         return container(zip(names, children, strict=True))
+    if getattr(container, "_fields", None) == names:
+        return container(*children)
     if (own := field_names(container)) is None:
         return container(*children)
     given = {name or field: c for name, field, c in zip(names, own, children, strict=True)}

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedweave.errors import FedweaveError, FedweaveTypeError, FedweaveValueError
-from fedweave.types import containers
+from fedweave.types import containers, tensorflow
 from fedweave.types.assignability import field_path, shape_fits
 from fedweave.types.classes import TEXT, StructType, StructWithPythonType, TensorType, Type
 from fedweave.types.composites import COMPOSITES
@@ -22,7 +22,12 @@ Leaves = Sequence[Any]
 
 def fields(value: Any, type_: StructType, path: str) -> Sequence[Any]:
     """The children of the container `value`, in the order of `type_`."""
-    if (parts := containers.unpack(value)) is None:
+    if type(value) is type_.container:  # the usual case, which a host kernel meets for each batch
+        if type(value) is dict and tuple(value) == type_.names:
+            return [*value.values()]
+        if isinstance(value, tuple) and getattr(value, "_fields", None) == type_.names:
+            return value
+    if (parts := containers.unpack(value) or containers.unpack(tensorflow.composite(value))) is None:
         raise FedweaveTypeError(
             f"{path}: expected {type_}, found {describe(value)}. "
             "Give the fields in a tuple, a dict or another container."
@@ -67,12 +72,13 @@ def flatten(value: Any, type_: Type, path: str, leaf: Callable[[Any, Any, str], 
     """
     if not isinstance(type_, StructType):
         return [leaf(value, type_, path)]
-    pairs = zip(fields(value, type_, path), type_.elements, strict=True)
-    leaves = [
-        found
-        for index, (child, (name, child_type)) in enumerate(pairs)
-        for found in flatten(child, child_type, field_path(path, name, index), leaf)
-    ]
+    leaves = []
+    children = fields(value, type_, path)
+    for child, own, step in zip(children, type_.children, _steps(type_.names), strict=True):
+        if isinstance(own, StructType):
+            leaves += flatten(child, own, path + step, leaf)
+        else:
+            leaves.append(leaf(child, own, path + step))
     for kind in COMPOSITES:
         concerned = type_.container is kind or type(value) is kind
         if concerned and all(isinstance(found, np.ndarray) for found in leaves):
@@ -80,11 +86,17 @@ def flatten(value: Any, type_: Type, path: str, leaf: Callable[[Any, Any, str], 
     return leaves
 
 
+@lru_cache(maxsize=1024)
+def _steps(names: tuple[Name, ...]) -> list[str]:
+    return [field_path("", name, index) for index, name in enumerate(names)]
+
+
 def build(type_: Type, leaf: Callable[[Any], Any]) -> Any:
     """The containers of `type_`, filled in order with what `leaf(type)` gives."""
     if not isinstance(type_, StructType):
         return leaf(type_)
-    return containers.pack(type_.container, type_.names, [build(t, leaf) for t in type_.children])
+    children = [build(t, leaf) if isinstance(t, StructType) else leaf(t) for t in type_.children]
+    return containers.pack(type_.container, type_.names, children)
 
 
 def unflatten(type_: Type, leaves: Iterable[Any]) -> Any:
@@ -94,8 +106,11 @@ def unflatten(type_: Type, leaves: Iterable[Any]) -> Any:
 
 def to_tensor(value: Any, type_: TensorType, path: str) -> Array:
     """`value` as a NumPy array of `type_`. Numbers may round, but never wrap or overflow."""
+    if type(value) is np.ndarray and value.dtype == type_.dtype and value.shape == type_.shape:
+        return value
     try:
-        array = np.asarray(value, object if type_.dtype == TEXT else None)
+        text = type_.dtype == TEXT
+        array = np.asarray(tensorflow.decoded(value), object) if text else np.asarray(value)
     except jax.errors.TracerArrayConversionError:
         raise FedweaveTypeError(
             f"{path}: expected data, found a JAX tracer. Of the computations, only a "
