@@ -9,9 +9,17 @@ from pathlib import Path
 
 import pytest
 
+import fedweave as fw
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
+LORA, SHARED = ROOT / "examples/06_lora_shakespeare.py", ROOT.parent / "shared/data"
+SMALL = {
+    "04_flax_femnist.py": [SHARED / "leaf/femnist_sample", "--rounds=1", "--width=2"],
+    "05_torch_resnet.py": ["--rounds=2"],
+    LORA.name: [SHARED / "shakespeare/tinyshakespeare.txt", "--rounds=1", "--speakers=2"],
+}
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +61,27 @@ def test_a_pages_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("script", EXAMPLES, ids=lambda path: path.name)
-def test_an_example_runs(script, capsys):
-    runpy.run_path(str(script), run_name="__main__")
+def run_example(script, monkeypatch):
+    arguments = SMALL.get(script.name, [])
+    if absent := [path for path in arguments if isinstance(path, Path) and not path.exists()]:
+        pytest.skip(f"{absent[0]} is absent")
+    monkeypatch.setattr("sys.argv", [*map(str, [script, *arguments])])
+    return runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.parametrize("script", sorted({*EXAMPLES} - {LORA}), ids=lambda path: path.name)
+def test_an_example_runs(script, monkeypatch, capsys):
+    run_example(script, monkeypatch)
     assert capsys.readouterr().out
+
+
+def test_lora_lowers_perplexity_and_only_its_adapters_travel(monkeypatch):
+    ended = run_example(LORA, monkeypatch)
+    assert ended["after"] < 0.98 * ended["before"]
+
+    adapters = 4 * sum(
+        x.numel() for name, x in ended["module"].named_parameters() if "lora" in name
+    )
+    [phase] = fw.explain(ended["process"]).phases
+    assert sum(item.bytes for item in phase.broadcast) == adapters < 400_000
+    assert max(file.stat().st_size for file in Path("runs/lora").rglob("*")) < 1.2 * adapters

@@ -18,8 +18,6 @@ from fedweave.experiment.details import Alone, Baselines, shortened
 from fedweave.experiment.folder import Row
 from fedweave.experiment.rounds import Batching, Rounds
 
-_LEAST_SECONDS = 3.0  # or a quick run would have time for no client but the first
-
 
 def measure_baselines(
     federated: Rounds, history: list[Row], test: ClientData, warm_start: Any, seconds: float
@@ -50,7 +48,7 @@ def measure_baselines(
             own = test.select([client])
             found.own_score, found.federated_own_score = score(params, own), score(final, own)
         # The clock starts after the first, which may have had to compile.
-        deadline = min(deadline, time.monotonic() + max(seconds, _LEAST_SECONDS))
+        deadline = min(deadline, time.monotonic() + seconds)
         if time.monotonic() >= deadline:
             break
     alone.sort(key=lambda each: (-each.rows, each.client))

@@ -22,6 +22,8 @@ from fedweave.experiment.folder import REPORT, RunFolder, Summary
 from fedweave.experiment.report import write_report
 from fedweave.experiment.stepping import Run
 
+_LEAST_SECONDS = 3.0  # for each measurement, or a quick run would have time for only one client
+
 
 @dataclass(frozen=True)
 class Ending:
@@ -52,20 +54,20 @@ class Ending:
         return summary
 
     def _measure(self, details: Details, baselines: bool) -> None:
-        rounds = self.run.rounds
+        rounds, seconds = self.run.rounds, max(self.seconds, _LEAST_SECONDS)
         with _or_noted("The data's skew", details):
             task = self.metadata.get(stored.KEY)
             target = msgspec.json.decode(task, type=stored.Stored).features.target if task else None
             details.skew = heterogeneity.skew(rounds.data, target)
         if rounds.has_params and rounds.process.model is not None:
             with _or_noted("The spread over clients", details):
-                details.spread = heterogeneity.spread(rounds, self.test)
+                details.spread = heterogeneity.spread(rounds, self.test, seconds)
         if baselines and (obstacle := self._obstacle()):
             details.notes.append(f"There are no baselines, since {obstacle}.")
         elif baselines and self.test is not None:
             with _or_noted("The baselines", details):
                 details.baselines = measure_baselines(
-                    rounds, self.run.history, self.test, self.warm_start, self.seconds
+                    rounds, self.run.history, self.test, self.warm_start, seconds
                 )
 
     def _obstacle(self) -> str | None:

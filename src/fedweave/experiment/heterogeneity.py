@@ -1,5 +1,7 @@
 """How clients differ: in their data, and in what the final model scores on it."""
 
+import math
+import time
 from collections import Counter
 from typing import Any
 
@@ -44,14 +46,21 @@ def skew(data: ClientData, encoding: Quantity | Classes | None = None) -> Skew |
     return found
 
 
-def spread(rounds: Rounds, test: ClientData | None) -> Spread | None:
+def spread(rounds: Rounds, test: ClientData | None, seconds: float) -> Spread | None:
+    """Clients are drawn at random, twice as many each time, until they have taken `seconds`."""
     data = rounds.data if test is None else test
-    if not (ids := sorted(drawn(data, details.MOST_SCORED))):
+    if not (ids := drawn(data, details.MOST_SCORED)):
         return None
-    metric = scoring.headline(rounds.process.model.metrics)
+    metric, params = scoring.headline(rounds.process.model.metrics), rounds.params
+    scores: list[Any] = []
+    deadline = math.inf
     with rounds.seeded("spread", 0):
-        scores = scoring.by_client(rounds, rounds.params, data.select(ids), metric)
-    named = list(zip(map(shortened, ids), scores, strict=True))
+        while len(scores) < len(ids) and time.monotonic() < deadline:
+            more = data.select(ids[len(scores) : 2 * len(scores) + 1])
+            scores += scoring.by_client(rounds, params, more, metric)
+            # The clock starts after the first, which may have had to compile.
+            deadline = min(deadline, time.monotonic() + seconds)
+    named = [(shortened(id_), score) for id_, score in sorted(zip(ids, scores, strict=False))]
     return Spread(metric, test is not None, int(np.count_nonzero(data.sizes)), named)
 
 

@@ -9,7 +9,7 @@ from fedweave.data import ClientData
 from fedweave.errors import FedweaveTypeError
 from fedweave.experiment.rounds import Rounds, row_of
 
-_ROWS = 256
+_MOST_ROWS = 256  # in a batch, and at most eight of training's, which has to fit in memory
 _HEADLINES = ("accuracy", "r2", "auc")
 
 # So that a sweep over one process compiles its evaluation once.
@@ -45,7 +45,7 @@ def _scored(rounds: Rounds, params: Any, data: ClientData, per_client: bool) -> 
     evaluate, personal = known[key]
     store = rounds.client_states if personal else None
     own = [] if store is None else [store.get(data.client_ids)]
-    return evaluate(params, data.batches(_ROWS), *own)
+    return evaluate(params, data.batches(min(8 * rounds.batching.batch_size, _MOST_ROWS)), *own)
 
 
 def _evaluation(process: Any, per_client: bool) -> tuple[fw.Computation, bool]:
