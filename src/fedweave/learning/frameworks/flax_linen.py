@@ -15,6 +15,7 @@ import numpy as np
 from flax import traverse_util
 from flax.core import DenyList
 
+import fedweave as fw
 from fedweave.errors import FedweaveTypeError
 from fedweave.learning import functions
 from fedweave.learning.frameworks.flax_trees import arrays_of, dotted, with_arrays
@@ -41,10 +42,7 @@ class Linen(Module):
                 "Expected variables with a 'params' collection, as module.init gives them, "
                 f"found {values.describe(variables)}."
             )
-        # What `sow` gathered is in tuples, and belongs to one call.
-        flat = traverse_util.flatten_dict(variables)
-        kept = {path: x for path, x in flat.items() if not isinstance(x, tuple)}
-        self._original, self._collections = module, traverse_util.unflatten_dict(kept)
+        self._original, self._collections = module, _lasting(variables)
         self._params = self._collections.pop("params", {})
         self.trainable, self.others = arrays_of(self._params), arrays_of(self._collections)
 
@@ -67,16 +65,22 @@ class Linen(Module):
 
 
 def _initial(module: Any, loss: Function, batch_type: Any) -> Any:
-    def column(leaf: Any) -> Any:
+    def ones(leaf: Any) -> Any:
         return np.ones([_UNKNOWN_SIZE if size is None else size for size in leaf.shape], leaf.dtype)
 
-    def init(key: Any) -> Any:
-        use = _in_mode(applied(loss, batch, key, True), (), True)
-        return nn.init(use, _set_to(module, True))(key)
+    def initialise(batch: Any) -> Any:
+        use = _in_mode(applied(loss, batch, jax.random.key(1), True), (), True)
+        return _lasting(nn.init(use, _set_to(module, True))(jax.random.key(0)))
 
     keywords("loss", loss)
-    batch = values.build(functions.checked_batch_type(batch_type), column)
-    return jax.jit(init)(jax.random.key(0))
+    type_ = functions.checked_batch_type(batch_type)
+    return fw.jax_computation(initialise, type_)(values.build(type_, ones))
+
+
+def _lasting(variables: Any) -> dict[str, Any]:
+    """What `sow` gathered is in tuples, and belongs to one call."""
+    flat = traverse_util.flatten_dict(variables).items()
+    return traverse_util.unflatten_dict({path: x for path, x in flat if not isinstance(x, tuple)})
 
 
 def _set_to(module: Any, train: bool) -> Any:

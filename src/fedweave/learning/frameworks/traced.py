@@ -7,7 +7,7 @@ parameters and the state are dicts by dotted names.
 
 import abc
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -64,7 +64,8 @@ class TracedModel(Model):
         declared = [keywords(name, fn) for name, fn in named]
         self.wants_key = module.draws or any("key" in found for found in declared)
         self.predict = predict and functools.partial(self._call, predict)
-        self._module, self._first = module, module.trainable | module.others
+        self._module = module
+        self._first: Arrays = jax.tree.map(jnp.asarray, module.trainable | module.others)
         paths = {f"params.{name}": name for name in module.trainable}
         paths |= {f"state.{name}": name for name in module.others}
         self._frozen = {paths[path] for path in chosen("frozen", frozen, paths)}
@@ -76,6 +77,11 @@ class TracedModel(Model):
 
     def export(self, weights: Any) -> Any:
         return self._module.export(jax.tree.map(jnp.asarray, self._arrays(weights)))
+
+    def from_arrays(self, arrays: Mapping[str, Any]) -> Any:
+        """It also takes all of a module's arrays, and passes over the constants among them."""
+        constants = {*map(self._module.stored_name, self._first)} - {*self._array_names()}
+        return super().from_arrays({n: x for n, x in arrays.items() if n not in constants})
 
     def _array_names(self) -> list[str]:
         return [self._module.stored_name(name) for name in (*self.params, *self.state)]
@@ -90,7 +96,9 @@ class TracedModel(Model):
 
         def loss(batch: Any) -> Any:
             _, after = self._run(self.loss, self._first, batch, jax.random.key(0), True)
-            found.update(name for name, x in self._module.others.items() if after[name] is not x)
+            found.update(
+                name for name in self._module.others if after[name] is not self._first[name]
+            )
             return ()
 
         if self._module.others:
