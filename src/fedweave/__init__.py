@@ -53,6 +53,7 @@ if TYPE_CHECKING:
         sequence_sum,
     )
     from fedweave.language.process import IterativeProcess
+    from fedweave.language.tf_computation import tf_computation
     from fedweave.language.value import Value, to_value
     from fedweave.types import (
         CLIENTS,
@@ -135,6 +136,7 @@ __all__ = [
     "sequence_reduce",
     "sequence_stack",
     "sequence_sum",
+    "tf_computation",
     "to_type",
     "to_value",
     "transform_type",
@@ -159,6 +161,7 @@ _MODULES = (
     "language.decorators",
     "language.operators",
     "language.process",
+    "language.tf_computation",
     "language.value",
     "executor",
     "compiler.explanation",

@@ -22,12 +22,22 @@ from fedweave.language.packing import (
 )
 from fedweave.language.tracing import CLOSED_OVER, Symbolic, is_tracing, require_in_scope
 from fedweave.language.value import Value, call
-from fedweave.types import FunctionType, StructType, containers, runtime, to_type, values
+from fedweave.types import (
+    FunctionType,
+    StructType,
+    containers,
+    runtime,
+    tensorflow,
+    to_type,
+    values,
+)
 from fedweave.types.inference import infer_at
 
 
 class Computation(Symbolic):
     """A typed function. Call it on data to run it, or on Values to build a larger one."""
+
+    autograph_info__ = None  # which keeps a tf.function from rewriting this class's code
 
     def __init__(self, expression: Expression, packing: Packing | None = None) -> None:
         self._expression = expression
@@ -57,6 +67,10 @@ class Computation(Symbolic):
         given, path = type_.parameter or StructType([]), f"{self.__name__}'s argument"
         if any(isinstance(part, Value) for part in containers.contents(argument)):
             raise FedweaveTypeError(CLOSED_OVER)
+        if tensorflow.is_tracing():
+            from fedweave.kernels.tf_function import in_graph
+
+            return in_graph(local, self.__name__, argument)
         if isinstance(local, Traceable):
             with jax.enable_x64(True):
                 leaves = values.flatten(argument, given, path, to_array)
@@ -72,6 +86,8 @@ class Computation(Symbolic):
 
 class Polymorphic:
     """A function that is traced once for each type of argument that it meets."""
+
+    autograph_info__ = None
 
     def __init__(
         self, fn: Callable[..., Any], make: Callable[[Packing], Computation], inlines: bool

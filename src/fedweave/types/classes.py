@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from fedweave.errors import FedweaveTypeError, ill_typed
-from fedweave.types import containers
+from fedweave.types import containers, tensorflow
 from fedweave.types.composites import COMPOSITES
 from fedweave.types.containers import Container, Name
 
@@ -330,6 +330,8 @@ def _dtype(spec: Any) -> np.dtype[Any]:
         spec = PYTHON_DTYPES.get(spec, spec)
     if isinstance(spec, str):
         name = spec
+    elif not isinstance(spec, np.dtype) and (theirs := tensorflow.dtype_name(spec)):
+        name = theirs
     else:
         try:
             name = "str" if np.dtype(spec).kind in "UT" else np.dtype(spec).name
@@ -349,7 +351,7 @@ def _shape(spec: Iterable[int | None]) -> tuple[int | None, ...]:
         )
         if len(shape) <= MAX_RANK and all(size is None or 0 <= size < 2**63 for size in shape):
             return shape
-    except TypeError:
+    except (TypeError, ValueError):
         pass
     raise ill_typed(ValueError)(
         f"A shape is a list of up to {MAX_RANK} sizes, with None for `?`, "

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from fedweave.errors import FedweaveTypeError
-from fedweave.types import containers, notation
+from fedweave.types import containers, notation, tensorflow
 from fedweave.types.assignability import field_path
 from fedweave.types.classes import (
     DTYPES,
@@ -85,7 +85,7 @@ def _walk(value: Any, read: Callable[[Any, str], Type | _Parts], path: str, dept
 
 
 def _specified(spec: Any, path: str) -> Type | _Parts:
-    if isinstance(spec, Type):
+    if isinstance(spec := tensorflow.translated(spec, path), Type):
         return spec
     if isinstance(spec, str):
         return notation.parse(spec)
@@ -93,7 +93,7 @@ def _specified(spec: Any, path: str) -> Type | _Parts:
         return TensorType(spec.dtype, spec.shape)
     if isinstance(spec, type | np.dtype):
         return TensorType(spec)
-    if _is_pair(spec) and isinstance(spec[0], type | np.dtype) and _is_shape(spec[1]):
+    if _is_pair(spec) and _is_dtype(spec[0]) and _is_shape(spec[1]):
         return TensorType(*spec)
     if type(spec) in (list, tuple) and any(map(_is_named, spec)):
         pairs = [item if _is_named(item) else (None, item) for item in spec]
@@ -110,7 +110,13 @@ def _is_pair(spec: Any) -> bool:
     return type(spec) is tuple and len(spec) == 2
 
 
+def _is_dtype(spec: Any) -> bool:
+    return isinstance(spec, type | np.dtype) or bool(tensorflow.dtype_name(spec))
+
+
 def _is_shape(spec: Any) -> bool:
+    if (tf := tensorflow.owner(spec)) and isinstance(spec, tf.TensorShape):
+        return True
     sizes = spec if type(spec) in (list, tuple) else ()
     return bool(sizes) and all(isinstance(size, int | None) for size in sizes)
 
@@ -141,6 +147,8 @@ def _inferred(value: Any, path: str) -> Type | _Parts:
         return PlacementType()
     if isinstance(signature := getattr(value, "type_signature", None), Type):
         return signature
+    if (spec := tensorflow.spec_of(value)) is not None:
+        return _walk(spec, _specified, path, 0)
     raise FedweaveTypeError(
         f"{path}: cannot infer a type for {type(value).__name__}. Expected arrays, numbers, text "
         "or containers of them. For a sequence or a value at the clients, declare the type."

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedweave.errors import FedweaveTypeError
+from fedweave.types import tensorflow
 from fedweave.types.classes import SequenceType, TensorType, Type
 from fedweave.types.values import Leaves, describe, flatten, to_tensor, unflatten
 
@@ -49,7 +50,8 @@ def to_leaf(value: Any, type_: Type, path: str) -> Any:
         )
     if isinstance(value, list | tuple):
         return list(Stream(value, type_.element, path))
-    return (SizedStream if isinstance(value, Sized) else Stream)(value, type_.element, path)
+    sized = isinstance(value, Sized) and tensorflow.has_length(value, path)
+    return (SizedStream if sized else Stream)(value, type_.element, path)
 
 
 def is_collection(value: Any) -> bool:

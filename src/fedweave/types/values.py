@@ -27,7 +27,9 @@ def fields(value: Any, type_: StructType, path: str) -> Sequence[Any]:
             return [*value.values()]
         if isinstance(value, tuple) and getattr(value, "_fields", None) == type_.names:
             return value
-    if (parts := containers.unpack(value) or containers.unpack(tensorflow.composite(value))) is None:
+    if (
+        parts := containers.unpack(value) or containers.unpack(tensorflow.composite(value))
+    ) is None:
         raise FedweaveTypeError(
             f"{path}: expected {type_}, found {describe(value)}. "
             "Give the fields in a tuple, a dict or another container."
