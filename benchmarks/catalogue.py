@@ -9,6 +9,7 @@ BENCHMARKS = {
     "mlp": "rounds:mlp",
     "cnn": "rounds:cnn",
     "variants": "rounds:variants",
+    "frameworks": "jax_frameworks:rounds",
     "torch": "torch_rounds:rounds",
     "mean": "scale:mean",
     "memory": "scale:memory",
