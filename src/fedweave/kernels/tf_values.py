@@ -82,7 +82,7 @@ def from_data(type_: Any, leaf: Any) -> Any:
     elements, columns = list(leaf), []
     for index, own in enumerate(type_.element.leaves):
         arrays = [np.asarray(e[index], object if own.dtype == TEXT else None) for e in elements]
-        items = np.concatenate([array.ravel() for array in arrays]) if arrays else []
+        items: Any = np.concatenate([array.ravel() for array in arrays]) if arrays else []
         shapes = np.array([a.shape for a in arrays], "int64").reshape(len(arrays), len(own.shape))
         starts = np.cumsum([0, *(array.size for array in arrays)])
         columns.append((_tensor(items, own), tf.constant(starts, tf.int64), tf.constant(shapes)))

@@ -33,7 +33,7 @@ def lowered(graph: Graph, shapes: Sequence[Sequence[int]]) -> Callable[..., Any]
         hlo = function.experimental_get_compiler_ir(*specs)("hlo_serialized", platform_name="CPU")
     with make_ir_context():
         parsed = ir.Module.parse(mlir.hlo_to_stablehlo(hlo))
-        if "#stablehlo.bounds" in parsed.operation.get_asm(large_elements_limit=0):
+        if "#stablehlo.bounds" in str(parsed.operation.get_asm(large_elements_limit=0)):
             raise ValueError("A shape depends on values.")
         given = cast(Any, ir.SymbolTable(parsed.operation)["main"]).type.results
         outputs = [(leaf.dtype, own.shape) for leaf, own in zip(results, given, strict=True)]
