@@ -4,6 +4,7 @@ Its variables are made anew at each call. It may not hold any other state, since
 dropped and spread over threads: so outer variables and stateful random operations are refused.
 """
 
+import inspect
 import re
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -104,6 +105,14 @@ class Graph:
         paragraphs = re.split(r"\n\s*\n", str(error).strip())
         last = max((i for i, text in enumerate(paragraphs) if _FRAME.search(text)), default=-1)
         return "\n".join(paragraphs[last + 1 :] or paragraphs).strip()
+
+
+def with_loops(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` as a tf.function would rewrite it. Tracing a plain `for` over a data set never ends."""
+    if not inspect.isfunction(fn) or fn.__name__ == "<lambda>":
+        return fn
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(fn, autograph.control_status_ctx(), user_requested=True)
 
 
 def _local_variable(make: Callable[..., Any], **options: Any) -> Any:

@@ -7,6 +7,7 @@ from fedweave.ir.expressions import Expression, Kernel
 from fedweave.language.decorators import Function, decorate, on_data
 from fedweave.language.fitting import name_of
 from fedweave.language.packing import Packing
+from fedweave.types import SequenceType
 
 
 def tf_computation(*args: Any) -> Any:
@@ -21,6 +22,8 @@ def tf_computation(*args: Any) -> Any:
 
 def _tensorflow(fn: Function, packing: Packing) -> Expression:
     from fedweave.kernels.tf_function import kernel_for
-    from fedweave.kernels.tf_graph import Graph
+    from fedweave.kernels.tf_graph import Graph, with_loops
 
-    return Kernel(kernel_for(Graph(on_data(fn, packing), packing.parameter, name_of(fn), fn)))
+    looping = packing.parameter is not None and SequenceType in packing.parameter.kinds
+    function = on_data(with_loops(fn) if looping else fn, packing)
+    return Kernel(kernel_for(Graph(function, packing.parameter, name_of(fn), fn)))
