@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from fedweave.backends import tables
 from fedweave.backends.cohorts import Cohort
+from fedweave.data.hashing import mixed, ranges, seeds
 from fedweave.data.store import MAX_ROWS, Store
 from fedweave.errors import FedweaveValueError, require_count
 from fedweave.types import Array
@@ -60,7 +60,7 @@ class BatchedCohort(Cohort):
         store, size, seed = self._store, self._size, self._batching.shuffle
         clients, lengths = self._clients[positions], self.lengths[positions]
         rows = store.sizes[clients]
-        owner, number = _ranges(lengths)
+        owner, number = ranges(lengths)
         epoch, within = np.divmod(number, self._per_epoch[positions][owner])
         sizes = np.minimum(size, rows[owner] - within * size)
         if seed is None:
@@ -80,24 +80,9 @@ class BatchedCohort(Cohort):
     def _shuffled(self, clients: Array, epochs: Array, seed: int) -> Array:
         """The rows of each epoch of each client, in an order that only they and `seed` decide."""
         store = self._store
-        client, epoch = _ranges(epochs)
-        seeds = _mixed(store.id_hashes[clients] + _mixed(np.array([int(seed) % 2**64], np.uint64)))
-        streams = _mixed(seeds[client] + epoch.astype(np.uint64))
-        run, row = _ranges(store.sizes[clients][client])
-        keys = _mixed(streams[run] + row.astype(np.uint64)) >> np.uint64(32)
+        client, epoch = ranges(epochs)
+        streams = mixed(seeds(store.id_hashes[clients], seed)[client] + epoch.astype(np.uint64))
+        run, row = ranges(store.sizes[clients][client])
+        keys = mixed(streams[run] + row.astype(np.uint64)) >> np.uint64(32)
         order = np.argsort(run.astype(np.uint64) << np.uint64(32) | keys, kind="stable")
         return store.offsets[clients][client][run] + row[order]
-
-
-def _ranges(counts: Array) -> tuple[Array, Array]:
-    """`i` and `j` for every `j` in `range(counts[i])`."""
-    index = np.repeat(np.arange(len(counts)), counts)
-    return index, np.arange(len(index)) - (np.cumsum(counts) - counts)[index]
-
-
-def _mixed(x: Array) -> Any:
-    """The output function of SplitMix64 (Steele, Lea and Flood, 2014)."""
-    x = (x + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> np.uint64(31)

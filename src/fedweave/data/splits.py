@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from fedweave.data.client_data import ClientData
-from fedweave.data.grouping import codes_of, count_rows, keys_of, ranks_within
+from fedweave.data.grouping import codes_of, count_rows, keys_of
+from fedweave.data.hashing import mixed, ranges, seeds
 from fedweave.errors import FedweaveValueError, require_count, require_number
 from fedweave.types import Array
 
@@ -19,7 +20,8 @@ def split_rows(
     """Holds out the share `test` of each client's rows, but never its last. Both keep every client.
 
     `group` is a column's name, or a value for each row. Rows with one value, in any client, stay on
-    one side, and `test` is then a share of the groups.
+    one side, and `test` is then a share of the groups. A client that shares no group is split the
+    same whichever others there are.
     """
     held = held_out(data, test, group, seed)
     return data.take(~held), data.take(held)
@@ -28,16 +30,18 @@ def split_rows(
 def held_out(data: ClientData, test: float, group: Any, seed: int) -> Array:
     """Which rows `split_rows` tests on."""
     count_rows(data)
-    test, rng = _start(test, seed)
-    owners = np.repeat(np.arange(len(data)), data.sizes)
+    test, _ = _start(test, seed)
+    streams = mixed(~seeds(data._store.id_hashes[data._clients], seed))  # apart from the shuffles'
+    owners, rows = ranges(data.sizes)
+    keys = mixed(streams[owners] + rows.astype(np.uint64))
     if group is None:
-        held = _share_of_each(owners, test, rng)
+        held = _share_of_each(owners, keys, test, streams)
     else:
         groups = codes_of(keys_of(data, group, "group"))
         # A group that spans clients is decided with one of them: that of a random row.
-        order = rng.permutation(len(groups))
+        order = np.argsort(keys)
         chosen = order[np.unique(groups[order], return_index=True)[1]]
-        held = _share_of_each(owners[chosen], test, rng)[groups]
+        held = _share_of_each(owners[chosen], mixed(keys[chosen]), test, streams)[groups]
     if not held.any():
         unit = "row" if group is None else "group"
         raise FedweaveValueError(
@@ -66,12 +70,17 @@ def _start(test: float, seed: int) -> tuple[float, np.random.Generator]:
     return require_number("test", test, "(0, 1)"), rng
 
 
-def _share_of_each(owners: Array, share: float, rng: np.random.Generator) -> Array:
-    sizes = np.bincount(owners)
+def _share_of_each(owners: Array, keys: Array, share: float, streams: Array) -> Array:
+    """The members with the lowest keys."""
+    sizes = np.bincount(owners, minlength=len(streams))
     spare = np.maximum(sizes - 1, 0)
-    wanted = np.minimum(sizes * share, spare)
-    # Fractions carry over from client to client, or clients of two rows would never be tested.
-    quotas = np.diff(np.floor(np.append(0, wanted.cumsum()) + rng.random()))
+    # Rounded at random, or clients of two rows would never be tested.
+    quotas = np.minimum(np.floor(sizes * share + streams / 2.0**64), spare)
     if spare.any() and not quotas.any():
         quotas[spare.argmax()] = 1
-    return ranks_within(owners, rng) < np.minimum(quotas, spare)[owners]
+    order = np.argsort(
+        owners.astype(np.uint64) << np.uint64(32) | keys >> np.uint64(32), kind="stable"
+    )
+    held = np.empty(len(owners), bool)
+    held[order] = ranges(sizes)[1] < quotas[owners[order]]
+    return held
