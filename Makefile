@@ -3,12 +3,15 @@ DATA ?= ../shared/data
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test bench reproduce
+.PHONY: setup demo federation test bench reproduce
 
 setup: $(INSTALLED)
 
 demo: setup
 	$(BIN)/fedweave demo
+
+federation: setup
+	$(BIN)/python examples/federation/launch.py $(DATA)
 
 test: setup
 	$(BIN)/ruff check .

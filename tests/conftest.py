@@ -1,4 +1,5 @@
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -8,9 +9,13 @@ import fedweave as fw
 
 # The tests compile thousands of small programs, and run each a few times. So XLA compiles each in
 # one piece, and keeps it. JAX, which is not imported yet, reads these settings as it starts.
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+flags = ["--xla_cpu_parallel_codegen_split_count=1"]
+if version("jaxlib").startswith("0.10."):  # Its older emitters take a third less time.
+    flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".xla_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # or the workers' threads spin, waiting for cores
 # Keras reads this as it is first imported, which TensorFlow may do.
 os.environ.setdefault("KERAS_BACKEND", "jax")
 

@@ -1,14 +1,24 @@
 """Programs that overflow Python's stack, or take exponential time, if they are treated naively."""
 
+import os
+
 import numpy as np
 import pytest
 
 import fedweave as fw
+from fedweave.backends import staging
 
 VECTOR = "float32[8]"
 RAMP = np.arange(8, dtype=np.float32)
 blend = fw.jax_computation(lambda x: x * 0.5 + x[::-1] * 0.5, VECTOR)
 average = fw.jax_computation(lambda a, b: (a + b) / 2, VECTOR, VECTOR)
+
+
+@pytest.fixture(autouse=True)
+def usual_emitters(monkeypatch):
+    """The older ones, which conftest.py chooses, take exponential time on these."""
+    if "xla_cpu_use_fusion_emitters" in os.environ["XLA_FLAGS"]:
+        monkeypatch.setitem(staging._OPTIONS, "xla_cpu_use_fusion_emitters", True)
 
 
 def repeat(function, value, count):

@@ -40,7 +40,7 @@ class Compiled(Backend):
     def run(self, program: Expression, arguments: Leaves, invocation: Invocation) -> Leaves:
         executable = executable_of(program)
         graph = executable.plan.graph
-        held = _inputs(executable, arguments, invocation)
+        held = inputs_of(executable, arguments, invocation)
         for work, spent in zip(executable.work, executable.spent, strict=True):
             executable.advance(work.phase.server, held)
             self._run_phase(work, held, invocation)
@@ -48,7 +48,7 @@ class Compiled(Backend):
                 held.pop(var, None)
         executable.advance(executable.plan.finish, held)
         return [
-            _column(var, held, invocation)
+            column_at_clients(var, held, invocation)
             if isinstance(leaf, FederatedType) and leaf.per_client
             else held[var]
             for var, leaf in zip(graph.results, graph.type.result.leaves, strict=True)
@@ -73,7 +73,7 @@ class Compiled(Backend):
             pieces = [(ks, columns[index]) for p in partials for ks, columns in p.stored]
             held[var] = reassembled(var.type, pieces, count)
         for step in filter(is_collection, phase.aggregations):
-            columns = [_column(var, held, invocation) for var in step.inputs]
+            columns = [column_at_clients(var, held, invocation) for var in step.inputs]
             held[step.outputs[0]] = Collected(columns, count)
 
     def _each(self, run: Callable[[Array], Partial], parts: Sequence[Array]) -> list[Partial]:
@@ -154,7 +154,7 @@ def _spent(plan: Plan) -> list[set[Var]]:
     return spent[::-1]
 
 
-def _inputs(executable: Executable, arguments: Leaves, invocation: Invocation) -> dict[Var, Any]:
+def inputs_of(executable: Executable, arguments: Leaves, invocation: Invocation) -> dict[Var, Any]:
     graph, entropy = executable.plan.graph, invocation.entropy
     held: dict[Var, Any] = {
         **graph.constants,
@@ -170,7 +170,7 @@ def _inputs(executable: Executable, arguments: Leaves, invocation: Invocation) -
     return held
 
 
-def _column(var: Var, held: dict[Var, Any], invocation: Invocation) -> Any:
+def column_at_clients(var: Var, held: dict[Var, Any], invocation: Invocation) -> Any:
     value = held[var]
     if not var.per_client:
         return repeated(var.type, value, invocation.num_clients)

@@ -18,10 +18,11 @@ from fedweave.types import Array
 @dataclass(frozen=True)
 class Entropy:
     secret: bytes = field(default_factory=lambda: os.urandom(32), repr=False)
+    is_seeded: bool = False
 
     @classmethod
     def seeded(cls, seed: int, step: int) -> "Entropy":
-        return cls(hashlib.sha256(b"fedweave seed %d step %d" % (seed, step)).digest())
+        return cls(hashlib.sha256(b"fedweave seed %d step %d" % (seed, step)).digest(), True)
 
     def at_server(self, draw: int, shape: tuple[Any, ...]) -> Array:
         return self.at_clients(draw, shape, [-1])[0, ...]

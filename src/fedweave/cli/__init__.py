@@ -10,9 +10,12 @@ import typer
 from fedweave.cli.demo import demo
 from fedweave.cli.evaluate import evaluate
 from fedweave.cli.explain import explain
+from fedweave.cli.identity import identity
 from fedweave.cli.inspect import inspect
+from fedweave.cli.join import join
 from fedweave.cli.predict import predict
 from fedweave.cli.report import report
+from fedweave.cli.serve import serve, status
 from fedweave.cli.stats import stats
 from fedweave.cli.train import train
 from fedweave.errors import FedweaveError
@@ -32,6 +35,10 @@ app.command()(evaluate)
 app.command()(predict)
 app.command()(report)
 app.command()(explain)
+app.command()(serve)
+app.command()(join)
+app.command()(status)
+app.add_typer(identity, name="identity")
 
 
 @app.callback()

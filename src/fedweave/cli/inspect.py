@@ -73,7 +73,7 @@ def show(text: str) -> None:
     """Prints, with escapes for what the terminal would obey or cannot encode."""
     import sys
 
-    from fedweave.data.names import printable
+    from fedweave.names import printable
 
     text = "\n".join(map(printable, text.split("\n")))
     encoding = sys.stdout.encoding or "utf-8"
@@ -83,7 +83,7 @@ def show(text: str) -> None:
 def _clients(data: "ClientData") -> Iterator[str]:
     import numpy as np
 
-    from fedweave.data.names import quoted
+    from fedweave.names import quoted
 
     sizes, ids = data.sizes, data.client_ids
     about = f"{sizes.sum():,} row{'s' * (int(sizes.sum()) != 1)}, {len(ids):,} client"
@@ -101,7 +101,7 @@ def _columns(data: "ClientData") -> Iterator[Sequence[str]]:
     import numpy as np
 
     from fedweave.data.dates import as_date
-    from fedweave.data.names import listed, printable
+    from fedweave.names import listed, printable
 
     assert data.schema is not None
     yield "column", "kind", "missing", "examples"

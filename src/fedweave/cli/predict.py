@@ -30,8 +30,8 @@ def predict(
     split: Split = None,
 ) -> None:
     """Write a run's prediction for each row of a table, as CSV."""
-    from fedweave.data.names import printable
     from fedweave.experiment import trained
+    from fedweave.names import printable
 
     if out is not None and out.exists():
         raise FedweaveValueError(f"{printable(out)} exists already. Choose another --out.")

@@ -43,7 +43,7 @@ def stats(
 
     from fedweave.data import load
     from fedweave.experiment.sources import is_table
-    from fedweave.experiment.survey import survey, usable_columns
+    from fedweave.experiment.survey import Survey, usable_columns
 
     loaded = load(
         data,
@@ -57,7 +57,7 @@ def stats(
         encoding=encoding,
     )
     kinds = {name: c.kind for name, c in loaded.schema.columns.items()} if loaded.schema else {}
-    facts = survey(loaded, usable_columns(loaded))
+    facts = Survey(loaded).facts([*usable_columns(loaded)])
     table = {name: _entry(found, kinds.get(name) == "date") for name, found in facts.items()}
     show(json.dumps(table, indent=2) if as_json else "\n".join(_lines(table)))
 
@@ -87,7 +87,7 @@ def _entry(facts: "Facts", is_date: bool) -> dict[str, Any]:
 def _lines(table: dict[str, dict[str, Any]]) -> Iterator[str]:
     from rich.cells import cell_len
 
-    from fedweave.data.names import printable
+    from fedweave.names import printable
 
     rows = [["column", *_SHOWN]]
     rows += [[printable(n), *(_cell(e[k]) for k in _SHOWN if k in e)] for n, e in table.items()]
@@ -105,8 +105,8 @@ def _cell(value: Any) -> str:
 
 
 def _labels(entry: dict[str, Any]) -> str:
-    from fedweave.data.names import quoted
     from fedweave.experiment.survey import MOST_DISTINCT
+    from fedweave.names import quoted
 
     if "top" not in entry:
         return ""

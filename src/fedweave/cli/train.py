@@ -19,6 +19,11 @@ Out = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="The run's folder. By default, a new one in runs/."),
 ]
+Rounds = Annotated[int | None, typer.Option(metavar="N", min=1, help="The round to end at.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Any key of an experiment. May be repeated."),
+]
 
 
 def train(
@@ -33,9 +38,7 @@ def train(
     target: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The column to predict.")
     ] = None,
-    rounds: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="The round to end at.")
-    ] = None,
+    rounds: Rounds = None,
     seed: Annotated[
         int | None, typer.Option(metavar="N", min=0, help="Decides every random choice.")
     ] = None,
@@ -56,12 +59,7 @@ def train(
     schema: SchemaFile = None,
     sheet: Sheet = None,
     encoding: Encoding = None,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set", metavar="KEY=VALUE", help="Any key of an experiment. May be repeated."
-        ),
-    ] = None,
+    assignments: Assignments = None,
 ) -> None:
     """Train a model, and write it with its metrics and a report."""
     from fedweave.experiment import folder, settings
@@ -86,29 +84,29 @@ def conduct(
     started = time.perf_counter()
     from fedweave.experiment import config, folder, running
 
-    with _plain_messages():
+    with plain_messages():
         out = running.destination(source, out, resume)
         plan = running.planned(config.read(source, overrides), out if resume else None)
         for note in plan.notes:
-            _say(note)
+            say(note)
         for warning in plan.warnings:
-            _warn(warning)
-        with _new_folder(name) if out is None else contextlib.nullcontext(out) as path:
-            _say(f"Run folder: {path}")
+            warn(warning)
+        with new_folder(name) if out is None else contextlib.nullcontext(out) as path:
+            say(f"Run folder: {path}")
             try:
                 result = plan.train(path, resume)
             except KeyboardInterrupt:
                 if (path / folder.MANIFEST).exists():
                     again = shlex.quote(str(path))
-                    _say(f"Stopped. To go on, run: fedweave train {again} --resume", sys.stderr)
+                    say(f"Stopped. To go on, run: fedweave train {again} --resume", sys.stderr)
                 raise typer.Exit(130) from None
     for line in plan.outcome(result):
-        _say(line)
-    _say(f"Done in {time.perf_counter() - started:.1f} s. Report: {path / folder.REPORT}")
+        say(line)
+    say(f"Done in {time.perf_counter() - started:.1f} s. Report: {path / folder.REPORT}")
 
 
 @contextlib.contextmanager
-def _new_folder(name: str) -> Iterator[Path]:
+def new_folder(name: str) -> Iterator[Path]:
     """Claimed by making it, so that two runs at once get one each. It goes if it stays empty."""
     Path("runs").mkdir(exist_ok=True)
     for number in itertools.count(1):
@@ -123,13 +121,13 @@ def _new_folder(name: str) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _plain_messages() -> Iterator[None]:
+def plain_messages() -> Iterator[None]:
     """Warnings come with no line of our source, and errors with nothing that a terminal obeys."""
-    from fedweave.data.names import printable
+    from fedweave.names import printable
 
     with warnings.catch_warnings():
         warnings.filterwarnings("default", category=UserWarning)
-        warnings.showwarning = lambda message, *_, **__: _warn(str(message))
+        warnings.showwarning = lambda message, *_, **__: warn(str(message))
         try:
             yield
         except FedweaveError as error:
@@ -137,12 +135,12 @@ def _plain_messages() -> Iterator[None]:
             raise
 
 
-def _warn(text: str) -> None:
-    _say(f"Warning: {text}", sys.stderr)
+def warn(text: str) -> None:
+    say(f"Warning: {text}", sys.stderr)
 
 
-def _say(line: str, stream: Any = None) -> None:
-    from fedweave.data.names import printable
+def say(line: str, stream: Any = None) -> None:
+    from fedweave.names import printable
 
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"

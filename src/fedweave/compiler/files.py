@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from fedweave.compiler import envelope, records
 from fedweave.compiler.reader import Hosts, Reader
@@ -101,13 +101,17 @@ def seal(program: Program) -> envelope.Sealed:
 def read(path: PathLike, hosts: Hosts) -> Loaded:
     try:
         with open(path, "rb") as file:
-            opened = envelope.unseal(file, records.Program)
-        reader = Reader(opened.content, opened.blobs, hosts)
-        return Loaded(_program(opened.content, reader), opened.hash, reader.custom_calls)
+            return opened(file, hosts)
     except OSError as error:
         raise adopted(error, f"Cannot load {path}: {error.strerror}.", None) from None
     except FedweaveError as error:
         raise FedweaveValueError(f"Cannot load {path}: {error.message.rstrip('.')}.") from None
+
+
+def opened(file: BinaryIO, hosts: Hosts) -> Loaded:
+    found = envelope.unseal(file, records.Program)
+    reader = Reader(found.content, found.blobs, hosts)
+    return Loaded(_program(found.content, reader), found.hash, reader.custom_calls)
 
 
 def _program(content: records.Program, reader: Reader) -> Program:

@@ -6,17 +6,22 @@ from fedweave.passes.flatten import Graph
 from fedweave.passes.routines import Aggregation, Var, Vars, unique
 
 
+def varying_of(graph: Graph) -> set[Var]:
+    """The variables that do not follow from the program's constants alone."""
+    varying = {*graph.parameters, *graph.draws, graph.client_index}
+    for step in graph.steps:
+        if isinstance(step.op, Aggregation) or not varying.isdisjoint(step.inputs):
+            varying.update(step.outputs)
+    return varying
+
+
 def broadcast_for(graph: Graph, sent: Iterable[Var]) -> Vars:
     """The server's variables that clients need to compute `sent`.
 
     What follows from the program's constants alone is left out, unless the program broadcasts it:
     each client can work that out for itself.
     """
-    varying = {*graph.parameters, *graph.draws}
-    for step in graph.steps:
-        if isinstance(step.op, Aggregation) or not varying.isdisjoint(step.inputs):
-            varying.update(step.outputs)
-    read = dict.fromkeys(sent)
+    varying, read = varying_of(graph), dict.fromkeys(sent)
     for step in reversed(graph.steps):
         if step.outputs[0].per_client and any(var in read for var in step.outputs):
             read.update(dict.fromkeys(step.inputs))

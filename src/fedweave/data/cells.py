@@ -15,9 +15,9 @@ import duckdb
 import numpy as np
 
 from fedweave.data.dates import TIMESTAMP
-from fedweave.data.names import printable
 from fedweave.data.spellings import ALIKE
 from fedweave.errors import FedweaveRuntimeError, FedweaveValueError
+from fedweave.names import printable
 from fedweave.types import Array
 
 MEMORY_LIMIT = 512 << 20

@@ -10,10 +10,10 @@ import numpy as np
 from fedweave.data import dates
 from fedweave.data.drafting import Survey, declaration
 from fedweave.data.gathering import Gathered
-from fedweave.data.names import folded, quoted, tidy
 from fedweave.data.schema import Column
 from fedweave.data.spellings import NO_LABEL, NO_NUMBER, label, label_key, number
 from fedweave.data.store import Coded
+from fedweave.names import folded, quoted, tidy
 from fedweave.types import Array
 
 MOST_LABELS = 100  # that a drafted column lists

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedweave.data.names import folded
+from fedweave.names import folded
 
 ORDERS = ("dmy", "mdy", "ymd")
 TIMESTAMP = r"[0-9]{4}-[0-9]{2}-[0-9]{2}[ T][0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]+)?"

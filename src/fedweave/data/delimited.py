@@ -10,8 +10,8 @@ from typing import Any
 
 from fedweave.data.headers import HEAD_ROWS, Hints, Row, find_header, rows_below, usual_width
 from fedweave.data.lines import lines_of
-from fedweave.data.names import folded, printable
 from fedweave.errors import FedweaveValueError
+from fedweave.names import folded, printable
 
 _SEPARATORS = "\t;|,"  # the first of equals wins, since commas may be decimal marks
 

@@ -12,9 +12,9 @@ import msgspec
 from fedweave.data import dates
 from fedweave.data.cells import Spelling
 from fedweave.data.gathering import Gathered
-from fedweave.data.names import folded, quoted, tidy
 from fedweave.data.schema import Column, Kind
 from fedweave.data.spellings import NO_NUMBER, has_unit, readings
+from fedweave.names import folded, quoted, tidy
 
 _MOST_MISSING = 20  # spellings that a drafted column lists
 

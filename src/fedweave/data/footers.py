@@ -4,8 +4,8 @@ import numpy as np
 
 from fedweave.data import dates
 from fedweave.data.gathering import Gathered
-from fedweave.data.names import folded, tidy
 from fedweave.data.spellings import readings
+from fedweave.names import folded, tidy
 
 _TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt", "totaal", "totale", "soma"}
 _MEANS = {"mean", "average"}

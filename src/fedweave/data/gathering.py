@@ -15,10 +15,10 @@ from fedweave.data.cells import Cells
 from fedweave.data.delimited import Delimited
 from fedweave.data.headers import Hints, checked_names
 from fedweave.data.lines import MAX_LINE, is_zipped
-from fedweave.data.names import Names, listed, printable, quoted
 from fedweave.data.table_files import client_of, is_parquet, open_table, tables_in
 from fedweave.data.workbooks import Workbook
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.names import Names, listed, printable, quoted
 
 LARGE_BYTES = 1 << 18
 MAX_COLUMNS = 4096

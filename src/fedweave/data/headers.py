@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fedweave.data import dates
-from fedweave.data.names import folded, listed, quoted, tidy
 from fedweave.data.spellings import NO_NUMBER, readings
 from fedweave.errors import FedweaveValueError
+from fedweave.names import folded, listed, quoted, tidy
 
 HEAD_ROWS = 100  # among which the header is
 

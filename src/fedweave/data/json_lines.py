@@ -7,9 +7,9 @@ from typing import Any
 
 from fedweave.data.headers import Hints, checked_names
 from fedweave.data.lines import lines_of
-from fedweave.data.names import folded, printable, quoted
 from fedweave.data.spellings import spelled
 from fedweave.errors import FedweaveValueError
+from fedweave.names import folded, printable, quoted
 
 
 class JsonLines:

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
-from fedweave.data.names import printable
 from fedweave.errors import FedweaveValueError, adopted
+from fedweave.names import printable
 
 MAX_LINE = 2_000_000  # characters
 

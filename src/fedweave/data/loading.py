@@ -9,9 +9,9 @@ from typing import Any
 from fedweave.data.client_data import ClientData
 from fedweave.data.formats import reader_for
 from fedweave.data.headers import Hints
-from fedweave.data.names import listed, printable
 from fedweave.data.schema import Schema
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.names import listed, printable
 
 
 def load(

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from fedweave.data.names import listed, printable, quoted
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.names import listed, printable, quoted
 
 Kind = Literal["number", "category", "date"]
 _ONLY_FOR = {"decimal": "number", "order": "date", "first_year": "date", "labels": "category"}

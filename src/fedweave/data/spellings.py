@@ -10,7 +10,7 @@ import unicodedata
 from decimal import Decimal
 from typing import Any
 
-from fedweave.data.names import folded, tidy
+from fedweave.names import folded, tidy
 
 # A category may well be called "none" or "-", so it has fewer ways to be missing.
 NO_LABEL = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"])

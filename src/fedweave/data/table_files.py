@@ -12,10 +12,10 @@ from fedweave.data.delimited import Delimited
 from fedweave.data.headers import Hints
 from fedweave.data.json_lines import JsonLines
 from fedweave.data.lines import first_bytes, lines_of
-from fedweave.data.names import printable, tidy
 from fedweave.data.published import entries
 from fedweave.data.workbooks import Workbook
 from fedweave.errors import FedweaveValueError
+from fedweave.names import printable, tidy
 
 # Any other file is taken for a table, so that no client is left out in silence.
 _NO_TABLE = re.compile(

@@ -12,10 +12,10 @@ from fedweave.data.drafting import Survey
 from fedweave.data.footers import refuse_footers
 from fedweave.data.gathering import Gathered
 from fedweave.data.headers import Hints
-from fedweave.data.names import Names, printable, quoted
 from fedweave.data.schema import Column, Schema
 from fedweave.data.store import Coded, Store
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.names import Names, printable, quoted
 from fedweave.types import TEXT, Array, TensorType, to_type
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import python_calamine as calamine
 
 from fedweave.data.headers import HEAD_ROWS, Hints, Row, find_header, rows_below
-from fedweave.data.names import folded, listed, printable, quoted
 from fedweave.data.spellings import spelled
 from fedweave.errors import FedweaveValueError
+from fedweave.names import folded, listed, printable, quoted
 
 
 class Workbook:

@@ -20,6 +20,19 @@ def amplifying_rate(aggregator: Any, sampler: Sampler, seeded: bool) -> float | 
     return _amplifying(aggregator, sampler.sampling_rate, sampler.secret or seeded)
 
 
+def require_deployable(seed: int | None, sampler: Sampler) -> None:
+    """What DP needs when the clients are real."""
+    if seed is not None:
+        raise FedweaveValueError(
+            "Whoever knows a seed can remove the noise, so leave it out of a real private run."
+        )
+    if sampler.sampling_rate is not None:
+        raise FedweaveValueError(
+            "Sites are told who is in their cohort, so Poisson sampling adds no privacy. "
+            "Choose everyone, or a uniform sampler."
+        )
+
+
 class Account:
     def __init__(
         self, aggregator: Any, rate: float | None, delta: float, seeded: bool, folder: Path | None

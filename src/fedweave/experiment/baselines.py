@@ -23,7 +23,7 @@ def measure_baselines(
     federated: Rounds, history: list[Row], test: ClientData, warm_start: Any, seconds: float
 ) -> Baselines:
     """Lone clients are drawn at random, until they have taken about `seconds`."""
-    data, metric = federated.data, scoring.headline(federated.process.model.metrics)
+    data, metric = federated.rows, scoring.headline(federated.process.model.metrics)
 
     def trained(rows: ClientData, batching: Batching) -> Any:
         """In each round, the next of the clients of `rows` trains."""

@@ -1,5 +1,6 @@
 """The experiment file: parsed and checked with no data read, and written back whole."""
 
+import contextlib
 import os
 import typing
 from collections.abc import Iterable, Mapping
@@ -10,13 +11,13 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from fedweave.data import Schema
-from fedweave.data.names import printable
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, require_count, require_number
 from fedweave.experiment import kinds, parts, settings
 from fedweave.experiment.own_code import is_reference
 from fedweave.experiment.parts import Part, Reader
 from fedweave.experiment.settings import Table, shown
 from fedweave.experiment.task import DataConfig, ModelConfig
+from fedweave.names import printable
 
 VERSION = 1
 
@@ -105,7 +106,9 @@ _EVERYWHERE += [f"algorithm.{key}" for key in kinds.ALGORITHM.defaulted]
 _EVERYWHERE += ["algorithm.client_optimizer.learning_rate"]
 
 
-def read(source: Any, overrides: Iterable[tuple[str, Any]] = ()) -> Experiment:
+def read(
+    source: Any, overrides: Iterable[tuple[str, Any]] = (), for_sites: bool = False
+) -> Experiment:
     """From a file, or a dict of the same content, whose paths start at the current folder."""
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser().absolute()
@@ -116,7 +119,7 @@ def read(source: Any, overrides: Iterable[tuple[str, Any]] = ()) -> Experiment:
         raise FedweaveTypeError(f"An experiment is a TOML file or a dict, found {shown(source)}.")
     for key, value in overrides:
         tables = settings.overridden(tables, key, value)
-    reader = Reader(folder)
+    reader = Reader(folder, for_sites)
     with reader.code.blaming():
         return _parsed(tables, reader)
 
@@ -172,7 +175,11 @@ def _require_scalars_on_top(top: Table) -> None:
 
 def _data(given: Any, reader: Reader) -> tuple[Part | None, DataConfig]:
     source, table = _with_function("data", given, kinds.DATA, [DataConfig], ["path"], reader)
-    if source is None and "path" not in table:
+    if reader.for_sites:
+        with contextlib.suppress(FedweaveValueError):
+            if isinstance(path := table.pop("path", None), str | os.PathLike):
+                table["path"] = settings.located("data.path", path, reader.folder)
+    elif source is None and "path" not in table:
         raise FedweaveValueError("data.path is missing. Give it, or a data.function.")
     for key in "path", "test_path", "schema":
         if isinstance(table.get(key), str | os.PathLike):

@@ -6,7 +6,7 @@ that is not finite is None. A private run has no details.
 
 import msgspec
 
-from fedweave.data.names import printable
+from fedweave.names import printable
 
 MOST_RANKS = 200
 MOST_TARGETS = 24

@@ -29,7 +29,7 @@ _LEAST_SECONDS = 3.0  # for each measurement, or a quick run would have time for
 class Ending:
     run: Run
     folder: RunFolder
-    test: ClientData | None
+    test: Any
     warm_start: Any
     metadata: Mapping[str, str]
     seconds: float  # that the rounds took
@@ -38,7 +38,7 @@ class Ending:
         summary = self._summary()
         with _or_noted("The summary", summary.details):
             self.folder.write_summary(summary)  # at once, since the rest may be interrupted
-        if not self.folder.is_private:
+        if not self.folder.is_private and isinstance(self.run.rounds.data, ClientData):
             self._measure(summary.details, baselines)
         with _or_noted("The report", summary.details):
             self.folder.write_summary(summary)
@@ -58,7 +58,7 @@ class Ending:
         with _or_noted("The data's skew", details):
             task = self.metadata.get(stored.KEY)
             target = msgspec.json.decode(task, type=stored.Stored).features.target if task else None
-            details.skew = heterogeneity.skew(rounds.data, target)
+            details.skew = heterogeneity.skew(rounds.rows, target)
         if rounds.has_params and rounds.process.model is not None:
             with _or_noted("The spread over clients", details):
                 details.spread = heterogeneity.spread(rounds, self.test, seconds)

@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 
 from fedweave.data import ClientData
-from fedweave.data.names import quoted
 from fedweave.data.spellings import label_key
 from fedweave.errors import FedweaveValueError
+from fedweave.names import quoted
 from fedweave.types import Array
 
 Rows = Mapping[str, Array]

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedweave.data import Column
-from fedweave.data.names import listed, quoted
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment.features import Category, Number
 from fedweave.experiment.survey import LONGEST_LABEL, MOST_DISTINCT, Facts
+from fedweave.names import listed, quoted
 
 MOST_LABELS = 500  # of one input
 

@@ -48,7 +48,7 @@ def skew(data: ClientData, encoding: Quantity | Classes | None = None) -> Skew |
 
 def spread(rounds: Rounds, test: ClientData | None, seconds: float) -> Spread | None:
     """Clients are drawn at random, twice as many each time, until they have taken `seconds`."""
-    data = rounds.data if test is None else test
+    data = rounds.rows if test is None else test
     if not (ids := drawn(data, details.MOST_SCORED)):
         return None
     metric, params = scoring.headline(rounds.process.model.metrics), rounds.params

@@ -3,10 +3,10 @@
 import numpy as np
 
 from fedweave.data import ClientData, split_clients, split_rows
-from fedweave.data.names import listed, quoted
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment.features import as_labels
 from fedweave.experiment.sources import DataConfig, same_column
+from fedweave.names import listed, quoted
 from fedweave.types import Array
 
 
@@ -50,10 +50,10 @@ def hold_out(
     unit = f"groups by {quoted(group)}" if group else "rows"
     whose = "the" if unowned else "each client's"
     notes.append(f"Testing on {config.test:.0%} of {whose} {unit}.")
-    return split_rows(data, config.test, _groups(data, group) if group else None, seed)
+    return split_rows(data, config.test, groups_of(data, group) if group else None, seed)
 
 
-def _groups(data: ClientData, column: str) -> Array:
+def groups_of(data: ClientData, column: str) -> Array:
     """A row that names no group is one by itself."""
     names = as_labels(data.column(column).ravel())
     numbers = {name: k for k, name in enumerate(dict.fromkeys(names))}

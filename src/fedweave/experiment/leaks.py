@@ -10,9 +10,9 @@ import numpy as np
 import fedweave as fw
 from fedweave.analytics.columns import Batch, Columns
 from fedweave.data import ClientData
-from fedweave.data.names import quoted
 from fedweave.experiment.features import Category, Classes, Features
 from fedweave.experiment.survey import BATCH
+from fedweave.names import quoted
 from fedweave.types import Array
 
 _SUSPECT = 0.8  # of the variance, which is a correlation of about 0.9

@@ -7,19 +7,20 @@ import numpy as np
 
 import fedweave as fw
 from fedweave.data import ClientData, Column, Schema
-from fedweave.data.names import Names, listed
+from fedweave.data.remote import Data
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment import sources, stored
 from fedweave.experiment.config import Experiment
 from fedweave.experiment.holdout import hold_out
 from fedweave.experiment.parts import Part
 from fedweave.experiment.public import public_schema
-from fedweave.experiment.survey import usable_columns
+from fedweave.experiment.survey import numeric, usable_columns
 from fedweave.experiment.task import Defaults, Task, prepare
+from fedweave.names import Names, listed
 from fedweave.types import TEXT
 
 # Nothing is known of the user's model, so it gets plain FedAvg at a cautious rate.
-_PLAIN = Defaults(100, 32, 1, None, "sgd", 0.01, "sgd", 1.0, None)
+PLAIN = Defaults(100, 32, 1, None, "sgd", 0.01, "sgd", 1.0, None)
 _OWN_FEATURES = "fedweave.features"
 
 _Partition = Callable[[ClientData], ClientData] | None
@@ -39,15 +40,18 @@ def task_of(experiment: Experiment) -> Task:
         partition=_partition(experiment, "y"),
         source=source,
     )
-    if own is None:
-        return task
+    return task if own is None else with_own_model(task, own, task.train, seed)
+
+
+def with_own_model(task: Task, own: Part, rows: Data, seed: int) -> Task:
+    """On the features that were fitted for a built-in one. Its function gets `rows`."""
     outputs = len(task.model.params["layers"][-1]["b"])
     return dataclasses.replace(
         task,
-        model=_model(own, task.train, seed, outputs),
+        model=own_model(own, rows, seed, outputs),
         # Under the usual key, these weights could be taken for a built-in model's.
         metadata={_OWN_FEATURES: task.metadata[stored.KEY]},
-        defaults=_PLAIN,
+        defaults=PLAIN,
     )
 
 
@@ -58,7 +62,7 @@ def _partition(experiment: Experiment, label: str) -> _Partition:
     return lambda data: part.gives(part.build(data, **offers), ClientData, "ClientData")
 
 
-def _model(part: Part, train: ClientData, seed: int, outputs: int | None) -> "fw.learning.Model":
+def own_model(part: Part, train: Data, seed: int, outputs: int | None) -> "fw.learning.Model":
     built = part.build(train, seed=seed, outputs=outputs)
     return part.gives(built, fw.learning.Model, "a fw.learning.Model")
 
@@ -96,11 +100,8 @@ def _on_columns(experiment: Experiment, own: Part, source: ClientData | None) ->
                 f"Left out {listed(unread)}, since JAX reads no text. "
                 'Use model.inputs = "features", or encode them in a data.function.'
             )
-        kept = [name for name in types if name not in text]
-        train, test = (
-            side.map(lambda batch: {k: batch[k] for k in kept}) for side in (train, test)
-        )
-    return Task(train, test, _model(own, train, seed, None), {}, notes, warnings, _PLAIN)
+        train, test = numeric(train), numeric(test)
+    return Task(train, test, own_model(own, train, seed, None), {}, notes, warnings, PLAIN)
 
 
 def _rows(experiment: Experiment) -> ClientData:

@@ -10,13 +10,13 @@ from typing import Any
 
 import fedweave as fw
 from fedweave.aggregators import is_private
-from fedweave.data import ClientData
+from fedweave.data.remote import Data, RemoteData
 from fedweave.data.samplers import as_sampler, everyone
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, require_count
 from fedweave.experiment import folder as files
 from fedweave.experiment import manifests, scoring
 from fedweave.experiment import progress as showing
-from fedweave.experiment.accounts import Account, amplifying_rate
+from fedweave.experiment.accounts import Account, amplifying_rate, require_deployable
 from fedweave.experiment.ending import Ending
 from fedweave.experiment.folder import Row
 from fedweave.experiment.rounds import Batching, Evaluate, Rounds
@@ -36,7 +36,7 @@ class Result:
 
 def train(
     process: fw.IterativeProcess,
-    data: ClientData,
+    data: Data,
     rounds: int,
     *,
     batch_size: int = 32,
@@ -44,7 +44,7 @@ def train(
     steps: int | None = None,
     shuffle: bool = True,
     sampler: Callable[[Sequence[str], int], Any] | None = None,
-    test: ClientData | None = None,
+    test: Data | None = None,
     evaluate: Evaluate | None = None,
     evaluate_every: int = 10,
     seed: int | None = None,
@@ -80,6 +80,8 @@ def train(
     aggregator = getattr(process, "aggregator", None)
     if private := is_private(aggregator):
         fw.privacy.spent(aggregator, delta=delta, rounds=0)
+        if isinstance(data, RemoteData):
+            require_deployable(seed, chooser)
     federated = Rounds(process, data, Batching(batch_size, epochs, steps, bool(shuffle)), seed)
     run = Run(federated, _evaluation(federated, test, evaluate), every)
     if not resume:
@@ -98,6 +100,8 @@ def train(
             path = folder.path if folder else None
             run.account = Account(aggregator, rate, delta, seed is not None, path)
         if folder:
+            if isinstance(data, RemoteData):
+                data.record(folder.path)
             run.begin(folder, last, warm_start)
             folder.write_config(config or {})
         with contextlib.ExitStack() as shown:
@@ -120,7 +124,7 @@ def train(
 def _require_trainable(process: Any, data: Any) -> None:
     if not isinstance(process, fw.IterativeProcess):
         raise FedweaveTypeError(f"Expected a process, such as fed_avg gives, found {process!r}.")
-    if not isinstance(data, ClientData):
+    if not isinstance(data, Data):
         raise FedweaveTypeError(f"Expected ClientData, such as fw.data.load gives, found {data!r}.")
 
 
@@ -143,6 +147,10 @@ def _evaluation(rounds: Rounds, test: Any, evaluate: Evaluate | None) -> Evaluat
         )
     if evaluate is not None:
         return evaluate
+    if isinstance(test, RemoteData):
+        raise FedweaveTypeError(
+            "Sites run only what they approved. Give evaluate=, which calls that."
+        )
     if getattr(process, "model", None) is None:
         raise FedweaveTypeError("This process has no .model to score on test. Give evaluate= too.")
     return lambda params: scoring.pooled(rounds, params, test)

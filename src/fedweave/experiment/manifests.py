@@ -9,7 +9,7 @@ import msgspec
 
 import fedweave as fw
 from fedweave.aggregators import is_secure
-from fedweave.data import ClientData
+from fedweave.data.remote import Data, RemoteData
 from fedweave.data.samplers import Sampler
 from fedweave.experiment.folder import FORMAT, Manifest, Row, flattened
 from fedweave.experiment.rounds import Rounds
@@ -28,6 +28,9 @@ def loop_settings(rounds: Rounds, sampler: Sampler, every: int, delta: float) ->
         "sampler_seed": getattr(sampler, "seed", None),
         "secure": is_secure(aggregator),
     }
+    if isinstance(rounds.data, RemoteData):
+        # Sites may be added and revoked between one start and the next.
+        settings |= {"at_sites": True, "cohort_size": None}
     if (layer := private_layer(aggregator)) is not None:
         settings |= {"noise_multiplier": float(layer.noise_multiplier), "delta": float(delta)}
         settings["restart_every"] = getattr(layer, "restart_every", None)
@@ -42,7 +45,7 @@ def default_config(settings: Row, last: int) -> Row:
 
 
 def manifest(
-    rounds: Rounds, test: ClientData | None, settings: Row, config: Mapping[str, Any], warm: bool
+    rounds: Rounds, test: Data | None, settings: Row, config: Mapping[str, Any], warm: bool
 ) -> Manifest:
     try:
         program = fw.compiler.content_hash(rounds.process.next)
@@ -56,6 +59,8 @@ def manifest(
     return Manifest(FORMAT, stored, data, program, software, warm, counts)
 
 
-def _counts(data: ClientData, test: ClientData | None) -> dict[str, int]:
+def _counts(data: Data, test: Data | None) -> dict[str, int]:
+    if isinstance(data, RemoteData) or isinstance(test, RemoteData):
+        return {}
     held_out = 0 if test is None else int(test.sizes.sum())
     return {"clients": len(data), "training rows": int(data.sizes.sum()), "held-out rows": held_out}

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedweave.data.names import printable
 from fedweave.errors import FedweaveError, FedweaveValueError, Location, adopted
 from fedweave.experiment import settings
 from fedweave.experiment.kinds import Function
 from fedweave.experiment.settings import shown
+from fedweave.names import printable
 
 
 class OwnCode:

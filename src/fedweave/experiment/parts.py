@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedweave.data.names import printable
 from fedweave.errors import FedweaveError, FedweaveTypeError, FedweaveValueError, adopted
 from fedweave.experiment import settings
 from fedweave.experiment.kinds import (
@@ -27,6 +26,7 @@ from fedweave.experiment.kinds import (
 )
 from fedweave.experiment.own_code import OwnCode, is_reference
 from fedweave.experiment.settings import Table, dotted, shown
+from fedweave.names import printable
 
 
 @dataclass(frozen=True)
@@ -103,10 +103,13 @@ def under(key: str) -> Iterator[None]:
 
 
 class Reader:
-    """Reads the parts of one experiment, whose paths start at `folder`."""
+    """Reads the parts of one experiment, whose paths start at `folder`.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    If it is `for_sites`, the data need not be on this machine.
+    """
+
+    def __init__(self, folder: Path, for_sites: bool = False) -> None:
+        self.folder, self.for_sites = folder, for_sites
         self.code = OwnCode(folder)
 
     def part(

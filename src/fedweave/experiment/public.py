@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable
 import msgspec
 
 from fedweave.data import Column, Schema
-from fedweave.data.names import Names
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment.fitting import Known
 from fedweave.experiment.sources import DataConfig
+from fedweave.names import Names
 
 
 def public_schema(config: DataConfig, declared: Schema) -> Schema:

@@ -7,13 +7,13 @@ import msgspec
 
 from fedweave.data import ClientData, Column, Schema
 from fedweave.data.grouping import count_rows
-from fedweave.data.names import Names, listed, quoted
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment.features import UNKNOWN, Classes, present
 from fedweave.experiment.fitting import Known
 from fedweave.experiment.public import public_schema
 from fedweave.experiment.sources import DataConfig, ranges_of, same_column
 from fedweave.experiment.survey import usable_columns
+from fedweave.names import Names, listed, quoted
 from fedweave.types import TEXT
 
 

@@ -16,6 +16,7 @@ import numpy as np
 
 import fedweave as fw
 from fedweave.data import ClientData
+from fedweave.data.remote import Data, RemoteData
 from fedweave.errors import FedweaveTypeError
 from fedweave.experiment.checkpoints import Checkpoint
 from fedweave.experiment.folder import Row
@@ -38,14 +39,20 @@ class Batching:
 class Rounds:
     """A process, with the server's and the clients' state."""
 
-    def __init__(
-        self, process: Any, data: ClientData, batching: Batching, seed: int | None
-    ) -> None:
+    def __init__(self, process: Any, data: Data, batching: Batching, seed: int | None) -> None:
         self.process, self.data, self.batching, self.seed = process, data, batching, seed
-        stateful = getattr(process, "initialize_client", None) is not None
-        self.client_states = fw.learning.ClientStates(process) if stateful else None
+        self.client_states: Any = None
+        if getattr(process, "initialize_client", None) is not None:
+            store = data.client_states if isinstance(data, RemoteData) else fw.learning.ClientStates
+            self.client_states = store(process)
         self.state: Any = None
         self._state_alone = fits(process.state_type, process.next.type_signature.result)
+
+    @property
+    def rows(self) -> ClientData:
+        """The data, for what only a simulation may do with it."""
+        assert isinstance(self.data, ClientData)
+        return self.data
 
     @property
     def params(self) -> Any:
@@ -73,7 +80,7 @@ class Rounds:
             arrays = {
                 name: checkpoint.client_states[name] for name in dir(checkpoint.client_states)
             }
-            self.client_states = fw.learning.ClientStates.from_arrays(self.process, arrays)
+            self.client_states = self.client_states.from_arrays(self.process, arrays)
 
     def snapshot(self, history: list[Row], ledger_lines: int) -> Checkpoint:
         arrays = () if self.client_states is None else self.client_states.to_arrays()

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,17 @@ import msgspec
 
 import fedweave as fw
 from fedweave.aggregators import is_secure
-from fedweave.data.names import printable
+from fedweave.data import ClientData
+from fedweave.data.remote import has_rows
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment import building, config, folder, kinds, parts, settings, sources
 from fedweave.experiment.config import Experiment
 from fedweave.experiment.loading import task_of
 from fedweave.experiment.loop import Result, train
 from fedweave.experiment.parts import Part
+from fedweave.experiment.rounds import Evaluate
 from fedweave.experiment.task import Defaults, Task
+from fedweave.names import printable
 from fedweave.privacy.nests import private_layer
 
 
@@ -73,10 +76,12 @@ class Plan:
     process: Any
     notes: list[str]
     warnings: list[str]
+    evaluate: Evaluate | None = None
 
     def train(self, out: Path | None, resume: bool, progress: bool = True) -> Result:
         experiment, options = self.experiment, self.experiment.training
         is_table = experiment.data.path is not None and sources.is_table(experiment.data.path)
+        is_local = isinstance(self.task.train, ClientData)
         with experiment.reader.code.blaming():
             return train(
                 self.process,
@@ -87,14 +92,15 @@ class Plan:
                 steps=options.steps,
                 shuffle=options.shuffle,
                 sampler=building.sampler(experiment),
-                test=self.task.test if self.task.test.sizes.any() else None,
+                test=self.task.test if has_rows(self.task.test) else None,
+                evaluate=self.evaluate,
                 evaluate_every=options.evaluate_every,
                 seed=experiment.seed,
                 delta=experiment.budget.delta,
                 warm_start=options.warm_start,
                 out=out,
                 resume=resume,
-                baselines=options.baselines and is_table and out is not None,
+                baselines=options.baselines and is_table and is_local and out is not None,
                 progress=progress,
                 tensorboard=options.tensorboard,
                 config=experiment.tables(),
@@ -116,7 +122,9 @@ class Plan:
                 yield "That is more than privacy.epsilon, since rounds were added or redone."
 
 
-def planned(experiment: Experiment, resumed: Path | None) -> Plan:
+def planned(
+    experiment: Experiment, resumed: Path | None, task_of: Callable[[Experiment], Task] = task_of
+) -> Plan:
     """Reads the data, settles every default and builds the process."""
     with experiment.reader.code.blaming():
         building.check(experiment)
@@ -191,7 +199,7 @@ def _with_optimizers(experiment: Experiment, defaults: Defaults) -> Part:
 def _notes(
     experiment: Experiment, task: Task, nest: Any, spend: "fw.privacy.Spend | None"
 ) -> Iterator[str]:
-    if spend is None:
+    if spend is None and isinstance(task.train, ClientData) and isinstance(task.test, ClientData):
         sizes = task.train.sizes
         span = " to ".join(f"{size:,}" for size in sorted({sizes.min(), sizes.max()}))
         clients = f"{len(sizes):,} clients that hold {span} each"
@@ -207,7 +215,7 @@ def _notes(
     if spend is not None:
         noise = private_layer(nest).noise_multiplier
         yield f"Noise multiplier: {noise:.4g}. With no round redone, it spends at most {spend}"
-    if is_secure(nest):
+    if is_secure(nest) and isinstance(task.train, ClientData):
         yield "Secure sums are simulated, with their bounds and rounding: no cryptography ran."
 
 
@@ -215,7 +223,7 @@ def _warnings(
     experiment: Experiment, task: Task, spend: "fw.privacy.Spend | None"
 ) -> Iterator[str]:
     budget = experiment.budget
-    if not task.test.sizes.any():
+    if not has_rows(task.test):
         yield "No row is held out, so the model is not tested. Raise data.test."
     if spend is None and len(task.train) == 1:
         yield "There is only one client. Name the column of clients, or give a [partition]."

@@ -9,7 +9,6 @@ from fedweave.data import ClientData
 from fedweave.errors import FedweaveTypeError
 from fedweave.experiment.rounds import Rounds, row_of
 
-_MOST_ROWS = 256  # in a batch, and at most eight of training's, which has to fit in memory
 _HEADLINES = ("accuracy", "r2", "auc")
 
 # So that a sweep over one process compiles its evaluation once.
@@ -41,16 +40,24 @@ def _scored(rounds: Rounds, params: Any, data: ClientData, per_client: bool) -> 
     process = rounds.process
     known, key = _traced.setdefault(process, {}), (process.model, per_client)
     if key not in known:
-        known[key] = _evaluation(process, per_client)
+        known[key] = evaluation_of(process, per_client)
     evaluate, personal = known[key]
     store = rounds.client_states if personal else None
     own = [] if store is None else [store.get(data.client_ids)]
-    return evaluate(params, data.batches(min(8 * rounds.batching.batch_size, _MOST_ROWS)), *own)
+    return evaluate(params, data.batches(rows_for(rounds.batching.batch_size)), *own)
 
 
-def _evaluation(process: Any, per_client: bool) -> tuple[fw.Computation, bool]:
-    """Under `fed_per` the server's copy of the personal layers is untrained, so each brings its."""
+def rows_for(batch_size: int) -> int:
+    """In a batch that is scored. Only those of training are known to fit in memory."""
+    return min(8 * batch_size, 256)
+
+
+def evaluation_of(
+    process: Any, per_client: bool = False, aggregator: Any = None
+) -> tuple[fw.Computation, bool]:
+    """And whether it takes client states, as it must where each client keeps some layers."""
+    model, options = process.model, {"aggregator": aggregator, "per_client": per_client}
     try:
-        return fw.learning.personal_evaluation(process.model, process, per_client=per_client), True
+        return fw.learning.personal_evaluation(model, process, **options), True
     except FedweaveTypeError:
-        return fw.learning.evaluation(process.model, per_client=per_client), False
+        return fw.learning.evaluation(model, **options), False

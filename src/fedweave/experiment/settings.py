@@ -18,8 +18,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from fedweave.data.names import folded, listed, printable, quoted
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.names import folded, listed, printable, quoted
 
 Table = dict[str, Any]
 

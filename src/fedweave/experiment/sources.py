@@ -11,8 +11,8 @@ import msgspec
 
 from fedweave.data import ClientData, Schema, load, splits_of
 from fedweave.data.formats import reader_for
-from fedweave.data.names import Names, quoted
 from fedweave.errors import FedweaveValueError
+from fedweave.names import Names, quoted
 
 Bound = float | datetime.date
 

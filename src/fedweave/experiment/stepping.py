@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from fedweave.data.remote import RemoteData
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment import folder as files
 from fedweave.experiment.accounts import Account
@@ -66,10 +67,10 @@ class Run:
     def advance(self, number: int, cohort: Sequence[str], is_last: bool) -> None:
         if self.account:
             self.account.charge(number, cohort, len(self.rounds.data))
-        row: Row = {"round": number}
+        data, row = self.rounds.data, dict[str, Any](round=number)
         row |= self.rounds.advance(number, cohort) | row
         if self.account is None:  # Under DP, not even the size of a cohort is released.
-            row["clients"] = len(cohort)
+            row["clients"] = data.counted() if isinstance(data, RemoteData) else len(cohort)
         elif number.bit_count() == 1:  # Accounting takes longer than most rounds.
             row |= self._spend(number)
         if self._evaluate and number % self._every == 0:
@@ -77,7 +78,8 @@ class Run:
         if row.get("num_non_finite") and not row.get("num_examples"):
             warnings.warn(_DIVERGED, stacklevel=3)
         self.history.append(row)
-        costly_to_redo = self.account is not None and self.rounds.seed is None
+        unseeded_noise = self.account is not None and self.rounds.seed is None
+        costly_to_redo = unseeded_noise or isinstance(data, RemoteData)
         if is_last or costly_to_redo or time.monotonic() >= self._due:
             self._checkpoint()
         if self.folder:

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 
 from fedweave.data import Column, Schema
-from fedweave.data.names import printable
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment.features import Category, Classes, Features
 from fedweave.experiment.models import layer_shapes
 from fedweave.experiment.weights import read_weights
+from fedweave.names import printable
 
 VERSION = 1
 KEY = "fedweave.task"

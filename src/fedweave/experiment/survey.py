@@ -1,7 +1,7 @@
 """What federated analytics tells of each column. The server sees no row, only these statistics."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,9 +14,10 @@ from fedweave.types import TEXT, Array, StructType
 
 MOST_DISTINCT = 2000
 LONGEST_LABEL = 200  # in bytes
-BATCH = 256
+BATCH, LABEL_BATCH = 256, 2**16
 
 _MOST_SKETCHES = 200
+_SUMS = "count", "missing", "mean", "variance", "min", "max"
 
 
 @dataclass(frozen=True)
@@ -54,55 +55,79 @@ def usable_columns(data: ClientData) -> dict[str, fw.TensorType]:
     return {name: types[name] for name in (data.schema.columns if data.schema else types)}
 
 
-def survey(data: ClientData, names: Collection[str]) -> dict[str, Facts]:
-    """The facts of these columns, with the labels of those that hold text."""
-    facts = _summarised(data, {n: t for n, t in usable_columns(data).items() if n in names})
-    return {n: with_labels(data, n, found) if found.text else found for n, found in facts.items()}
+class Survey:
+    """Asks about the rows of `data`. A subclass that asks elsewhere gives a sample as `data`."""
+
+    def __init__(self, data: ClientData) -> None:
+        self.data = data
+
+    def facts(self, names: Sequence[str]) -> dict[str, Facts]:
+        """Of these columns, with the labels of those that hold text."""
+        types, found = usable_columns(self.data), self._summary(names)
+        shapes: list[Any] = [types[name].shape[1:] for name in names]
+        edges = np.cumsum([0, *map(math.prod, shapes)])
+        facts = {
+            name: Facts(
+                shape=shapes[k],
+                text=types[name].dtype == TEXT,
+                whole=not found["broken"]["max"][k],
+                labels=None,
+                **{key: np.asarray(found["values"][key])[edges[k] : edges[k + 1]] for key in _SUMS},
+            )
+            for k, name in enumerate(names)
+        }
+        return {n: self.with_labels(n, each) if each.text else each for n, each in facts.items()}
+
+    def with_labels(self, name: str, facts: Facts) -> Facts:
+        """Counts each value of a column, as a label."""
+        if not facts.count.any():
+            return replace(facts, labels={})
+        with fw.using(seed=0):  # A resumed run must find the same features.
+            found = self._counts(name, facts)["labels"]
+        if not found["complete"] or len(found["strings"]) > MOST_DISTINCT:
+            return facts
+        return replace(
+            facts, labels=dict(zip(found["strings"], found["counts"].tolist(), strict=True))
+        )
+
+    def _summary(self, names: Sequence[str]) -> Any:
+        numbers = numbers_of(self.data, names)
+        return fw.analytics.summary(numbers.batch_type)(numbers.batches(BATCH))
+
+    def _counts(self, name: str, facts: Facts) -> Any:
+        data, column = self.data, labels_of(self.data, name)
+        if len(data) > _MOST_SKETCHES:
+            # A sketch is far larger than a small client. They add up, so neighbours can share one.
+            sharing = np.repeat(np.arange(len(data)) % _MOST_SKETCHES, data.sizes)
+            column = column.take(np.arange(len(sharing)), sharing)
+        longest = min(int(facts.max[0]), LONGEST_LABEL) if facts.text else 32
+        capacity = min(int(facts.count[0]), MOST_DISTINCT)
+        counting = fw.analytics.heavy_hitters(
+            column.batch_type, capacity=capacity, max_bytes=longest
+        )
+        return counting(column.batches(LABEL_BATCH))
 
 
-def with_labels(data: ClientData, name: str, facts: Facts) -> Facts:
-    """Counts each value of a column, as a label."""
-    if not facts.count.any():
-        return replace(facts, labels={})
-    column = data.map(lambda rows: {"labels": as_labels(rows[name].ravel())})
-    if len(data) > _MOST_SKETCHES:
-        # A sketch is far larger than a small client. They add up, so neighbours can share one.
-        sharing = np.repeat(np.arange(len(data)) % _MOST_SKETCHES, data.sizes)
-        column = column.take(np.arange(len(sharing)), sharing)
-    longest = min(int(facts.max[0]), LONGEST_LABEL) if facts.text else 32
-    capacity = min(int(facts.count[0]), MOST_DISTINCT)
-    counting = fw.analytics.heavy_hitters(column.batch_type, capacity=capacity, max_bytes=longest)
-    with fw.using(seed=0):  # A resumed run must find the same features.
-        found = counting(column.batches(2**16))["labels"]
-    if not found["complete"] or len(found["strings"]) > MOST_DISTINCT:
-        return facts
-    return replace(facts, labels=dict(zip(found["strings"], found["counts"].tolist(), strict=True)))
-
-
-def _summarised(data: ClientData, types: Mapping[str, fw.TensorType]) -> dict[str, Facts]:
-    """All the columns go side by side, so that a wide table compiles as quickly as a narrow one."""
-    shapes: dict[str, Any] = {name: type_.shape[1:] for name, type_ in types.items()}
+def numbers_of(data: ClientData, names: Sequence[str]) -> ClientData:
+    """All the columns side by side, so that a wide table compiles as quickly as a narrow one."""
+    types: dict[str, Any] = usable_columns(data)
 
     def measured(rows: Rows) -> dict[str, Array]:
-        parts = [_measure(rows[name], math.prod(shape)) for name, shape in shapes.items()]
+        parts = [_measure(rows[name], math.prod(types[name].shape[1:])) for name in names]
         broken = [(np.abs(part - np.rint(part)) > 0).any(1) for part in parts]
         return {"values": np.hstack(parts), "broken": np.stack(broken, 1)}
 
-    numbers = data.map(measured, {"values": "float64"})
-    found = fw.analytics.summary(numbers.batch_type)(numbers.batches(BATCH))
-    edges = np.cumsum([0, *map(math.prod, shapes.values())])
-    values = {key: np.asarray(each) for key, each in found["values"].items()}
-    broken = np.asarray(found["broken"]["max"])
-    return {
-        name: Facts(
-            shape=shape,
-            text=types[name].dtype == TEXT,
-            whole=not broken[k],
-            labels=None,
-            **{key: each[edges[k] : edges[k + 1]] for key, each in values.items()},
-        )
-        for k, (name, shape) in enumerate(shapes.items())
-    }
+    return data.map(measured, {"values": "float64"})
+
+
+def labels_of(data: ClientData, name: str) -> ClientData:
+    return data.map(lambda rows: {"labels": as_labels(rows[name].ravel())})
+
+
+def numeric(data: ClientData) -> ClientData:
+    """Without its columns of text."""
+    kept = [name for name, type_ in usable_columns(data).items() if type_.dtype != TEXT]
+    return data.map(lambda rows: {name: rows[name] for name in kept})
 
 
 def _measure(values: Array, width: int) -> Array:

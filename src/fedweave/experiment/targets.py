@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from fedweave.data.names import listed, quoted
 from fedweave.data.spellings import label_key
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment.features import Classes, Quantity
 from fedweave.experiment.fitting import Known, deviation, is_cut, of_range
 from fedweave.experiment.survey import LONGEST_LABEL, MOST_DISTINCT
+from fedweave.names import listed, quoted
 
 MOST_INFERRED_CLASSES = 20
 

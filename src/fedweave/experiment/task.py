@@ -9,6 +9,7 @@ import numpy as np
 import fedweave as fw
 from fedweave.data import ClientData, Column, Schema
 from fedweave.data.grouping import count_rows
+from fedweave.data.remote import Data
 from fedweave.errors import FedweaveValueError, require_count
 from fedweave.experiment import models, sources
 from fedweave.experiment.features import Features
@@ -20,7 +21,7 @@ from fedweave.experiment.public import require_declared
 from fedweave.experiment.roles import columns_of, declared_schema, with_target
 from fedweave.experiment.sources import DataConfig
 from fedweave.experiment.stored import metadata_of
-from fedweave.experiment.survey import survey, usable_columns, with_labels
+from fedweave.experiment.survey import Survey, usable_columns
 from fedweave.experiment.targets import fit_target
 from fedweave.types import TEXT
 
@@ -31,8 +32,8 @@ __all__ = ["DataConfig", "Defaults", "ModelConfig", "Task", "prepare"]
 class Task:
     """`train` and `test` have the columns `x` and `y`. `metadata` describes `model`, no other."""
 
-    train: ClientData
-    test: ClientData
+    train: Data
+    test: Data
     model: "fw.learning.Model"
     metadata: dict[str, str]
     notes: list[str]
@@ -59,9 +60,7 @@ def prepare(
     columns, group = columns_of(rows, data, declared, notes, dropped=source is None)
     target = columns[-1].name
     if private:
-        text = {name for name, type_ in usable_columns(rows).items() if type_.dtype == TEXT}
-        labelled = text | ({target} if model.task == "classification" else set())
-        require_declared(columns[:-1] if data.positive else columns, labelled)
+        require_public(rows, columns, data, model)
     own = sources.read_test(data, rows) if source is None or data.test_path else None
 
     listed_only = () if data.positive else columns[-1].labels
@@ -71,14 +70,11 @@ def prepare(
     train, test = hold_out(rows, own, data, group=group, notes=notes, **options)
     del rows
 
-    positive = tuple(str(v).lower() if isinstance(v, bool) else str(v) for v in data.positive)
-    benchmark = source is None and train.schema is None
-    if not private:
-        columns = _surveyed(train, columns, bool(positive) or model.task == "classification")
-    fitted, why = fit_target(columns[-1], model.task, positive, benchmark)
-    features = Features(fit_inputs(columns[:-1], notes), fitted)
-    notes.insert(0, why)
-    schema = declared if private else train.schema or _schema_of(train, declared)
+    if not (private or train.sizes.any()):
+        raise FedweaveValueError("No row is left to train on. Hold out less.")
+    columns = columns if private else surveyed(Survey(train), columns, data, model)
+    features = fitted(columns, data, model, source is None and train.schema is None, notes)
+    schema = declared if private else train.schema or schema_of(train, declared)
     train, test = features.apply(train), features.apply(test)
     warnings = [] if private else list(leaks(features, train))
     if partition is not None:
@@ -95,23 +91,41 @@ def prepare(
     )
 
 
-def _surveyed(train: ClientData, columns: list[Known], classes: bool) -> list[Known]:
-    """With the facts of the training rows. The last column is the target, maybe of `classes`."""
-    if not train.sizes.any():
-        raise FedweaveValueError("No row is left to train on. Hold out less.")
-    facts = survey(train, {known.name for known in columns})
+def require_public(
+    rows: ClientData, columns: list[Known], data: DataConfig, model: ModelConfig
+) -> None:
+    """Raises unless the features can be chosen with no survey. The last column is the target."""
+    text = {name for name, type_ in usable_columns(rows).items() if type_.dtype == TEXT}
+    labelled = text | ({columns[-1].name} if model.task == "classification" else set())
+    require_declared(columns[:-1] if data.positive else columns, labelled)
+
+
+def surveyed(
+    survey: Survey, columns: list[Known], data: DataConfig, model: ModelConfig
+) -> list[Known]:
+    """With the facts of the training rows."""
+    facts = survey.facts([known.name for known in columns])
     for known in columns:
         found = facts[known.name]
         if known is columns[-1]:
-            labelled = classes or found.whole
+            labelled = bool(data.positive) or model.task == "classification" or found.whole
         else:
             labelled = known.is_category and not known.shape
         if labelled and not found.text:
-            facts[known.name] = with_labels(train, known.name, found)
+            facts[known.name] = survey.with_labels(known.name, found)
     return [dataclasses.replace(known, facts=facts[known.name]) for known in columns]
 
 
-def _schema_of(data: ClientData, declared: Schema) -> Schema:
+def fitted(
+    columns: list[Known], data: DataConfig, model: ModelConfig, benchmark: bool, notes: list[str]
+) -> Features:
+    positive = tuple(str(v).lower() if isinstance(v, bool) else str(v) for v in data.positive)
+    target, why = fit_target(columns[-1], model.task, positive, benchmark)
+    notes.insert(0, why)
+    return Features(fit_inputs(columns[:-1], notes), target)
+
+
+def schema_of(data: ClientData, declared: Schema) -> Schema:
     """How a table would be read to give these arrays."""
     kinds: dict[str, Any] = {
         name: "category" if type_.dtype == TEXT else "number"

@@ -11,7 +11,6 @@ import numpy as np
 
 import fedweave as fw
 from fedweave.data import ClientData, Column, Schema, load, splits_of
-from fedweave.data.names import Names, quoted
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment import models
 from fedweave.experiment.features import Classes, Rows
@@ -20,6 +19,7 @@ from fedweave.experiment.rounds import row_of
 from fedweave.experiment.sources import is_table
 from fedweave.experiment.stored import Stored, read_model
 from fedweave.experiment.survey import BATCH, usable_columns
+from fedweave.names import Names, quoted
 from fedweave.types import Array
 
 Run = str | os.PathLike[str]

@@ -53,14 +53,14 @@ class ClientStates:
 
     def get(self, ids: Iterable[Any]) -> Sequence[Any]:
         """These clients' states, in this order. It reads like a list, and `next` takes it."""
-        rows = np.array([self._rows.get(name, -1) for name in _distinct(ids)], np.intp)
+        rows = np.array([self._rows.get(name, -1) for name in distinct(ids)], np.intp)
         found, seen = self._blank(len(rows)), rows >= 0
         for target, column, first in zip(found, self._columns, self._first, strict=True):
             target[seen], target[~seen] = column[rows[seen]], first
         return ClientValues(self._type, found, len(rows))
 
     def put(self, ids: Iterable[Any], states: Sequence[Any]) -> None:
-        names, given = _distinct(ids), Arguments(states, self._type, "states")
+        names, given = distinct(ids), Arguments(states, self._type, "states")
         if given.num_clients != len(names):
             raise FedweaveValueError(
                 f"There are {len(names)} ids and {given.num_clients} states. "
@@ -95,7 +95,7 @@ class ClientStates:
             values.to_tensor(arrays[name], fw.TensorType(x.dtype, (len(ids), *x.shape)), name)
             for name, x in zip(store._names, store._first, strict=True)
         ]
-        store._write(_distinct(ids), columns)
+        store._write(distinct(ids), columns)
         return store
 
     def __len__(self) -> int:
@@ -124,7 +124,7 @@ class ClientStates:
         return [np.empty((rows, *leaf.shape), leaf.dtype) for leaf in self._first]
 
 
-def _distinct(ids: Iterable[Any]) -> list[str]:
+def distinct(ids: Iterable[Any]) -> list[str]:
     if isinstance(ids, str) or not isinstance(ids, Iterable):
         raise FedweaveTypeError(f"ids must be a list of client ids, found {ids!r}.")
     names = list(map(str, ids))

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable, Sequence
 
-from fedweave.data.names import printable
+from fedweave.names import printable
 
 _UNBROKEN = 20  # A longer name may be broken anywhere, to fit its column.
 

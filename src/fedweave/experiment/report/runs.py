@@ -57,7 +57,9 @@ def privacy(runs: Sequence[Reading]) -> Html:
                 said.append("This is what the ledger held. A run that goes on spends more.")
             if any(name.startswith("test_") for name in run.curves):
                 said.append("The test_ metrics are exact, and the guarantee does not cover them.")
-        if run.secure:
+        if run.secure and run.manifest.settings.get("loop.at_sites"):
+            said.append("The sites' updates reached the coordinator only within secure sums.")
+        elif run.secure:
             said.append("The secure sums were simulated: no cryptography ran.")
         who = joined([tag("b", plots.swatch(position, run.name)), ": "]) if runs[1:] else None
         parts.append(tag("p", who, " ".join(said)))

@@ -1,0 +1,75 @@
+"""`fedweave identity`: a party's key, and the roster that pins every party's."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedweave.cli.inspect import show
+
+IDENTITY, ROSTER = Path("identity"), Path("roster.toml")
+
+IdentityFolder = Annotated[
+    Path, typer.Option(metavar="DIR", help="This party's key and certificate.")
+]
+RosterFile = Annotated[Path, typer.Option(metavar="FILE", help="The federation's roster.")]
+
+identity = typer.Typer(
+    help="Make a party's key, and keep the roster.", no_args_is_help=True, rich_markup_mode=None
+)
+
+
+@identity.command()
+def new(
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="How the others will know this party.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the key goes.")] = IDENTITY,
+) -> None:
+    """Make a key, and the certificate to send to the coordinator."""
+    from fedweave.deploy import Identity
+    from fedweave.deploy.identities import CERTIFICATE, KEY
+
+    made = Identity.create(name, out)
+    show(f"Keep {out / KEY} on this machine. Send {out / CERTIFICATE} to the coordinator.")
+    show(f"Fingerprint: {made.certificate.fingerprint}")
+
+
+@identity.command()
+def add(
+    certificates: Annotated[list[Path], typer.Argument(metavar="CERTIFICATE...")],
+    roster: RosterFile = ROSTER,
+    coordinator: Annotated[
+        bool, typer.Option("--coordinator", help="Start a new roster, led by the first.")
+    ] = False,
+) -> None:
+    """Admit sites to the roster."""
+    from fedweave.deploy import Roster
+    from fedweave.errors import FedweaveValueError
+
+    if not (coordinator or roster.exists()):
+        raise FedweaveValueError(f"There is no {roster}. Start one with --coordinator CERTIFICATE.")
+    listing = Roster.create(roster, certificates.pop(0)) if coordinator else Roster(roster)
+    for certificate in certificates:
+        listing.add(certificate)
+    list_(roster)
+
+
+@identity.command()
+def revoke(
+    name: Annotated[str, typer.Argument(metavar="NAME")], roster: RosterFile = ROSTER
+) -> None:
+    """Shut a site out. A running coordinator drops it."""
+    from fedweave.deploy import Roster
+
+    Roster(roster).revoke(name)
+    list_(roster)
+
+
+@identity.command("list")
+def list_(roster: RosterFile = ROSTER) -> None:
+    """Show the roster, with fingerprints to compare."""
+    from fedweave.deploy import Roster
+
+    for role, certificate in Roster(roster).parties:
+        show(f"{role:11}  {certificate.fingerprint}  {certificate.name}")

@@ -1,0 +1,78 @@
+"""`fedweave join`: one site of a real federation."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedweave.cli.identity import IDENTITY, ROSTER, IdentityFolder, RosterFile
+from fedweave.cli.inspect import Columns, Encoding, SchemaFile, Separator, Sheet, column_names, show
+from fedweave.cli.serve import Address, Idle
+from fedweave.cli.train import plain_messages, say, warn
+from fedweave.errors import FedweaveValueError
+
+
+def join(
+    address: Address,
+    data: Annotated[Path, typer.Option(metavar="TABLE", help="This site's rows.")],
+    check: Annotated[
+        bool, typer.Option("--check", help="Only try the file and the policy on the manifest.")
+    ] = False,
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="For the audit log, the state, and the final model.")
+    ] = Path("site"),
+    identity: IdentityFolder = IDENTITY,
+    roster: RosterFile = ROSTER,
+    policy: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="What this site allows.")
+    ] = None,
+    approve: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HASH", help="A manifest to approve. May be repeated."),
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Approve all that the policy allows.")] = False,
+    host: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE.py:FUNCTION", help="It returns host kernels, or a process with them."
+        ),
+    ] = None,
+    patience: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0, help="How long to dial with no answer.")
+    ] = 3600,
+    idle: Idle = 60,
+    columns: Columns = None,
+    schema: SchemaFile = None,
+    separator: Separator = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+) -> None:
+    """Take part in a coordinator's run, with data that stays here."""
+    from fedweave.deploy import Site
+    from fedweave.deploy.site_tables import File
+    from fedweave.experiment.own_code import OwnCode
+
+    def approved(review: Any) -> bool:
+        show(f"{review}\n")
+        if yes or review.hash in (approve or ()):
+            return True
+        if not sys.stdin.isatty():
+            warn(f"There is no terminal to ask. To approve it, add: --approve {review.hash}")
+            return False
+        return typer.confirm("Approve this manifest?")
+
+    if not data.exists():
+        raise FedweaveValueError(f"There is no {data}.")
+    with plain_messages():
+        with (code := OwnCode(Path.cwd())).blaming():
+            kernels = host and code.function("--host", host)[1]()
+        file = File(data, column_names(columns), schema, separator, sheet, encoding)
+        options: dict[str, Any] = {"policy": policy, "host": kernels, "idle": idle, "tell": warn}
+        site = Site(address, identity, roster, file, out, approve=approved, **options)
+        if check:
+            show(f"{site.check()}\n\nThe file fits, and the policy allows it.")
+            return
+        say(f"Joining {address}. All that leaves is logged in {out}.")
+        site.run(patience)
+    say(f"The run is over. Its results are in {out}.")

@@ -1,0 +1,113 @@
+"""`fedweave serve` and `fedweave status`: the coordinator of a real federation."""
+
+import contextlib
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedweave.cli.identity import IDENTITY, ROSTER, IdentityFolder, RosterFile
+from fedweave.cli.stats import Json
+from fedweave.cli.train import Assignments, Out, Rounds, new_folder, plain_messages, say, warn
+
+Address = Annotated[str, typer.Argument(metavar="HOST:PORT", help="Where the coordinator listens.")]
+Idle = Annotated[
+    float, typer.Option(metavar="SECONDS", help="How long the other end may ignore pings.")
+]
+
+
+def serve(
+    source: Annotated[
+        Path,
+        typer.Argument(metavar="EXPERIMENT.toml|RUN", help="An experiment, or a run's folder."),
+    ],
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="0.0.0.0 admits other machines.")
+    ] = "127.0.0.1:7070",
+    identity: IdentityFolder = IDENTITY,
+    roster: RosterFile = ROSTER,
+    out: Out = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with RUN, or --out.")] = False,
+    rounds: Rounds = None,
+    quorum: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Sites that a round needs. By default, all."),
+    ] = None,
+    wait: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0, help="For the sites to join and approve.")
+    ] = 3600,
+    deadline: Annotated[float, typer.Option(metavar="SECONDS", help="For each answer.")] = 600,
+    idle: Idle = 60,
+    survey: Annotated[
+        bool,
+        typer.Option(help="Fit features to the sites' statistics, and not only to declarations."),
+    ] = True,
+    assignments: Assignments = None,
+) -> None:
+    """Run an experiment at the roster's sites."""
+    from fedweave.deploy import Coordinator
+    from fedweave.deploy.serving import Serving, require_servable
+    from fedweave.experiment import config, folder, running, settings
+
+    name = source.absolute().stem
+    if (source / folder.MANIFEST).is_file():
+        source /= folder.CONFIG
+    overrides = [
+        *([("rounds", rounds)] if rounds else []),
+        *map(settings.override, assignments or ()),
+    ]
+    with plain_messages(), contextlib.ExitStack() as stack:
+        out = running.destination(source, out, resume)
+        require_servable(experiment := config.read(source, overrides, for_sites=True))
+        coordinator = stack.enter_context(
+            Coordinator(
+                listen, identity, roster, quorum=quorum, deadline=deadline, idle=idle, tell=warn
+            )
+        )
+        if out is None:
+            out = stack.enter_context(new_folder(name))
+        elif not resume:  # so that it can be resumed, however early it is stopped
+            out.mkdir(parents=True, exist_ok=True)
+        say(f"Listening at {coordinator.address}. Run folder: {out}")
+        try:
+            serving = Serving(experiment, coordinator, out, resume, wait, survey, say)
+            for note in serving.plan.notes:
+                say(note)
+            for warning in serving.plan.warnings:
+                warn(warning)
+            result = serving.train(progress=True)
+        except BaseException:
+            if (out / folder.MANIFEST).exists():
+                again = f"fedweave serve {shlex.quote(str(out))} --resume"
+                say(f"Stopped. The sites keep dialling. To go on, run: {again}", sys.stderr)
+            raise
+    for line in serving.plan.outcome(result):
+        say(line)
+    say(f"Done. Report: {out / folder.REPORT}")
+
+
+def status(
+    address: Address,
+    identity: IdentityFolder = IDENTITY,
+    roster: RosterFile = ROSTER,
+    as_json: Json = False,
+) -> None:
+    """Ask a running coordinator what it is doing, and which sites it has."""
+    import msgspec
+
+    from fedweave.deploy import Identity, Roster
+    from fedweave.deploy.hub import READY
+    from fedweave.deploy.transport import status_of
+
+    found = status_of(address, Identity(identity), Roster(roster))
+    if as_json:
+        print(msgspec.json.encode(found).decode())
+        return
+    say(f"Run {found.run!r}: {found.activity}, after {found.calls:,} calls.")
+    say(f"{[*found.sites.values()].count(READY)} of {len(found.sites)} sites are ready.")
+    for name, state in found.sites.items():
+        say(f"  {name}: {state}")
+    for refusal in found.refused:
+        say(f"Refused from {refusal}")

@@ -1,0 +1,283 @@
+"""The coordinator's end of every site's stream.
+
+A site is whoever its certificate says, and only while the roster agrees. It has at most one open
+request, which is sent again if it reconnects. An answer counts only if it bears that request's
+ticket, and only once, so one that is late, repeated or replayed changes nothing.
+"""
+
+import collections
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from fedweave.deploy import messages, transport
+from fedweave.deploy.identities import Certificate, Identity
+from fedweave.deploy.messages import (
+    METHOD,
+    PROTOCOL,
+    Body,
+    Hello,
+    Message,
+    Offer,
+    Ready,
+    Refused,
+    Status,
+    Violation,
+)
+from fedweave.deploy.roster import Roster
+from fedweave.errors import FedweaveError, FedweaveValueError
+from fedweave.names import printable, quoted
+
+READY, ABSENT, LATE = "ready", "not connected", "no answer by the deadline"
+
+_MOST_STREAMS = 4096
+_MOST_STRAYS = 100  # unasked messages in a row, before a stream is closed
+_LEAST_LIMIT = 1 << 16
+_POLL = 0.5  # seconds between looks at the roster, while waiting
+
+_Code = grpc.StatusCode
+
+
+@dataclass(eq=False)
+class _Link:
+    certificate: Certificate
+    name: str | None = None  # once it has said hello
+    purpose: str = "join"
+    offered: str = ""
+    state: str = "has not approved the manifest yet"
+    asked: str = ""
+    end: tuple[Any, str] | None = None
+
+
+class Hub:
+    def __init__(self, address: str, identity: Identity, roster: Roster, idle: float) -> None:
+        self.activity, self.calls = "starting", 0
+        self._identity, self._roster = identity, roster
+        self._changed = threading.Condition()
+        self._links: dict[str, _Link] = {}
+        self._offer: Message | None = None
+        self._requests: dict[str, Message] = {}
+        self._answers: dict[str, Body] = {}
+        self._refused = collections.deque[str](maxlen=20)
+        self._limit = _LEAST_LIMIT
+        self._server = grpc.server(
+            ThreadPoolExecutor(_MOST_STREAMS), options=transport.options(idle)
+        )
+        service, method = METHOD[1:].split("/")
+        handlers = {method: grpc.stream_stream_rpc_method_handler(self._stream)}
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(service, handlers)]
+        )
+        trust = grpc.dynamic_ssl_server_credentials(self._trusted(), self._trusted, True)
+        try:
+            port = self._server.add_secure_port(transport.require_address(address), trust)
+        except RuntimeError:
+            raise FedweaveValueError(
+                f"Cannot listen at {address}. It is in use, or is not this machine's."
+            ) from None
+        self.address = f"{address.rpartition(':')[0]}:{port}"
+        self._server.start()
+
+    def close(self) -> None:
+        self._server.stop(None).wait()
+
+    def dismiss(self) -> None:
+        """Tells the sites that are connected that the run is over."""
+        with self._changed:
+            for link in self._links.values():
+                link.end = link.end or (_Code.OK, "")
+            self._changed.notify_all()
+        self._server.stop(2).wait()
+
+    def offer(self, offer: Offer) -> None:
+        with self._changed:
+            self._offer = Message(offer.manifest.hash, offer)
+            self._changed.notify_all()
+
+    def states(self, names: Collection[str]) -> dict[str, str]:
+        with self._changed:
+            sites = self._roster.sites
+            return {name: self._state(name, sites) for name in names}
+
+    def status(self) -> Status:
+        with self._changed:
+            run = self._offer.body.manifest.run if self._offer else ""  # type: ignore[union-attr]
+            states = self.states(self._roster.sites)
+            return Status(run, self.activity, self.calls, states, [*self._refused])
+
+    def wait(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait(min(seconds, _POLL))
+
+    def exchange(
+        self,
+        ticket: str,
+        requests: Mapping[str, Body],
+        accept: Callable[[str, Body], None],
+        enough: int,
+        seconds: float,
+        limit: int,
+    ) -> dict[str, str]:
+        """Gives each answer to `accept`, which may refuse it. Returns who is out, and why.
+
+        It waits for all who are connected, and for the others too while there are not `enough`.
+        """
+        deadline, waiting, out = time.monotonic() + seconds, {*requests}, dict[str, str]()
+        with self._changed:
+            self._limit = max(
+                self._limit, limit
+            )  # never lowered, or a late answer would be cut off
+            self._requests = {name: Message(ticket, body) for name, body in requests.items()}
+            self._changed.notify_all()
+        try:
+            while waiting and len(requests) - len(out) >= enough:
+                with self._changed:
+                    states, left = self.states(waiting), deadline - time.monotonic()
+                    met = len(requests) - len(out) - len(waiting) >= enough
+                    if not self._answers and (left <= 0 or (met and READY not in states.values())):
+                        return out | {n: LATE if s == READY else s for n, s in states.items()}
+                    if not self._answers:
+                        self._changed.wait(min(left, _POLL))
+                    answers, self._answers = self._answers, {}
+                waiting -= answers.keys()
+                while answers:
+                    name, answer = answers.popitem()
+                    if reason := self._fault(name, answer, accept):
+                        out[name] = reason
+            return out | dict.fromkeys(waiting, "was not waited for")
+        finally:
+            with self._changed:
+                self._requests, self._answers = {}, {}
+
+    def _fault(self, name: str, answer: Body, accept: Callable[[str, Body], None]) -> str | None:
+        if isinstance(answer, Refused):
+            return f"refused: {printable(answer.reason)}"
+        try:
+            accept(name, answer)
+        except Violation as violation:
+            return f"its answer was refused: {self._refuse(name, violation.message)}"
+        return None
+
+    def _refuse(self, name: str, reason: str) -> str:
+        with self._changed:
+            self._refused.append(f"{quoted(name)}: {printable(reason)}")
+        return printable(reason)
+
+    def _state(self, name: str, sites: Mapping[str, Certificate]) -> str:
+        link = self._links.get(name)
+        if link and not link.end and not self._admits(link, sites):
+            link.end = _Code.PERMISSION_DENIED, "This certificate has been revoked."
+            self._changed.notify_all()
+        if name not in sites:
+            return "not in the roster"
+        if link is None or link.end:
+            return ABSENT
+        return link.state if self._offer and link.offered == self._offer.ticket else _Link.state
+
+    def _admits(self, link: _Link, sites: Mapping[str, Certificate]) -> bool:
+        own = link.purpose == "status" and link.certificate.pem == self._identity.certificate.pem
+        known = sites.get(link.certificate.name)
+        return own or (known is not None and known.pem == link.certificate.pem)
+
+    def _trusted(self) -> Any:
+        """Asked at each handshake, so a change to the roster holds from the next."""
+        identity = self._identity
+        roots = b"".join(c.pem for c in (identity.certificate, *self._roster.sites.values()))
+        pair = identity._pem, identity.certificate.pem
+        return grpc.ssl_server_certificate_configuration([pair], roots)
+
+    def _stream(self, chunks: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        link = _Link(Certificate(context.auth_context()["x509_pem_cert"][0]))
+        threading.Thread(target=self._listen, args=(link, chunks), daemon=True).start()
+        if not context.add_callback(lambda: self._end(link, _Code.CANCELLED, "")):
+            return
+        while True:
+            with self._changed:
+                while not link.end and not (message := self._due(link)):
+                    self._changed.wait()
+            if link.end:
+                break
+            yield from messages.chunks(messages.encode(message))  # type: ignore[arg-type]
+            message = None
+            if link.purpose != "join":
+                return
+        context.set_code(link.end[0])
+        context.set_details(link.end[1])
+
+    def _due(self, link: _Link) -> Message | None:
+        if link.name is None:
+            return None
+        if link.purpose == "status":
+            return Message("", self.status())
+        if self._offer and link.offered != self._offer.ticket:
+            link.offered, link.state = self._offer.ticket, _Link.state
+            return self._offer
+        request = self._requests.get(link.name)
+        if request and request.ticket != link.asked and link.state == READY:
+            link.asked = request.ticket
+            return request
+        return None
+
+    def _listen(self, link: _Link, chunks: Iterator[bytes]) -> None:
+        strays = 0
+        try:
+            for message in messages.received(
+                chunks, lambda: self._limit if link.asked else _LEAST_LIMIT
+            ):
+                with self._changed:
+                    strays = 0 if self._heard(link, message) else strays + 1
+                    self._changed.notify_all()
+                del message
+                if strays > _MOST_STRAYS:
+                    raise Violation(f"It sent {strays} messages in a row that nobody asked for.")
+        except FedweaveError as error:
+            code = _Code.INVALID_ARGUMENT if link.name else _Code.PERMISSION_DENIED
+            self._end(link, code, self._refuse(link.certificate.name, error.message))
+        except grpc.RpcError:
+            pass
+        if link.purpose == "join":
+            self._end(link, _Code.CANCELLED, "")
+
+    def _heard(self, link: _Link, message: Message) -> bool:
+        """Whether the message was one that is waited for."""
+        body, name = message.body, link.certificate.name
+        if link.name is None:
+            self._greet(link, body)
+        elif link.purpose != "join" or link.end or not self._admits(link, self._roster.sites):
+            return False
+        elif message.ticket == link.offered and link.state == _Link.state:
+            reason = getattr(body, "reason", "it gave no reason")
+            link.state = READY if isinstance(body, Ready) else f"refused: {printable(reason)}"
+        elif name in self._requests and message.ticket == self._requests[name].ticket == link.asked:
+            self._answers[name] = body
+            del self._requests[name]
+        else:
+            self._refuse(name, f"Its {type(body).__name__} is late, repeated or replayed.")
+            return False
+        return True
+
+    def _greet(self, link: _Link, hello: Body) -> None:
+        if not isinstance(hello, Hello):
+            raise Violation("A stream begins with Hello.")
+        if hello.protocol != PROTOCOL:
+            raise Violation(f"It speaks protocol {hello.protocol}, and the coordinator {PROTOCOL}.")
+        if hello.name != link.certificate.name:
+            raise Violation(f"That is not the certificate of {quoted(hello.name[:64])}.")
+        link.purpose = hello.purpose
+        if not self._admits(link, self._roster.sites):
+            raise Violation("That certificate is not a site's in the roster.")
+        link.name = hello.name
+        if hello.purpose == "join":
+            if earlier := self._links.get(hello.name):
+                self._end(earlier, _Code.FAILED_PRECONDITION, "The same site has joined again.")
+            self._links[hello.name] = link
+
+    def _end(self, link: _Link, code: Any, details: str) -> None:
+        with self._changed:
+            link.end = link.end or (code, details)
+            self._changed.notify_all()

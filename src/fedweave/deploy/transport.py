@@ -1,0 +1,120 @@
+"""gRPC over mutual TLS: the settings of both ends, and the dialling one."""
+
+import contextlib
+import queue
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+
+from fedweave.deploy import messages
+from fedweave.deploy.identities import TLS_NAME, Identity
+from fedweave.deploy.messages import CHUNK_BYTES, METHOD, PROTOCOL, Hello, Message, Status
+from fedweave.deploy.roster import Roster
+from fedweave.errors import FedweaveRuntimeError, FedweaveValueError, require_number
+
+_PARTING = 5  # seconds
+_FINAL = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION
+
+
+class Disconnected(FedweaveRuntimeError):
+    """It may help to dial again."""
+
+
+def options(idle: float) -> list[tuple[str, int]]:
+    """gRPC's own threads ping, and answer pings, so a party that is busy computing is not idle."""
+    half = max(int(500 * require_number("idle", idle, "(0, 86400]")), 1)
+    return [
+        ("grpc.max_receive_message_length", CHUNK_BYTES + 8),
+        ("grpc.keepalive_time_ms", half),
+        ("grpc.keepalive_timeout_ms", half),
+        ("grpc.http2.ping_timeout_ms", half),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.min_ping_interval_without_data_ms", 50),
+        ("grpc.so_reuseport", 0),
+    ]
+
+
+def require_address(address: object) -> str:
+    found = isinstance(address, str) and re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):(\d{1,5})", address)
+    if not found or int(found[2]) > 65535:
+        raise FedweaveValueError(f"An address is HOST:PORT, such as 127.0.0.1:7070: {address!r}.")
+    return found[0]
+
+
+class Connection:
+    """One stream to the coordinator. Iterating gives its messages, until the stream ends."""
+
+    def __init__(self, channel: Any, limit: int) -> None:
+        self._outbox = queue.SimpleQueue[bytes | None]()
+        chunks = (c for data in iter(self._outbox.get, None) for c in messages.chunks(data))
+        self._stream, self._limit = channel.stream_stream(METHOD)(chunks), limit
+
+    def send(self, data: bytes) -> None:
+        self._outbox.put(data)
+
+    def hang_up(self) -> None:
+        """Waits until the coordinator has read all that was sent."""
+        self._outbox.put(None)
+        with contextlib.suppress(grpc.FutureTimeoutError, grpc.FutureCancelledError):
+            self._stream.exception(_PARTING)
+
+    def close(self) -> None:
+        self._stream.cancel()
+        self._outbox.put(None)
+
+    def __iter__(self) -> Iterator[Message]:
+        try:
+            yield from messages.received(self._stream, lambda: self._limit)
+        except grpc.RpcError as error:
+            details = (error.details() or "")[:300]
+            if error.code() in _FINAL:
+                raise FedweaveRuntimeError(f"The coordinator refuses: {details}") from None
+            raise Disconnected(_explained(details)) from None
+
+
+def _explained(details: str) -> str:
+    if "Connection refused" in details:
+        return "Nothing is listening there."
+    if re.search(
+        "handshake|SSL|certificate|Socket closed|Broken pipe|reset by peer", details, re.I
+    ):
+        return (
+            "The connection closed. If it never lasts, one side's roster lacks the other's "
+            f"certificate, or has revoked it. ({details})"
+        )
+    return details
+
+
+@contextlib.contextmanager
+def dialled(
+    address: str,
+    identity: Identity,
+    roster: Roster,
+    purpose: Any,
+    limit: int = 1 << 30,
+    idle: float = 60,
+) -> Iterator[Connection]:
+    """Only the roster's coordinator is trusted, whatever the address."""
+    trust = grpc.ssl_channel_credentials(
+        roster.coordinator.pem, identity._pem, identity.certificate.pem
+    )
+    # With a shared pool, gRPC's own back-off would outlive this channel.
+    own = [("grpc.ssl_target_name_override", TLS_NAME), ("grpc.use_local_subchannel_pool", 1)]
+    with (
+        grpc.secure_channel(
+            f"dns:///{require_address(address)}", trust, [*options(idle), *own]
+        ) as channel,
+        contextlib.closing(Connection(channel, limit)) as connection,
+    ):
+        connection.send(messages.encode(Message("", Hello(PROTOCOL, identity.name, purpose))))
+        yield connection
+
+
+def status_of(address: str, identity: Identity, roster: Roster) -> Status:
+    with dialled(address, identity, roster, "status") as connection:
+        for message in connection:
+            if isinstance(message.body, Status):
+                return message.body
+    raise FedweaveRuntimeError("The coordinator gave no status. Its run may just have ended.")
