@@ -45,10 +45,16 @@ def add(
 ) -> None:
     """Admit sites to the roster."""
     from fedweave.deploy import Roster
+    from fedweave.deploy.identities import Certificate
     from fedweave.errors import FedweaveValueError
+    from fedweave.names import printable
 
     if not (coordinator or roster.exists()):
-        raise FedweaveValueError(f"There is no {roster}. Start one with --coordinator CERTIFICATE.")
+        raise FedweaveValueError(
+            f"There is no {printable(roster)}. Start one with --coordinator CERTIFICATE."
+        )
+    for certificate in certificates:  # so that a mistyped one leaves no half-made roster
+        Certificate.read(certificate)
     listing = Roster.create(roster, certificates.pop(0)) if coordinator else Roster(roster)
     for certificate in certificates:
         listing.add(certificate)

@@ -55,6 +55,7 @@ def join(
 
     def approved(review: Any) -> bool:
         show(f"{review}\n")
+        sys.stdout.flush()  # for whoever is reading a log
         if yes or review.hash in (approve or ()):
             return True
         if not sys.stdin.isatty():

@@ -80,7 +80,9 @@ def serve(
             result = serving.train(progress=True)
         except BaseException:
             if (out / folder.MANIFEST).exists():
-                again = f"fedweave serve {shlex.quote(str(out))} --resume"
+                words = [out, "--resume", "--listen", coordinator.address, "--identity", identity]
+                words += ["--roster", roster, *(["--quorum", quorum] if quorum else [])]
+                again = f"fedweave serve {shlex.join(map(str, words))}"
                 say(f"Stopped. The sites keep dialling. To go on, run: {again}", sys.stderr)
             raise
     for line in serving.plan.outcome(result):
@@ -105,7 +107,7 @@ def status(
     if as_json:
         print(msgspec.json.encode(found).decode())
         return
-    say(f"Run {found.run!r}: {found.activity}, after {found.calls:,} calls.")
+    say(f"Run {found.run!r}: {found.activity}. Calls since it started: {found.calls:,}.")
     say(f"{[*found.sites.values()].count(READY)} of {len(found.sites)} sites are ready.")
     for name, state in found.sites.items():
         say(f"  {name}: {state}")

@@ -1,14 +1,12 @@
 """What a site's operator approves: all that a coordinator may ask of the site in one run."""
 
 import hashlib
-from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
 from fedweave.data import Schema
 from fedweave.experiment.features import Features
-from fedweave.names import listed, quoted
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
@@ -26,8 +24,9 @@ class Batching(Record, frozen=True):
     drop_last: bool
 
     def __str__(self) -> str:
-        length = f"{self.epochs} epochs" if self.steps is None else f"{self.steps} steps"
-        return f"{length} in batches of {self.size}" + ", full ones only" * self.drop_last
+        count, unit = (self.epochs, "epoch") if self.steps is None else (self.steps, "step")
+        length = f"{count:,} {unit}{'s' * (count != 1)}"
+        return f"{length} in batches of {self.size:,}" + ", full ones only" * self.drop_last
 
 
 class Source(Record, frozen=True):
@@ -57,24 +56,9 @@ class Manifest(Record, frozen=True):
     sources: dict[str, Source]
     rounds: Count  # the most calls of each program, whether or not they are committed
     table: Table | None = None
+    version: Literal[1] = 1
 
     @property
     def hash(self) -> str:
+        """The SHA-256 of its JSON, which is a run folder's `manifest.json`."""
         return hashlib.sha256(msgspec.json.encode(self)).hexdigest()
-
-    def described(self, site: str) -> Iterator[str]:
-        yield f"Run {quoted(self.run)}, manifest {self.hash}"
-        yield f"Each program may be called {self.rounds:,} times."
-        if table := self.table:
-            schema = table.schema.columns if table.schema else {}
-            yield "It reads these columns, and no others:"
-            for name in table.columns:
-                role = {table.target: ", the target", table.group: ", the group"}.get(name, "")
-                yield f"  {quoted(name)} {schema[name].to_toml() if name in schema else ''}{role}"
-            if table.test:
-                yield f"{table.test:.0%} of the rows are held out, as the data 'test'."
-        for name, source in self.sources.items():
-            if site in source.sites:
-                yield f"Data {quoted(name)}: {source.batch_type}"
-                yield f"  read for {' or '.join(map(str, source.batchings))}"
-                yield f"  at {listed(source.sites)}"

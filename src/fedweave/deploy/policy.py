@@ -19,7 +19,7 @@ _Positive = Annotated[int, msgspec.Meta(ge=1)]
 _Size = Annotated[float, msgspec.Meta(gt=0, le=1e6)]
 
 # JAX's own: a check of shapes, and operations that XLA expands or has built in.
-_USUAL_CALLS = (
+USUAL_CALLS = (
     "Sharding",
     "cu_threefry2x32_ffi",
     "mhlo.erf",
@@ -37,7 +37,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     min_cohort: _Positive = 2
     plain: bool = True
     collect: bool = False
-    custom_calls: tuple[str, ...] = _USUAL_CALLS
+    custom_calls: tuple[str, ...] = USUAL_CALLS
     max_rounds: _Positive | None = None
     max_download_mb: _Size = 1000
     max_upload_mb: _Size = 1000
@@ -60,7 +60,13 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             raise FedweaveValueError(f"{where}: {printable(reason).rstrip('.')}.") from None
 
 
-def objections(policy: Policy, manifest: Manifest, programs: list[Program]) -> Iterator[str]:
+def objections(
+    policy: Policy, manifest: Manifest, programs: list[Program], site: str
+) -> Iterator[str]:
+    """What can be told before the first round. Each call is checked again."""
+    own = [len(source.sites) for source in manifest.sources.values() if site in source.sites]
+    if own and min(own) < policy.min_cohort:
+        yield f"A cohort of {min(own)} is below this site's minimum, min_cohort = {policy.min_cohort}."
     if policy.max_rounds and manifest.rounds > policy.max_rounds:
         yield f"It asks for {manifest.rounds:,} rounds, and max_rounds is {policy.max_rounds:,}."
     for program in programs:

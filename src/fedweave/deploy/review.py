@@ -1,17 +1,18 @@
 """A site's check of an offer's programs, against its policy and its data."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import fedweave as fw
 from fedweave.compiler import files
 from fedweave.data import ClientData
+from fedweave.deploy.description import described
 from fedweave.deploy.manifest import Manifest
 from fedweave.deploy.messages import Offer, Violation
 from fedweave.deploy.policy import Policy, objections
 from fedweave.deploy.programs import Program
-from fedweave.deploy.site_tables import as_one_client, revealed
+from fedweave.deploy.site_tables import as_one_client
 from fedweave.errors import FedweaveError, FedweaveValueError
 from fedweave.kernels.base import LocalFunction
 from fedweave.names import listed, printable, quoted
@@ -27,24 +28,13 @@ class Review:
     manifest: Manifest
     programs: dict[str, Program]
     data: dict[str, ClientData]
-    site: str
 
     @property
     def hash(self) -> str:
         return self.manifest.hash
 
     def __repr__(self) -> str:
-        return "\n".join(printable(line) for part in self._parts() for line in part.split("\n"))
-
-    def _parts(self) -> Iterator[str]:
-        yield from self.manifest.described(self.site)
-        for name, data in self.data.items():
-            said = revealed(name) if self.manifest.table else ""
-            yield f"This site has {data.sizes.sum():,} rows of {quoted(name)}.{said}"
-        for program in self.programs.values():
-            yield f"\nProgram {program.hash}"
-            yield f"Custom calls: {listed(sorted(program.custom_calls), 100) or 'none'}"
-            yield repr(program.explanation)
+        return "\n".join(described(self.manifest, self.programs.values(), self.data))
 
 
 def reviewed(
@@ -52,7 +42,7 @@ def reviewed(
 ) -> Review:
     """A `Violation` may be told to the coordinator. Any other error is for the operator alone."""
     manifest, programs = offer.manifest, _programs(offer, host)
-    if faults := [*objections(policy, manifest, programs)]:
+    if faults := [*objections(policy, manifest, programs, site)]:
         raise Violation(" ".join(["The site's policy forbids it.", *faults]))
     wanted = [name for name, source in manifest.sources.items() if site in source.sites]
     found, own = data(manifest, wanted), {}
@@ -67,7 +57,7 @@ def reviewed(
                 f"The data {quoted(name)} must be {printable(expected)}, "
                 f"and is {own[name].batch_type}."
             )
-    return Review(manifest, {program.hash: program for program in programs}, own, site)
+    return Review(manifest, {program.hash: program for program in programs}, own)
 
 
 def _programs(offer: Offer, host: Mapping[str, Any]) -> list[Program]:

@@ -63,6 +63,8 @@ class Serving:
     ) -> None:
         self._coordinator, self._out, self._resume = coordinator, out, resume
         self._wait, self._tell, self._files = wait, tell, dict[str, bytes]()
+        if resume and (out / MANIFEST).exists():  # Its features are settled, one way or the other.
+            surveys = (out / SURVEY).exists()
         self._surveys = surveys and not experiment.privacy
         self.plan = running.planned(experiment, out if resume else None, self._task)
 

@@ -58,15 +58,6 @@ def as_one_client(data: ClientData, name: str) -> ClientData:
     return data.take(np.arange(rows), np.zeros(rows, int), [name])
 
 
-def revealed(source: str) -> str:
-    """What the survey's own programs learn from a source, in words for the operator."""
-    if source == NUMBERS:
-        return (
-            " A survey learns this site's count, mean, variance, least and greatest of each column."
-        )
-    return " A survey learns this site's values, with their counts." * source.startswith(LABELS)
-
-
 def _read(table: Table, file: File) -> ClientData:
     """Only the columns that the operator was shown."""
     if isinstance(file.path, ClientData) or (table.schema is None and not is_table(file.path)):
