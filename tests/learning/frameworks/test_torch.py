@@ -140,6 +140,71 @@ def test_tied_frozen_and_unused_weights_and_buffers(backend):
     assert_close(model.from_arrays(module.state_dict()), weights, atol=0)
 
 
+def test_frozen_buffers_are_constants_and_a_frozen_batch_norm_uses_them():
+    def masked(module, batch):
+        assert module.seen == 2**40 and not module[1].training
+        module.seen += 1
+        return loss(module, batch) + module.mask.exp().sum()
+
+    module = network(nn.BatchNorm1d(8))
+    module.register_buffer("mask", torch.full([2], -torch.inf))
+    module.register_buffer("seen", torch.tensor(2**40))
+    for name, other in ("mask", "seen"), ("seen", "mask"):
+        with pytest.raises(fw.FedweaveError, match=rf"give frozen=\['state.{name}'\]"):
+            model_of(module, frozen=other)
+    model = Model.from_torch(module, masked, DATA.batch_type, frozen=["1", "mask", "state.seen"])
+    private = fed_avg(model, torch.optim.SGD, aggregator=fw.aggregators.dp(1.0, 1.0, 7))
+    weights, _ = trained(private, DATA.batches(2, steps=1), rounds=1)
+    assert [*weights] == ["0.bias", "0.weight", "2.bias", "2.weight"]
+    assert_close(model.from_arrays(model.export(weights).state_dict()), weights, atol=0)
+    assert module.seen == 2**40
+
+
+def test_batch_norm_takes_a_batch_of_one_row():
+    wide = nn.Unflatten(1, (2, 4)), nn.BatchNorm1d(2), nn.Flatten()
+    process = fed_avg(model_of(network(nn.BatchNorm1d(8), *wide)), torch.optim.SGD)
+    weights, metrics = trained(process, DATA.select(["3"]).batches(3))  # 3, 3, 3 and 1, twice
+    assert metrics["num_examples"] == 10
+    assert [weights.non_trainable[f"{layer}.num_batches_tracked"] for layer in "13"] == [6, 8]
+
+
+class Sequences(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.lstm = nn.Embedding(2, 4, sparse=True), nn.LSTM(4, 4, batch_first=True)
+        self.attend = nn.TransformerEncoderLayer(4, 2, 4, dropout=0, batch_first=True)
+
+    def forward(self, x):
+        return self.attend(self.lstm(self.embed((x > 0).long()))[0])[:, -1]
+
+
+def test_recurrent_attention_and_sparse_layers_train_as_they_do_alone():
+    module = Sequences()
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    found, _ = trained(fed_avg(model_of(module), optimizer), ONE, rounds=1)
+    for batch in ONE[0]:
+        optimizer.zero_grad()
+        loss(module, tensors(batch)).mean().backward()
+        optimizer.step()
+    assert_close(found, {name: x.numpy() for name, x in module.state_dict().items()})
+
+
+def test_an_optimizer_or_a_mode_carries_nothing_to_the_next_client():
+    class Counting(torch.optim.SGD):
+        def step(self):
+            self.param_groups[0]["steps"] = self.param_groups[0].get("steps", 0) + 1
+            assert self.param_groups[0]["steps"] == 1
+
+    def meddling(module, batch):
+        assert not module.training
+        return loss(module.train(), batch)
+
+    model, cohort = model_of(linear(), metrics={"mode": meddling}), DATA.batches(2, steps=1)
+    with fw.using(fw.backends.Compiled(1)):
+        assert trained(fed_avg(model, Counting), cohort)[1]["num_examples"] > 2
+        assert evaluation(model)(model.params, cohort)["num_examples"] > 2
+
+
 def test_there_is_a_module_for_each_worker_and_not_for_each_client():
     seen, both = set(), threading.Barrier(2, timeout=60)
 
@@ -238,6 +303,18 @@ def test_a_users_own_training_function(data, dataset):
     assert trained(process, data.batches(100, drop_last=True))[1]["num_examples"] == 0
 
 
+def test_a_training_functions_rows_keep_nested_columns():
+    def fit(module, dataset, number):
+        [batch] = torch.utils.data.DataLoader(dataset, 3)
+        assert batch["name"] == [*"abc"] and batch["x"]["left"].tolist() == [0, 1, 2]
+        return len(dataset), {"loss": 0}
+
+    columns = {"x": {"left": np.arange(3), "right": np.ones(3)}, "name": np.array([*"abc"])}
+    data = fw.data.ClientData.from_arrays(columns, [*"aaa"])
+    process = fed_avg(Model.from_torch(linear(), loss, data.batch_type), local_training(fit))
+    assert trained(process, data.batches(2), rounds=1)[1]["num_examples"] == 3
+
+
 def test_a_saved_process_gets_its_kernels_from_the_site(tmp_path):
     process = fed_avg(model_of(linear()), optax.sgd(0.1))
     fw.save(process, tmp_path / "round.fw")
@@ -260,6 +337,7 @@ def unfinished(module, dataset, number):
     ("mistake", "message"),
     [
         (lambda: model_of(nn.Linear), "Expected a torch.nn.Module"),
+        (lambda: model_of(torch.jit.ScriptModule()), "TorchScript"),
         (lambda: model_of(nn.LazyLinear(3)), "lazy layers"),
         (lambda: model_of(linear().requires_grad_(False)), "nothing to train"),
         (lambda: model_of(linear(), frozen="head"), "matches no array"),

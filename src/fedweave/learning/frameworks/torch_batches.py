@@ -1,6 +1,6 @@
 """The language's batches as PyTorch code expects them: tensors, or the items of a `Dataset`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -44,10 +44,7 @@ class Batches:
         columns = [np.concatenate(piece) for piece in pieces]
         if self._dataset is not None:
             return data.Subset(self._dataset, self._rows(columns[0]))
-        whole = values.unflatten(self._type, map(self._tensor, columns))
-        if isinstance(whole, Mapping):
-            return data.StackDataset(**whole)
-        return data.StackDataset(*whole) if isinstance(whole, Sequence) else whole
+        return _Rows(self._type, [*map(self._tensor, columns)])
 
     def example(self) -> Any:
         """A batch of two rows that nearly any model can read."""
@@ -79,3 +76,16 @@ class Batches:
 
     def _moved(self, item: Any) -> Any:
         return item.to(self._device) if isinstance(item, torch.Tensor) else item
+
+
+class _Rows(data.Dataset[Any]):  # type: ignore[misc]
+    """Each item has the containers of a batch."""
+
+    def __init__(self, batch_type: fw.Type, columns: list[Any]) -> None:
+        self._type, self._columns = batch_type, columns
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+    def __getitem__(self, row: Any) -> Any:
+        return values.unflatten(self._type, (column[row] for column in self._columns))

@@ -1,5 +1,6 @@
 """A PyTorch module as a `Model`. All of one client's batches are one call of a host kernel."""
 
+import contextlib
 import functools
 import numbers
 from collections.abc import Callable, Iterator, Mapping
@@ -184,7 +185,8 @@ class TorchModel(Model):
             untallied = [rows]
 
             def forward(batch: Any = batch, rows: int = rows, first: Any = untallied) -> Any:
-                loss = _per_example("loss", self.loss(replica.module, batch), rows).mean()
+                with replica.on_one_row() if rows == 1 else contextlib.nullcontext():
+                    loss = _per_example("loss", self.loss(replica.module, batch), rows).mean()
                 if first:
                     tally["loss"] += loss.item() * rows
                     tally["num_examples"] += first.pop()

@@ -133,7 +133,9 @@ class _Native:
         return Position(replica.params(), (), {n: array_of(x) for n, x in total.items()} or ())
 
     def _fresh(self, replica: Replica) -> torch.optim.Optimizer:
-        if self not in replica.kept or self._first.state:
+        """PyTorch's own keep all that they learn in `state`. Others may keep it anywhere."""
+        foreign = not type(self._first).__module__.startswith("torch.optim.")
+        if self not in replica.kept or self._first.state or foreign:
             pairs = zip(
                 self._original.module.parameters(), replica.module.parameters(), strict=True
             )
