@@ -56,6 +56,10 @@ class FedweaveError(Exception):
     def add_context(self, where: str) -> None:
         self.message += f"\n  {where}"
 
+    def __reduce__(self) -> Any:
+        """Without `__init__`, whose arguments differ in an adopted error. Ray's workers send it."""
+        return type(self).__new__, (type(self), *self.args), vars(self)
+
     def __str__(self) -> str:
         return self.message + (f"\n  at {self.location}" if self.location else "")
 

@@ -4,6 +4,7 @@ Tensors of a known shape are stacked in an array, or `Generated`; anything else 
 unless it comes from a cohort.
 """
 
+import abc
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -32,11 +33,21 @@ class CohortColumn:
         return self.table(np.array([position]))
 
 
+class Deferred(abc.ABC):
+    """A column that is not put together unless it is a result, or is collected."""
+
+    @abc.abstractmethod
+    def whole(self, count: int) -> Column: ...
+
+
 @dataclasses.dataclass(frozen=True)
-class Generated:
+class Generated(Deferred):
     """Tensors that are made for a few positions at a time, and never all held at once."""
 
     make: Callable[[Array], Array]
+
+    def whole(self, count: int) -> Array:
+        return self.make(np.arange(count))
 
     def __getitem__(self, positions: Any) -> Array:
         return self.make(positions) if np.ndim(positions) else self.make(np.array([positions]))[0]

@@ -1,4 +1,4 @@
-"""The default backend: it follows a program's plan, with a shard of the clients on each core."""
+"""The default backend: a shard of the clients on each core, or on each accelerator."""
 
 import functools
 import os
@@ -6,20 +6,18 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jax
 import numpy as np
 
-from fedweave.backends.columns import Collected, Generated, reassembled, repeated
-from fedweave.backends.host import Host
+from fedweave.backends.columns import reassembled
+from fedweave.backends.devices import Target
+from fedweave.backends.following import Held, executable_of
 from fedweave.backends.protocols import Backend, Invocation
 from fedweave.backends.shards import ClientWork, Partial
-from fedweave.errors import require_count
-from fedweave.ir.aggregating import AGGREGATE
+from fedweave.errors import FedweaveTypeError, FedweaveValueError, require_count
 from fedweave.ir.expressions import Expression
-from fedweave.kernels.base import Traceable, side_by_side
-from fedweave.passes.pipeline import plan_of
-from fedweave.passes.routines import Routine, Var
-from fedweave.passes.split import Plan, aggregation, is_collection
-from fedweave.types import Array, FederatedType, Leaves
+from fedweave.kernels.base import side_by_side
+from fedweave.types import Array, Leaves
 
 _LIGHT_COST = 200_000  # numbers touched in about the time that it takes to wake a thread
 _MANY_CLIENTS = 32  # for each shard: enough that consecutive stretches balance well
@@ -28,76 +26,96 @@ _MANY_CLIENTS = 32  # for each shard: enough that consecutive stretches balance 
 class Compiled(Backend):
     """Runs programs through XLA, with the clients shared out among `workers` threads.
 
-    The default is one for each core, or just one for work that is too light to share. Results are
-    the same to the bit for the same number of workers, and to rounding otherwise.
+    The default is one for each core, or just one for work that is too light to share. If JAX has
+    accelerators, or `devices` are given, it is one for each of those. The `strategy` is `"loop"`,
+    one client after another, or `"vmap"`, blocks of them at once: the default on an accelerator.
+    Results are the same to the bit for the same settings, and to rounding otherwise.
     """
 
-    def __init__(self, workers: int | None = None) -> None:
-        self.workers = _cores() if workers is None else require_count("workers", workers, 1)
-        self._light = _LIGHT_COST if workers is None else 0
-        self._pool = ThreadPoolExecutor(self.workers, "fedweave")
+    def __init__(
+        self,
+        workers: int | None = None,
+        *,
+        strategy: str | None = None,
+        devices: Sequence[Any] | None = None,
+    ) -> None:
+        if strategy not in (None, "loop", "vmap"):
+            raise FedweaveValueError(f"strategy is 'loop' or 'vmap', found {strategy!r}.")
+        listed = isinstance(devices, Sequence) and all(isinstance(d, jax.Device) for d in devices)
+        if devices is not None and not (listed and devices):
+            raise FedweaveTypeError(f"devices lists some of jax.devices(), found {devices!r}.")
+        self._workers = None if workers is None else require_count("workers", workers, 1)
+        self._strategy, self._devices = strategy, devices
+
+    @property
+    def workers(self) -> int:
+        return len(self._targets)
+
+    @property
+    def strategy(self) -> str:
+        return "vmap" if self._targets[0].blocks else "loop"
+
+    @functools.cached_property
+    def _targets(self) -> list[Target]:
+        """Worked out at the first call, since asking for its devices starts JAX."""
+        devices = self._devices or [d for d in jax.local_devices() if d.platform != "cpu"]
+        accelerated = any(device.platform != "cpu" for device in devices)
+        blocks = self._strategy == "vmap" if self._strategy else accelerated
+        count = self._workers or len(devices) or cores()
+        return [
+            Target(devices[k % len(devices)] if devices else None, blocks) for k in range(count)
+        ]
+
+    @functools.cached_property
+    def _pool(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(self.workers, "fedweave")
 
     def run(self, program: Expression, arguments: Leaves, invocation: Invocation) -> Leaves:
         executable = executable_of(program)
-        graph = executable.plan.graph
-        held = inputs_of(executable, arguments, invocation)
-        for work, spent in zip(executable.work, executable.spent, strict=True):
-            executable.advance(work.phase.server, held)
-            self._run_phase(work, held, invocation)
-            for var in spent:
-                held.pop(var, None)
-        executable.advance(executable.plan.finish, held)
-        return [
-            column_at_clients(var, held, invocation)
-            if isinstance(leaf, FederatedType) and leaf.per_client
-            else held[var]
-            for var, leaf in zip(graph.results, graph.type.result.leaves, strict=True)
-        ]
 
-    def _run_phase(self, work: ClientWork, held: dict[Var, Any], invocation: Invocation) -> None:
+        def clients(number: int, held: Held) -> None:
+            self.run_clients(executable.work[number], held, invocation)
+
+        return executable.follow(arguments, invocation, clients)
+
+    def run_clients(self, work: ClientWork, held: Held, invocation: Invocation) -> None:
+        """Adds the phase's totals and stored columns to `held`."""
         phase, count = work.phase, invocation.num_clients
         load = work.load(held, count)
-        workers = 1 if work.cost * float(load.work.sum()) < self._light else self.workers
-        # Nothing says that a user's own merge is commutative.
-        ordered = any(aggregation(step).operator == AGGREGATE.name for step in phase.aggregations)
-        partials = self._each(
-            lambda positions: work.run_shard(held, positions, load, invocation),
-            shards(load.work, workers, ordered) if phase.client.outputs or phase.zero else [],
-        )
-        carry = partials[0].carry if partials else [held[var] for var in phase.zero]
-        captured = [held[var] for var in phase.captured]
-        for partial in partials[1:]:
-            carry = work.host.run(phase.merge, [*carry, *partial.carry, *captured])
-        held.update(zip(phase.totals, carry, strict=True))
-        for index, var in enumerate(phase.stored):
-            pieces = [(ks, columns[index]) for p in partials for ks, columns in p.stored]
-            held[var] = reassembled(var.type, pieces, count)
-        for step in filter(is_collection, phase.aggregations):
-            columns = [column_at_clients(var, held, invocation) for var in step.inputs]
-            held[step.outputs[0]] = Collected(columns, count)
+        light = self._workers is None and work.cost * float(load.work.sum()) < _LIGHT_COST
+        busy = phase.client.outputs or phase.zero
+        parts = shards(load.work, 1 if light else self.workers, work.ordered) if busy else []
 
-    def _each(self, run: Callable[[Array], Partial], parts: Sequence[Array]) -> list[Partial]:
-        """This thread runs the first shard, and then any that no other thread has started."""
-
-        def shard(part: Array) -> Partial:
+        def shard(number: int) -> Partial:
             token = side_by_side.set(len(parts))
             try:
-                return run(part)
+                return work.run_shard(held, parts[number], load, invocation, self._targets[number])
             finally:
                 side_by_side.reset(token)
 
-        futures = [self._pool.submit(shard, part) for part in parts[1:]]
+        partials = self._each(shard, len(parts))
+        carries, captured = [p.carry for p in partials], [held[var] for var in phase.captured]
+        totals = work.merged(carries or [[held[var] for var in phase.zero]], captured)
+        held.update(zip(phase.totals, totals, strict=True))
+        for index, var in enumerate(phase.stored):
+            pieces = [(ks, columns[index]) for p in partials for ks, columns in p.stored]
+            held[var] = reassembled(var.type, pieces, count)
+
+    def _each(self, run: Callable[[int], Partial], count: int) -> list[Partial]:
+        """This thread runs the first shard, and then any that no other thread has started."""
+        futures = {number: self._pool.submit(run, number) for number in range(1, count)}
         try:
-            return [shard(part) for part in parts[:1]] + [
-                shard(part) if future.cancel() else future.result()
-                for part, future in zip(parts[1:], futures, strict=True)
+            return [
+                run(number) if not number or futures[number].cancel() else futures[number].result()
+                for number in range(count)
             ]
         finally:
-            for future in futures:
+            for future in futures.values():
                 future.cancel()
 
     def __repr__(self) -> str:
-        return f"Compiled(workers={self.workers})"
+        forced = f", strategy={self._strategy!r}" if self._strategy else ""
+        return f"Compiled(workers={self.workers}{forced})"
 
 
 def shards(work: Array, workers: int, ordered: bool) -> list[Array]:
@@ -118,64 +136,5 @@ def shards(work: Array, workers: int, ordered: bool) -> list[Array]:
     return [np.array(sorted(part)) for part in parts]
 
 
-class Executable:
-    """A plan, with all that has been compiled for it. Every `Compiled` shares it."""
-
-    def __init__(self, program: Expression) -> None:
-        self.plan = plan = plan_of(program)
-        self.host, self.spent = Host(), _spent(plan)
-        self.work = [ClientWork(phase, self.host) for phase in plan.phases]
-        self._constant: dict[Routine, Leaves] = {}
-        graph = plan.graph
-        read = {*graph.results, *(var for step in graph.steps for var in step.inputs)}
-        self.draws = [(number, var) for number, var in enumerate(graph.draws) if var in read]
-
-    def advance(self, routine: Routine, held: dict[Var, Any]) -> None:
-        results = self._constant.get(routine)
-        if results is None:
-            results = self.host.run(routine, [held[var] for var in routine.inputs])
-            if not routine.inputs and all(isinstance(s.op, Traceable) for s in routine.steps):
-                self._constant[routine] = results  # mostly the zeros that sums start from
-        held.update(zip(routine.outputs, results, strict=True))
-
-
-def executable_of(program: Expression) -> Executable:
-    return program.derived(Executable)
-
-
-def _spent(plan: Plan) -> list[set[Var]]:
-    """For each phase, what it is the last to read."""
-    later, spent = {*plan.graph.results, *plan.finish.inputs}, []
-    for phase in reversed(plan.phases):
-        read = {*phase.server.inputs, *phase.client.inputs}
-        read.update(var for step in phase.aggregations for var in step.inputs)
-        spent.append(read - later)
-        later |= read
-    return spent[::-1]
-
-
-def inputs_of(executable: Executable, arguments: Leaves, invocation: Invocation) -> dict[Var, Any]:
-    graph, entropy = executable.plan.graph, invocation.entropy
-    held: dict[Var, Any] = {
-        **graph.constants,
-        **dict(zip(graph.parameters, arguments, strict=True)),
-    }
-    held[graph.client_index] = Generated(lambda positions: positions.astype(np.int32))
-    for number, var in executable.draws:
-        shape = var.type.shape  # type: ignore[attr-defined]
-        if var.per_client:
-            held[var] = Generated(functools.partial(entropy.at_clients, number, shape))
-        else:
-            held[var] = entropy.at_server(number, shape)
-    return held
-
-
-def column_at_clients(var: Var, held: dict[Var, Any], invocation: Invocation) -> Any:
-    value = held[var]
-    if not var.per_client:
-        return repeated(var.type, value, invocation.num_clients)
-    return value[np.arange(invocation.num_clients)] if isinstance(value, Generated) else value
-
-
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -5,29 +5,35 @@ accumulators as it makes them. So memory depends on the chunk, and not on the nu
 A chunk that the loop cannot take is driven from the host, client by client.
 """
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fedweave.backends import tables
+from fedweave.backends import blocks, tables
+from fedweave.backends.blocks import Layout, Unbatchable
 from fedweave.backends.columns import CohortColumn, Column, column_of
+from fedweave.backends.devices import Target
 from fedweave.backends.host import Host
 from fedweave.backends.protocols import Invocation
 from fedweave.backends.staging import Stage, Staged, elements, obstacle, row, traced
 from fedweave.errors import FedweaveError
+from fedweave.ir.aggregating import AGGREGATE
 from fedweave.kernels.base import LocalFunction
 from fedweave.kernels.padding import Unmaskable
 from fedweave.passes.routines import Var, Vars
-from fedweave.passes.split import Phase
+from fedweave.passes.split import Phase, aggregation
 from fedweave.types import Array, Leaves, SequenceType, StructType, is_static
 
 _STACKED_BYTES = 1 << 20  # of the tensors that go into and out of one chunk
+_MOST_LANES = 256  # in a block: with more, its clients would differ too much in length
 
 Held = Mapping[Var, Any]
 
@@ -62,8 +68,9 @@ class ClientWork:
         )
         if not all(is_static(var.type) for var in phase.totals):
             self.obstacle = "an accumulator whose size changes"
-        each = _bytes(self.stacked + phase.stored)
-        self.slots = min(max(_STACKED_BYTES // max(each, 1), 1), tables.MAX_CLIENTS)
+        # Nothing says that a user's own merge is commutative.
+        self.ordered = any(aggregation(s).operator == AGGREGATE.name for s in phase.aggregations)
+        self._each, self._batchable = max(_bytes(self.stacked + phase.stored), 1), True
         self.loop = Staged(self._loop)
         steps = (*phase.client.all_steps(), *phase.accumulate.all_steps())
         kernels = (step.op for step in steps if isinstance(step.op, LocalFunction))
@@ -86,16 +93,52 @@ class ClientWork:
         return Load(work, fill)
 
     def run_shard(
-        self, held: Held, positions: Array, load: Load, invocation: Invocation
+        self, held: Held, positions: Array, load: Load, invocation: Invocation, target: Target
+    ) -> Partial:
+        with jax.default_device(target.device) if target.device else contextlib.nullcontext():
+            if target.blocks and self._batchable and not self.obstacle:
+                try:
+                    return self._in_blocks(held, positions, load, invocation, target)
+                except Unbatchable:
+                    self._batchable = False
+            layout = Layout(self._slots(_STACKED_BYTES))
+            return self._in_chunks(held, positions, load, invocation, target, layout)
+
+    def merged(self, carries: Sequence[Leaves], captured: Leaves) -> Leaves:
+        total, *others = carries
+        for carry in others:
+            total = self.host.run(self.phase.merge, [*total, *carry, *captured])
+        return total
+
+    def _slots(self, room: int) -> int:
+        return min(max(room // self._each, 1), tables.MAX_CLIENTS)
+
+    def _in_blocks(
+        self, held: Held, positions: Array, load: Load, invocation: Invocation, target: Target
+    ) -> Partial:
+        if not self.ordered:
+            positions = positions[np.argsort(-load.work[positions], kind="stable")]
+        room = target.room
+        slots = min(self._slots(room // 4), tables.capacity(len(positions), 1, 2), _MOST_LANES)
+        return self._in_chunks(held, positions, load, invocation, target, Layout(slots, room))
+
+    def _in_chunks(
+        self,
+        held: Held,
+        positions: Array,
+        load: Load,
+        invocation: Invocation,
+        target: Target,
+        layout: Layout,
     ) -> Partial:
         carry: Leaves = [held[var] for var in self.phase.zero]
         stored = []
-        pending = list(self._chunks(positions, load))[::-1]
+        pending = list(self._chunks(positions, load, layout.slots))[::-1]
         while pending:
             chunk = pending.pop()
             try:
-                packed = self._packed(held, chunk, load), self._grouped(held, chunk)
-                carry, columns = self._compiled(held, chunk, packed, carry)
+                packed = self._packed(held, chunk, load, target), self._grouped(held, chunk)
+                carry, columns = self._compiled(held, chunk, packed, carry, layout)
             except Unmaskable as refusal:
                 if isinstance(refusal, tables.Uneven) and len(chunk) > 1:
                     pending += [part for part in np.split(chunk, refusal.cuts)[::-1] if len(part)]
@@ -104,22 +147,23 @@ class ClientWork:
             stored.append((chunk, columns))
         return Partial(carry, stored)
 
-    def _chunks(self, positions: Array, load: Load) -> Iterator[Array]:
+    def _chunks(self, positions: Array, load: Load, slots: int) -> Iterator[Array]:
         filled, start = np.cumsum(load.fill[positions]), 0
         while start < len(positions):
             full = np.searchsorted(filled, 1 + (filled[start - 1] if start else 0), "right")
-            stop = max(min(int(full), start + self.slots), start + 1)
+            stop = max(min(int(full), start + slots), start + 1)
             yield positions[start:stop]
             start = stop
 
-    def _packed(self, held: Held, chunk: Array, load: Load) -> list[tables.Table]:
+    def _packed(self, held: Held, chunk: Array, load: Load, target: Target) -> list[tables.Table]:
         """A table for each sequence."""
         if self.obstacle:
             raise Unmaskable(self.obstacle)
         packed = []
         for var in self.sequences:
             if isinstance(column := held[var], CohortColumn):
-                packed.append(column.table(chunk))
+                table = column.table(chunk)
+                packed.append(replace(table, columns=(*map(target.resident, table.columns),)))
             elif load.fill[chunk[0]] > 1:
                 raise Unmaskable("a sequence that is too long to copy whole")
             else:
@@ -139,22 +183,33 @@ class ClientWork:
             grouped[tuple(group)] = table.tight(len(chunk))
         return grouped
 
-    def _compiled(self, held: Held, chunk: Array, packed: Any, carry: Leaves) -> tuple[Leaves, Any]:
+    def _compiled(
+        self, held: Held, chunk: Array, packed: Any, carry: Leaves, layout: Layout
+    ) -> tuple[Leaves, Any]:
         shared = [_shared(held[var], var) for var in self.shared]
-        stacked = [tables.padded(_rows(held[var], chunk, var), self.slots) for var in self.stacked]
-        results = self.loop(np.int32(len(chunk)), list(carry), shared, stacked, packed)
+        stacked = [
+            tables.padded(_rows(held[var], chunk, var), layout.slots) for var in self.stacked
+        ]
+        results = self.loop(np.int32(len(chunk)), list(carry), shared, stacked, packed, layout)
         # This waits, so that one chunk is in memory at a time.
         results = [np.asarray(x) for x in results]
         stored = [column[: len(chunk)].copy() for column in results[len(carry) :]]
         return results[: len(carry)], stored
 
     def _loop(
-        self, stage: Stage, count: Any, carry: Leaves, shared: Leaves, stacked: Leaves, packed: Any
+        self,
+        stage: Stage,
+        count: Any,
+        carry: Leaves,
+        shared: Leaves,
+        stacked: Leaves,
+        packed: Any,
+        layout: Layout,
     ) -> Leaves:
         phase, width, (sequences, groups) = self.phase, len(carry), packed
         common = dict(zip(self.shared, map(traced, shared), strict=True))
 
-        def client(k: Any, state: Leaves) -> Leaves:
+        def client(stage: Stage, k: Any) -> Leaves:
             own: dict[Var, Any] = {v: row(x, k) for v, x in zip(self.stacked, stacked, strict=True)}
             own |= {v: elements(t, k) for v, t in zip(self.sequences, sequences, strict=True)}
             for group, table in groups.items():
@@ -162,7 +217,9 @@ class ClientWork:
                     zip([self.ragged[i] for i in group], elements(table, k).at(k), strict=True)
                 )
             own |= common
-            outputs = stage.run(phase.client, [own[var] for var in phase.client.inputs])
+            return stage.run(phase.client, [own[var] for var in phase.client.inputs])
+
+        def add(k: Any, outputs: Leaves, state: Leaves) -> Leaves:
             sent, kept = outputs[: len(phase.sent)], outputs[len(phase.sent) :]
             captured = [common[var] for var in phase.captured]
             return [
@@ -173,8 +230,12 @@ class ClientWork:
                 ),
             ]
 
-        empty = [jnp.zeros((self.slots, *v.type.shape), v.type.dtype) for v in phase.stored]  # type: ignore[attr-defined]
-        return stage.loop(0, count, client, [*carry, *empty])
+        empty = [jnp.zeros((layout.slots, *v.type.shape), v.type.dtype) for v in phase.stored]  # type: ignore[attr-defined]
+        if layout.room:
+            return blocks.fold(stage, count, client, add, [*carry, *empty], layout)
+        return stage.loop(
+            0, count, lambda k, state: add(k, client(stage, k), state), [*carry, *empty]
+        )
 
     def _driven(
         self, held: Held, chunk: Array, carry: Leaves, invocation: Invocation

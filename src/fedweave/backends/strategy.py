@@ -5,48 +5,57 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fedweave.backends.blocks import Unbatchable, side_by_side
+from fedweave.backends.protocols import Backend
 from fedweave.backends.shards import ClientWork
 from fedweave.backends.staging import Elements, Stage
 from fedweave.errors import FedweaveError
 from fedweave.kernels.base import Padded
 from fedweave.kernels.padding import Unmaskable
-from fedweave.types import SequenceType, Type
+from fedweave.types import SequenceType
 
 _ROWS = 8  # any capacity will do, since no rule of masking looks at it
 
 
-def strategy(work: ClientWork) -> str:
+def strategy(work: ClientWork, backend: Backend) -> str:
     """A few words on it, for `explain`."""
     if work.obstacle:
         return f"driven from the host, because of {work.obstacle}"
-    masked = []
+    phase, masked = work.phase, []
 
-    def stand_in(type_: Any, live: jax.Array | None) -> Any:
+    def stand_in(type_: Any, own: jax.Array | None) -> Any:
+        """A client's `own` number stands for all that differs between clients."""
         if isinstance(type_, SequenceType):
-            return Elements(0, 1, lambda _: element(type_.element))
-        array = jnp.zeros([_ROWS if size is None else size for size in type_.shape], type_.dtype)
-        if live is None or None not in type_.shape:
+            live = jnp.int32(1) if own is None else own
+            return Elements(0, live, lambda _: [stand_in(t, live) for t in type_.element.leaves])
+        shape = [_ROWS if size is None else size for size in type_.shape]
+        array = jnp.full(shape, 0 if own is None else own, type_.dtype)
+        if own is None or None not in type_.shape:
             return array
         masked.append(type_)
-        return Padded(array, live)
+        return Padded(array, own)
 
-    def element(type_: Type) -> list[Any]:
-        live = jnp.int32(1)
-        return [stand_in(leaf, live) for leaf in type_.leaves]
+    def client(stage: Stage, own: jax.Array) -> Any:
+        inputs = [stand_in(v.type, own if v.per_client else None) for v in phase.client.inputs]
+        return stage.run(phase.client, inputs)
 
-    def client() -> None:
-        phase, stage, live = work.phase, Stage({}), jnp.int32(1)
-        inputs = [stand_in(v.type, live if v.per_client else None) for v in phase.client.inputs]
-        sent = stage.run(phase.client, inputs)[: len(phase.sent)]
+    def folded() -> None:
+        sent = client(stage := Stage({}), jnp.int32(1))[: len(phase.sent)]
         carry, captured = (
             [stand_in(v.type, None) for v in vs] for vs in (phase.zero, phase.captured)
         )
         stage.run(phase.accumulate, [*carry, *sent, *captured])
 
+    way, caveat = "one compiled loop", ""
     try:
         with jax.enable_x64(True):
-            jax.eval_shape(client)
+            jax.eval_shape(folded)
+            if getattr(backend, "strategy", None) == "vmap":
+                jax.eval_shape(lambda: side_by_side(client, {}, jnp.ones(2, jnp.int32)))
+                way = "blocks of clients under vmap"
+    except Unbatchable as refusal:
+        caveat = f", and not vmap, because of {refusal}"
     except (Unmaskable, FedweaveError) as refusal:
         reason = getattr(refusal, "message", refusal)
         return f"driven from the host at exact shapes where sizes differ, because of {reason}"
-    return "one compiled loop" + (", with short batches masked" if masked else "")
+    return way + (", with short batches masked" if masked else "") + caveat

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from fedweave.backends.compiled import executable_of
+from fedweave.backends.context import current
+from fedweave.backends.following import executable_of
 from fedweave.backends.shards import ClientWork
 from fedweave.backends.strategy import strategy
 from fedweave.compiler import rendering
@@ -107,7 +108,7 @@ def _phase(work: ClientWork, graph: Graph) -> Phase:
             Item(path, var.type) for var, path in _paths(graph, read).items() if var in travelling
         ),
         _names(phase.client.all_steps()),
-        strategy(work),
+        strategy(work, current().backend),
         tuple(map(_upload, phase.aggregations)),
     )
 

@@ -1,10 +1,12 @@
 """Tries StableHLO from a file in a child process, since malformed bytes can crash MLIR's parser."""
 
+import contextlib
 import hashlib
 import os
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 
 import msgspec
 from jax.extend import mlir
@@ -14,6 +16,7 @@ from fedweave.errors import FedweaveValueError
 
 _SECONDS = 120
 _sound: set[bytes] = set()
+_trusting = ContextVar("trusting", default=False)
 
 
 def vouch_for(code: bytes) -> None:
@@ -21,9 +24,19 @@ def vouch_for(code: bytes) -> None:
     _sound.add(hashlib.sha256(code).digest())
 
 
+@contextlib.contextmanager
+def trusted() -> Iterator[None]:
+    """Spares all that is loaded in the block, which another process of the same user's wrote."""
+    token = _trusting.set(True)
+    try:
+        yield
+    finally:
+        _trusting.reset(token)
+
+
 def screen(codes: Iterable[bytes]) -> None:
     untried = [code for code in codes if hashlib.sha256(code).digest() not in _sound]
-    if not untried:
+    if not untried or _trusting.get():
         return
     try:
         subprocess.run(

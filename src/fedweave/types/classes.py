@@ -157,6 +157,10 @@ class StructType(Type):
     def _hash(self) -> int:
         return hash(self.elements)  # kept, since selecting any field hashes the whole struct
 
+    def __getstate__(self) -> dict[str, Any]:
+        """With nothing that is cached: text has another hash in another process."""
+        return {"elements": self.elements, "container": self.container}
+
     def __len__(self) -> int:
         return len(self.elements)
 

@@ -1,0 +1,1 @@
+"""`fw.backends.Ray`: shards on the workers of a Ray cluster."""

@@ -1,0 +1,105 @@
+"""What the driver sends to its workers. The large things are put in Ray's object store once."""
+
+import copy
+import io
+import secrets
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedweave.backends.columns import CohortColumn, Column, Deferred, reassembled
+from fedweave.backends.entropy import Entropy
+from fedweave.backends.following import Executable, executable_of
+from fedweave.compiler import files
+from fedweave.data.batching import BatchedCohort, Batching
+from fedweave.data.store import Store
+from fedweave.ir.expressions import Expression
+from fedweave.kernels import screening
+from fedweave.kernels.host_function import HostFunction
+from fedweave.language.computation import Computation
+from fedweave.types import Array, Type
+
+
+class Shipped(NamedTuple):
+    """Ray fetches no reference inside an argument, so a worker that has `key` pays nothing."""
+
+    key: str
+    reference: Any
+
+    @classmethod
+    def of(cls, ray: Any, value: Any) -> "Shipped":
+        return cls(secrets.token_hex(8), ray.put(value))
+
+
+class Parcel(NamedTuple):
+    """A program's file, and its host kernels, which travel as Ray sends any function."""
+
+    file: bytes
+    hosts: dict[str, HostFunction]
+
+    @classmethod
+    def of(cls, program: Expression) -> "Parcel":
+        computation = Computation(program)
+        kernels: Any = files.host_kernels(computation)
+        hosts = {name: kernel._expression.function for name, kernel in kernels.items()}
+        return cls(b"".join(files.seal(computation).pieces), hosts)
+
+    def executable(self) -> Executable:
+        """The driver runs this too, so that every process derives the same plan."""
+        with screening.trusted():
+            loaded = files.opened(io.BytesIO(self.file), lambda name, _: self.hosts[name])
+        return executable_of(loaded.program._expression)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some clients of a data set that the worker holds, or fetches once."""
+
+    store: Shipped
+    clients: Array
+    batching: Batching
+    order: list[int]
+
+    def column(self, store: Store) -> CohortColumn:
+        return CohortColumn(BatchedCohort(store, self.clients, self.batching), self.order)
+
+
+def nameless(store: Store) -> Store:
+    """All that batching needs of it. The ids are Python's objects, and would be slow to send."""
+    bare = copy.copy(store)
+    vars(bare).pop("_positions", None)
+    bare.id_hashes, bare.ids = store.id_hashes, np.zeros(0, object)
+    return bare
+
+
+@dataclass(frozen=True)
+class Left(Deferred):
+    """A column that an earlier phase left in the object store: part `index` of each shard's."""
+
+    ray: Any
+    type: Type
+    shards: list[tuple[Array, Any]]
+    index: int
+
+    def whole(self, count: int) -> Column:
+        pieces = [(ks, self.ray.get(stored)[self.index]) for ks, stored in self.shards]
+        return reassembled(self.type, pieces, count)
+
+
+class Piece(NamedTuple):
+    """One shard's part of a `Left`."""
+
+    reference: Any
+    part: int
+
+
+class Job(NamedTuple):
+    """One phase, for so many `clients` from position `first`. What is generated is None."""
+
+    program: Shipped
+    phase: int
+    first: int
+    clients: int
+    own: list[Any]
+    entropy: Entropy

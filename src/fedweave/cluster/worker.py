@@ -1,0 +1,91 @@
+"""The actor that runs shards. All that it keeps is a cache, so a new one can stand in for it."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedweave.backends.compiled import Compiled
+from fedweave.backends.following import Executable
+from fedweave.backends.protocols import Invocation
+from fedweave.cluster.parcels import Job, Parcel, Piece, Rows, Shipped
+from fedweave.errors import FedweaveError
+from fedweave.passes.routines import Var, Vars
+from fedweave.passes.split import Phase
+from fedweave.types import Leaves
+
+_CACHED = 32  # programs and data sets
+
+
+def shared_of(phase: Phase) -> Vars:
+    return (*phase.broadcast, *phase.captured, *phase.zero)
+
+
+def own_of(phase: Phase) -> list[Var]:
+    return [var for var in phase.client.inputs if var.per_client]
+
+
+def portable(leaves: Leaves) -> list[Any]:
+    """NumPy's arrays go through the object store with no copy."""
+    return [np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
+
+
+class Worker:
+    """A task's first result is None or its error, which is all that the driver fetches."""
+
+    def __init__(self) -> None:
+        import ray
+
+        self._get, self._backend = ray.get, Compiled(1)
+        self._cache = collections.OrderedDict[str, Any]()
+
+    def ready(self) -> None:
+        pass
+
+    def run(self, job: Job, shared: Leaves) -> tuple[Any, Any, Any]:
+        """Its accumulators, and its part of each stored column."""
+        executable = self._executable(job.program)
+        work = executable.work[job.phase]
+        held = executable.generated(job.entropy, job.first)
+        held.update(zip(shared_of(work.phase), shared, strict=True))
+        for var, given in zip(own_of(work.phase), job.own, strict=True):
+            if given is not None:
+                held[var] = self._column(given)
+        try:
+            self._backend.run_clients(
+                work, held, Invocation(job.entropy, job.clients, None, job.first)
+            )
+        except FedweaveError as error:
+            return error, None, None
+        totals, stored = (
+            [held[var] for var in vs] for vs in (work.phase.totals, work.phase.stored)
+        )
+        return None, portable(totals), stored
+
+    def merge(
+        self, program: Shipped, phase: int, shared: Leaves, *carries: Leaves
+    ) -> tuple[Any, Any]:
+        work = self._executable(program).work[phase]
+        captured = shared[len(work.phase.broadcast) :][: len(work.phase.captured)]
+        try:
+            return None, portable(work.merged(carries, captured))
+        except FedweaveError as error:
+            return error, None
+
+    def _executable(self, program: Shipped) -> Executable:
+        return self._cached(program, Parcel.executable)
+
+    def _column(self, given: Any) -> Any:
+        if isinstance(given, Rows):
+            return given.column(self._cached(given.store, lambda store: store))
+        return self._get(given.reference)[given.part] if isinstance(given, Piece) else given
+
+    def _cached(self, shipped: Shipped, make: Callable[[Any], Any]) -> Any:
+        if shipped.key not in self._cache:
+            self._cache[shipped.key] = make(self._get(shipped.reference))
+        self._cache.move_to_end(shipped.key)
+        if len(self._cache) > _CACHED:
+            self._cache.popitem(last=False)
+        return self._cache[shipped.key]
