@@ -8,13 +8,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from fedweave.backends.columns import CohortColumn, Collected
-from fedweave.backends.compiled import column_at_clients, inputs_of
 from fedweave.backends.protocols import Invocation
 from fedweave.deploy import messages
-from fedweave.deploy.hub import Hub
+from fedweave.deploy.hub import READY, Hub
 from fedweave.deploy.masks import Terms
 from fedweave.deploy.messages import Body, Given, Kept, Masked, Upload, Violation, Work
-from fedweave.deploy.programs import Cut, Program, about, bytes_of, sent_by, types_of
+from fedweave.deploy.programs import Cut, Program, bytes_of, sent_by, types_of
 from fedweave.deploy.references import AtSites, SiteCohort
 from fedweave.deploy.roster import Roster
 from fedweave.deploy.secure_server import SecureServer
@@ -22,7 +21,7 @@ from fedweave.errors import FedweaveRuntimeError, FedweaveValueError
 from fedweave.names import quoted
 from fedweave.passes.routines import Step, Var
 from fedweave.passes.split import aggregation, is_collection
-from fedweave.types import FederatedType, Leaves
+from fedweave.types import Leaves
 
 _SLACK = 1 << 16  # bytes of a message beside its values
 _EACH = 256  # and for each site or tensor that it names
@@ -51,41 +50,39 @@ class Attempt:
     ) -> None:
         self._rules, self._program, self._sites = rules, program, sites
         self.call, self.absent, self.stage = secrets.token_hex(16), dict(absent), 0
-        self._quorum = min(rules.quorum or len(sites), len(sites))
+        self.quorum, self.phase = min(rules.quorum or len(sites), len(sites)), 0
+        self._about = rules.manifest.encode()
 
     @property
     def counted(self) -> list[str]:
         return [name for name in self._sites if name not in self.absent]
 
     def run(self, arguments: Leaves, invocation: Invocation) -> Leaves:
-        executable, graph = self._program.executable, self._program.graph
-        held = inputs_of(executable, arguments, invocation)
+        self._call_the_roll()
+        executable = self._program.executable
+        held = executable.inputs(arguments, invocation)
         entropy = invocation.entropy
         drawn = entropy.is_seeded and any(var.per_client for _, var in executable.draws)
         for number, cut in enumerate(self._program.cuts):
             executable.advance(cut.phase.server, held)
             self._program.derive(cut.shared, held)
             broadcast = messages.packed(types_of(cut.down), [held[var] for var in cut.down])
-            cohort = self.counted
-            threshold = max(self._quorum, len(cohort) // 2 + 1) if cut.secure else self._quorum
+            self.phase, cohort = number, self.counted
+            threshold = max(self.quorum, len(cohort) // 2 + 1) if cut.secure else self.quorum
             work = Work(self.call, self._program.hash, number, cohort, threshold, broadcast)
-            requests: dict[str, Body] = dict.fromkeys(cohort, work)
+            requests = dict.fromkeys(cohort, work)
             if number == 0:
                 first = replace(work, seed=entropy.secret if drawn else None)
                 requests = {name: self.first_request(first, name, held) for name in cohort}
-            self._phase(cut, work, requests, held)
+            self._about = self._program.about(self._about, requests[cohort[0]])
+            self._phase(cut, work, {**requests}, held)
             if number and self.counted != cohort:  # or one phase's count would divide another's sum
                 raise Failed(self.why("A site dropped out after the first phase."))
         executable.advance(executable.plan.finish, held)
         for result, var in enumerate(self._program.kept):
             kept = Kept(self.call, result)
             held[var] = AtSites({n: None if n in self.absent else kept for n in self._sites})
-        return [
-            column_at_clients(var, held, invocation)
-            if isinstance(leaf, FederatedType) and leaf.per_client
-            else held[var]
-            for var, leaf in zip(graph.results, graph.type.result.leaves, strict=True)
-        ]
+        return executable.results(held, invocation)
 
     def first_request(self, work: Work, name: str, held: Mapping[Var, Any]) -> Work:
         position = self._sites.index(name)
@@ -94,6 +91,16 @@ class Attempt:
 
     def why(self, lead: str) -> str:
         return lead + "".join(f"\n  {quoted(name)}: {why}" for name, why in self.absent.items())
+
+    def _call_the_roll(self) -> None:
+        """The cohort that the sites are told of has none that is known to be away, if it can."""
+        states, known = self._rules.hub.states(self.counted), self._rules.roster.sites
+        away = {name: state for name, state in states.items() if state != READY}
+        spared = len(states) - len(away) >= self.quorum
+        self.absent |= {name: why for name, why in away.items() if spared or name not in known}
+        if (count := len(self.counted)) < self.quorum:
+            lead = f"{count} of {len(self._sites)} sites can take part, and {self.quorum} must."
+            raise FedweaveRuntimeError(self.why(lead))
 
     def _phase(self, cut: Cut, work: Work, requests: dict[str, Body], held: dict[Var, Any]) -> None:
         plain, uploads = sent_by(cut.plain), dict[str, Leaves]()
@@ -124,9 +131,8 @@ class Attempt:
         limit: int,
     ) -> None:
         rules, rings = self._rules, cut.rings(held, len(work.cohort))
-        bound = about(rules.manifest, work)
         server = SecureServer(
-            Terms(bound, work.cohort, work.threshold, rings.vectors, rules.roster.sites)
+            Terms(self._about, work.cohort, work.threshold, rings.vectors, rules.roster.sites)
         )
         limit += sum(total.nbytes for total in server.totals) + _EACH * len(work.cohort)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,9 +14,19 @@ from fedweave.deploy import messages
 from fedweave.deploy.identities import Identity
 from fedweave.deploy.manifest import Manifest
 from fedweave.deploy.masks import Terms
-from fedweave.deploy.messages import Body, Kept, Masked, Rows, Upload, Values, Violation, Work
+from fedweave.deploy.messages import (
+    Body,
+    Given,
+    Kept,
+    Masked,
+    Rows,
+    Upload,
+    Values,
+    Violation,
+    Work,
+)
 from fedweave.deploy.policy import Policy
-from fedweave.deploy.programs import Cut, Program, about, sent_by, types_of
+from fedweave.deploy.programs import Cut, Program, sent_by, types_of
 from fedweave.deploy.roster import Roster
 from fedweave.deploy.secure_site import SecureSite
 from fedweave.deploy.site_folder import SiteFolder
@@ -51,11 +61,17 @@ class Setting:
             raise Violation(f"The program takes {len(variables)} inputs at a site.")
         return [*map(self._input, variables, work.inputs)]
 
-    def _input(self, var: Var, given: Any) -> Any:
-        if not isinstance(given, Rows):
-            stored = isinstance(given, Kept)
-            value = self.folder.kept(self.manifest.run, given) if stored else given.value
-            return messages.unpacked([var.type], value)
+    def _input(self, var: Var, given: Rows | Kept | Given) -> Any:
+        if isinstance(given, Given):
+            return messages.unpacked([var.type], given.value)
+        if isinstance(given, Kept):
+            value = self.folder.kept(self.manifest.run, given)
+            try:
+                return messages.unpacked([var.type], value)
+            except Violation:  # whose message has the value's shape
+                raise Violation(
+                    "That result of an earlier call does not fit the program."
+                ) from None
         batching = given.batching
         if given.source not in self.data:
             raise Violation("That data is not in the manifest that this site approved.")
@@ -78,6 +94,7 @@ class Call:
         self.id, self.program, self.phase = work.call, setting.program(work), -1
         self._setting, self._cohort, self._plain = setting, work.cohort, Values([], [])
         self._secure: SecureSite | None = None
+        self._about, self._failure = manifest.hash.encode(), cast(int | None, None)
         self._require_cohort(work)
         if work.call in folder.calls:
             raise Violation("This site has begun that call before, and answers once.")
@@ -93,7 +110,7 @@ class Call:
         for number, var in self.program.executable.draws:
             if var.per_client:
                 self._held[var] = entropy.at_clients(number, var.type.shape, [position])[0]  # type: ignore[attr-defined]
-        folder.log("began", run=manifest.run, program=work.program, call=work.call)
+        folder.log("began", durable=False, run=manifest.run, program=work.program, call=work.call)
         folder.keep_only(manifest.run, work.keep)
 
     def answer(self, request: Body) -> Body:
@@ -112,12 +129,14 @@ class Call:
             raise Violation("The program has no such phase.")
         self._require_cohort(work)
         self.phase, self._cohort, self._secure = work.phase, work.cohort, None
-        cut = program.cuts[work.phase]
-        held.update(
-            zip(cut.down, messages.unpacked(types_of(cut.down), work.broadcast), strict=True)
-        )
+        cut, least = program.cuts[work.phase], setting.policy.min_cohort
+        if cut.secure and work.threshold < least:
+            raise Violation(f"The threshold is below this site's minimum, {least}.")
+        self._about = program.about(self._about, work)
+        broadcast = messages.unpacked(types_of(cut.down), work.broadcast)
+        held.update(zip(cut.down, broadcast, strict=True))
         program.derive(cut.shared, held)
-        failure = self._compute(cut)
+        failure = self._failure = self._compute(cut) if self._failure is None else 0
         plain = sent_by(cut.plain)
         if failure is not None and (plain or not cut.secure):
             raise Violation(cut.faults[failure])
@@ -127,14 +146,9 @@ class Call:
             setting.folder.propose(setting.manifest.run, self.id, results)
         if not cut.secure:
             return Upload(self._plain)
-        if work.threshold < setting.policy.min_cohort:
-            raise Violation(
-                f"The threshold is below this site's minimum, {setting.policy.min_cohort}."
-            )
         rings = cut.rings(held, len(work.cohort))
         values = [held[var] for var in sent_by(cut.secure)] if failure is None else []
-        bound = about(setting.manifest.hash, work)
-        terms = Terms(bound, work.cohort, work.threshold, rings.vectors, setting.roster.sites)
+        terms = Terms(self._about, work.cohort, work.threshold, rings.vectors, setting.roster.sites)
         identity, vectors = setting.identity, rings.packed(values, failure)
         self._secure = SecureSite(terms, identity.name, identity._sign, vectors)
         return self._secure.keys
@@ -153,9 +167,8 @@ class Call:
 
     def _require_cohort(self, work: Work) -> None:
         setting, distinct = self._setting, {*work.cohort}
-        if len(distinct) < len(work.cohort) or not {setting.identity.name} <= distinct <= {
-            *self._cohort
-        }:
+        fits = {setting.identity.name} <= distinct <= {*self._cohort}
+        if not fits or len(distinct) < len(work.cohort):
             raise Violation("The cohort lacks this site, has a name twice, or has grown.")
         if unknown := distinct - setting.roster.sites.keys():
             raise Violation(f"{min(unknown)[:64]!r} is not a site in this site's roster.")

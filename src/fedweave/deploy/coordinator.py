@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import threading
 import time
 import warnings
 import weakref
@@ -10,13 +11,14 @@ from typing import Any, Self
 
 from fedweave.backends.arguments import Arguments
 from fedweave.backends.columns import CohortColumn
-from fedweave.backends.compiled import Compiled, executable_of
+from fedweave.backends.compiled import Compiled
 from fedweave.backends.entropy import Entropy
+from fedweave.backends.following import executable_of
 from fedweave.backends.protocols import Backend, Invocation
 from fedweave.compiler import files
 from fedweave.deploy import messages
 from fedweave.deploy.attempts import Attempt, Failed, Rules
-from fedweave.deploy.hub import ABSENT, LATE, READY, Hub
+from fedweave.deploy.hub import ABSENT, BUSY, LATE, READY, Hub
 from fedweave.deploy.identities import Identity, PathLike
 from fedweave.deploy.manifest import Manifest, Source, Table
 from fedweave.deploy.messages import Finish, Offer, Work
@@ -71,7 +73,7 @@ class Coordinator(Backend):
         self._tell = tell or (lambda line: warnings.warn(line, stacklevel=2))
         self._programs, self._local = dict[Expression, Program](), Compiled()
         self._holders = weakref.WeakSet[Any]()  # of references to results at the sites
-        self._told = dict[str, str]()
+        self._told, self._calling = dict[str, str](), threading.Lock()  # A site has one call open.
         self._manifest: Manifest | None = None
         self.counted = list[str]()  # the sites that the last call's result rests on
         self._hub = Hub(address, identity, self.roster, idle)
@@ -94,10 +96,8 @@ class Coordinator(Backend):
         deadline = time.monotonic() + require_number("seconds", seconds, "[0, inf]")
         sources = self._offered().sources.values()
         sites = sorted({name for source in sources for name in source.sites})
-        quorum, self._hub.activity = (
-            min(self._quorum or len(sites), len(sites)),
-            "waiting for sites",
-        )
+        quorum = min(self._quorum or len(sites), len(sites))
+        self._hub.activity = "waiting for sites"
         while True:
             states, left = self._hub.states(sites), deadline - time.monotonic()
             ready = [name for name, state in states.items() if state == READY]
@@ -126,27 +126,10 @@ class Coordinator(Backend):
         approved = self._approved(program)
         if invocation.entropy.is_seeded and approved.is_noisy:
             raise FedweaveValueError("Whoever knows a seed can remove the noise. Give no seed.")
-        self._hub.activity = f"calling {quoted(approved.computation.__name__)}"
-        retries = _RETRIES
-        while True:
-            attempt = Attempt(self._rules(), approved, sites, absent)
-            try:
-                results = attempt.run(arguments, invocation)
-                break
-            except Failed as failure:
-                reasons, fewer = (
-                    {*attempt.absent.values()},
-                    len(attempt.counted) < len(sites) - len(absent),
-                )
-                if fewer and len(attempt.counted) >= (self._quorum or len(sites)):
-                    absent = attempt.absent
-                elif (retries := retries - 1) < 0 or reasons & {LATE, ABSENT}:
-                    raise FedweaveRuntimeError(failure.message) from None
-                self._tell(f"The round starts again. {failure.message}")
-            if not invocation.entropy.is_seeded:
-                invocation = dataclasses.replace(invocation, entropy=Entropy())
-        self._note(attempt)
-        self._holders.update(column for column in results if isinstance(column, AtSites))
+        with self._calling:
+            self._hub.activity = f"calling {quoted(approved.computation.__name__)}"
+            results = self._attempted(approved, sites, absent, arguments, invocation)
+            self._holders.update(column for column in results if isinstance(column, AtSites))
         return results
 
     def close(self) -> None:
@@ -205,10 +188,41 @@ class Coordinator(Backend):
         self._hub.activity = "handing out the model"
         requests = {name: Finish(model, works.get(name)) for name in self.roster.sites}
         ticket = f"finish.{time.time_ns()}"
-        for name, why in self._hub.exchange(
-            ticket, requests, lambda *_: None, 0, self._deadline, 0
-        ).items():
+        out = self._hub.exchange(ticket, requests, lambda *_: None, 0, self._deadline, 0)
+        for name, why in out.items():
             self._tell(f"{quoted(name)} did not get the model: {why}")
+
+    def _attempted(
+        self,
+        program: Program,
+        sites: list[str],
+        absent: dict[str, str],
+        arguments: Leaves,
+        invocation: Invocation,
+    ) -> Leaves:
+        """Starts again without those who dropped out, or with them if they are needed and back."""
+        retries = _RETRIES
+        while True:
+            attempt = Attempt(self._rules(), program, sites, absent)
+            try:
+                results = attempt.run(arguments, invocation)
+            except Failed as failure:
+                if program.is_noisy and attempt.phase:
+                    raise FedweaveRuntimeError(
+                        f"{failure.message}\nNoised totals may have been broadcast, so this call "
+                        "has spent its privacy budget, and another would spend it again."
+                    ) from None
+                gone = {LATE, ABSENT, BUSY} & {*attempt.absent.values()}
+                if len(attempt.absent) > len(absent) and len(attempt.counted) >= attempt.quorum:
+                    absent = attempt.absent
+                elif gone or (retries := retries - 1) < 0:
+                    raise FedweaveRuntimeError(failure.message) from None
+                self._tell(f"The round starts again. {failure.message}")
+            else:
+                self._note(attempt)
+                return results
+            if not invocation.entropy.is_seeded:
+                invocation = dataclasses.replace(invocation, entropy=Entropy())
 
     def _approved(self, program: Expression) -> Program:
         if program not in self._programs:

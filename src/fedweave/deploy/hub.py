@@ -2,7 +2,8 @@
 
 A site is whoever its certificate says, and only while the roster agrees. It has at most one open
 request, which is sent again if it reconnects. An answer counts only if it bears that request's
-ticket, and only once, so one that is late, repeated or replayed changes nothing.
+ticket, and only once, so one that is late, repeated or replayed changes nothing. A site that is
+late is sent nothing until it has answered, so it never falls further behind.
 """
 
 import collections
@@ -34,6 +35,7 @@ from fedweave.errors import FedweaveError, FedweaveValueError
 from fedweave.names import printable, quoted
 
 READY, ABSENT, LATE = "ready", "not connected", "no answer by the deadline"
+BUSY = "still working on an earlier request"
 
 _MOST_STREAMS = 4096
 _MOST_STRAYS = 100  # unasked messages in a row, before a stream is closed
@@ -51,6 +53,7 @@ class _Link:
     offered: str = ""
     state: str = "has not approved the manifest yet"
     asked: str = ""
+    owes: bool = False  # an answer to what it was asked
     end: tuple[Any, str] | None = None
 
 
@@ -62,7 +65,7 @@ class Hub:
         self._links: dict[str, _Link] = {}
         self._offer: Message | None = None
         self._requests: dict[str, Message] = {}
-        self._answers: dict[str, Body] = {}
+        self._answers: dict[str, Body | Violation] = {}
         self._refused = collections.deque[str](maxlen=20)
         self._limit = _LEAST_LIMIT
         self._server = grpc.server(
@@ -125,21 +128,22 @@ class Hub:
     ) -> dict[str, str]:
         """Gives each answer to `accept`, which may refuse it. Returns who is out, and why.
 
-        It waits for all who are connected, and for the others too while there are not `enough`.
+        It waits for all who are ready, and for the others too while they could make up `enough`.
+        If nobody is needed, there is no hurry, and it waits for those who are busy as well.
         """
         deadline, waiting, out = time.monotonic() + seconds, {*requests}, dict[str, str]()
+        awaited = {READY} if enough else {READY, BUSY}
         with self._changed:
-            self._limit = max(
-                self._limit, limit
-            )  # never lowered, or a late answer would be cut off
+            self._limit = max(self._limit, limit)  # or a late answer would be cut off
             self._requests = {name: Message(ticket, body) for name, body in requests.items()}
             self._changed.notify_all()
         try:
-            while waiting and len(requests) - len(out) >= enough:
+            while waiting:
                 with self._changed:
                     states, left = self.states(waiting), deadline - time.monotonic()
-                    met = len(requests) - len(out) - len(waiting) >= enough
-                    if not self._answers and (left <= 0 or (met and READY not in states.values())):
+                    needed = 0 < enough - (len(requests) - len(out) - len(waiting)) <= len(waiting)
+                    hopeful = left > 0 and (needed or not awaited.isdisjoint(states.values()))
+                    if not (self._answers or hopeful):
                         return out | {n: LATE if s == READY else s for n, s in states.items()}
                     if not self._answers:
                         self._changed.wait(min(left, _POLL))
@@ -149,14 +153,18 @@ class Hub:
                     name, answer = answers.popitem()
                     if reason := self._fault(name, answer, accept):
                         out[name] = reason
-            return out | dict.fromkeys(waiting, "was not waited for")
+            return out
         finally:
             with self._changed:
                 self._requests, self._answers = {}, {}
 
-    def _fault(self, name: str, answer: Body, accept: Callable[[str, Body], None]) -> str | None:
+    def _fault(
+        self, name: str, answer: Body | Violation, accept: Callable[[str, Body], None]
+    ) -> str | None:
         if isinstance(answer, Refused):
             return f"refused: {printable(answer.reason)}"
+        if isinstance(answer, Violation):
+            return f"its answer was refused: {printable(answer.message)}"
         try:
             accept(name, answer)
         except Violation as violation:
@@ -175,9 +183,17 @@ class Hub:
             self._changed.notify_all()
         if name not in sites:
             return "not in the roster"
-        if link is None or link.end:
+        if link is None:
             return ABSENT
-        return link.state if self._offer and link.offered == self._offer.ticket else _Link.state
+        state = link.state if self._offer and link.offered == self._offer.ticket else _Link.state
+        if link.end:  # A site that refuses the manifest says why, and leaves.
+            return state if state.startswith("refused") else ABSENT
+        return BUSY if state == READY and link.owes and not self._is_open(link) else state
+
+    def _is_open(self, link: _Link) -> bool:
+        """Whether what it was last asked is still waited for."""
+        request = self._requests.get(link.certificate.name)
+        return request is not None and request.ticket == link.asked
 
     def _admits(self, link: _Link, sites: Mapping[str, Certificate]) -> bool:
         own = link.purpose == "status" and link.certificate.pem == self._identity.certificate.pem
@@ -218,17 +234,18 @@ class Hub:
             link.offered, link.state = self._offer.ticket, _Link.state
             return self._offer
         request = self._requests.get(link.name)
-        if request and request.ticket != link.asked and link.state == READY:
-            link.asked = request.ticket
+        if request and not link.owes and link.state == READY:
+            link.asked, link.owes = request.ticket, True
             return request
         return None
 
     def _listen(self, link: _Link, chunks: Iterator[bytes]) -> None:
-        strays = 0
+        def limit() -> int:
+            return self._limit if link.asked else _LEAST_LIMIT
+
+        strays, name = 0, link.certificate.name
         try:
-            for message in messages.received(
-                chunks, lambda: self._limit if link.asked else _LEAST_LIMIT
-            ):
+            for message in messages.received(chunks, limit):
                 with self._changed:
                     strays = 0 if self._heard(link, message) else strays + 1
                     self._changed.notify_all()
@@ -237,7 +254,10 @@ class Hub:
                     raise Violation(f"It sent {strays} messages in a row that nobody asked for.")
         except FedweaveError as error:
             code = _Code.INVALID_ARGUMENT if link.name else _Code.PERMISSION_DENIED
-            self._end(link, code, self._refuse(link.certificate.name, error.message))
+            with self._changed:
+                if not link.end and self._is_open(link):  # or it would redial, and say it again
+                    self._answered(name, Violation(error.message))
+                self._end(link, code, self._refuse(name, error.message))
         except grpc.RpcError:
             pass
         if link.purpose == "join":
@@ -253,13 +273,18 @@ class Hub:
         elif message.ticket == link.offered and link.state == _Link.state:
             reason = getattr(body, "reason", "it gave no reason")
             link.state = READY if isinstance(body, Ready) else f"refused: {printable(reason)}"
-        elif name in self._requests and message.ticket == self._requests[name].ticket == link.asked:
-            self._answers[name] = body
-            del self._requests[name]
+        elif message.ticket == link.asked and self._is_open(link):
+            link.owes = False
+            self._answered(name, body)
         else:
+            link.owes &= message.ticket != link.asked
             self._refuse(name, f"Its {type(body).__name__} is late, repeated or replayed.")
             return False
         return True
+
+    def _answered(self, name: str, answer: Body | Violation) -> None:
+        self._answers[name] = answer
+        del self._requests[name]
 
     def _greet(self, link: _Link, hello: Body) -> None:
         if not isinstance(hello, Hello):

@@ -27,7 +27,7 @@ _ZEROS = memoryview(bytes(1 << 18))  # as much as stays in a core's cache
 
 @dataclass(frozen=True)
 class Terms:
-    """Of one sum. `about` names the run, the call, the program and what was broadcast."""
+    """Of one sum. `about` names the run, the call, the program, its data and its broadcasts."""
 
     about: bytes
     cohort: Sequence[str]
@@ -57,7 +57,8 @@ class Terms:
         return hashlib.sha256(self.bound("survivors", whole)).digest()
 
     def require_signed(self, name: str, signature: bytes, data: bytes, what: str) -> None:
-        if name not in self.places or not self.certificates[name].has_signed(signature, data):
+        signer = self.certificates.get(name) if name in self.places else None
+        if signer is None or not signer.has_signed(signature, data):
             raise Violation(f"{what} of {name[:64]!r} is forged, or is for another round.")
 
     def agreed(self, purpose: str, secret: bytes, public: bytes) -> bytes:

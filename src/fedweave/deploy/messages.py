@@ -4,6 +4,7 @@ A reader has only these types to build, and a value is checked against the type 
 own copy of the program gives it.
 """
 
+import itertools
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal
@@ -193,9 +194,9 @@ def received(stream: Iterable[bytes], limit: Callable[[], int]) -> Iterator[Mess
             raise Violation("A message does not begin with its size.")
         if (size := _SIZE.unpack_from(first)[0]) > limit():
             raise Violation(f"A message of {size:,} bytes is past the limit of {limit():,}.")
-        data = bytearray(first[_SIZE.size :])
+        data, rest = bytearray(), itertools.chain([first[_SIZE.size :]], stream)
         while len(data) < size:
-            if (chunk := next(stream, None)) is None:
+            if (chunk := next(rest, None)) is None:
                 return
             if len(chunk) != min(CHUNK_BYTES, size - len(data)):
                 raise Violation("A message's chunks do not add up to its size.")

@@ -13,12 +13,12 @@ from typing import Any
 
 import msgspec
 
-from fedweave.backends.compiled import executable_of
+from fedweave.backends.following import executable_of
 from fedweave.compiler import files
 from fedweave.compiler.explanation import Item, explain
 from fedweave.compiler.reader import Hosts
 from fedweave.compiler.transfers import varying_of
-from fedweave.deploy.messages import Work
+from fedweave.deploy.messages import Rows, Work
 from fedweave.deploy.rings import Rings
 from fedweave.errors import FedweaveValueError
 from fedweave.ir.intrinsics import OPERATORS
@@ -70,6 +70,18 @@ class Program:
         own = [step for cut in self.cuts for step in cut.phase.client.all_steps()]
         return [*own, *routine(needed(self.graph.steps, constants), ()).all_steps()]
 
+    def about(self, earlier: bytes, work: Work) -> bytes:
+        """What a phase's secure sum is bound to. At first, `earlier` is the manifest's hash.
+
+        Sites cannot add up if any phase sent them different values, or if one was to read its own
+        rows and the others something else: the sum would then give that site away.
+        """
+        if not any(cut.secure for cut in self.cuts[work.phase :]):
+            return b""
+        rows = [each if isinstance(each, Rows) else None for each in work.inputs]
+        common = msgspec.structs.replace(work, inputs=(), keep=())
+        return hashlib.sha256(msgspec.msgpack.encode([earlier, common, rows])).digest()
+
     def derive(self, wanted: Iterable[Var], held: dict[Var, Any]) -> None:
         """Adds to `held` those of the server's variables that it lacks."""
         missing = [var for var in wanted if var not in held]
@@ -79,13 +91,8 @@ class Program:
         ):
             if new := [var for var in variables if var not in known]:
                 steps = routine(needed(self.graph.steps, new, known), new)
-                known.update(
-                    zip(
-                        new,
-                        self.executable.host.run(steps, [known[v] for v in steps.inputs]),
-                        strict=True,
-                    )
-                )
+                found = self.executable.host.run(steps, [known[v] for v in steps.inputs])
+                known.update(zip(new, found, strict=True))
             held.update({var: known[var] for var in variables})
 
     def _cut(self, phase: Phase) -> Cut:
@@ -112,12 +119,6 @@ def bytes_of(variables: Iterable[Var]) -> int | None:
     """None if it depends on the data."""
     sizes = [Item("", var.type).bytes for var in variables]
     return None if None in sizes else sum(filter(None, sizes))
-
-
-def about(manifest: str, work: Work) -> bytes:
-    """What a secure sum is bound to. Sites that were sent different values cannot add up."""
-    whole = manifest, work.call, work.program, work.phase, work.broadcast
-    return hashlib.sha256(msgspec.msgpack.encode(whole)).digest()
 
 
 def _is_secure(step: Step) -> bool:

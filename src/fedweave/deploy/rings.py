@@ -17,7 +17,7 @@ from fedweave.errors import FedweaveValueError
 from fedweave.ir import totals
 from fedweave.ir.secure import SECURE_MODULAR_SUM, SECURE_SUM_BITWIDTH
 from fedweave.passes.routines import Aggregation, Var
-from fedweave.types import Array, Leaves
+from fedweave.types import Array, Leaves, leaf_paths
 
 _RINGS = "<u4", "<u8"
 _HIDING_BITS = 16  # a coordinate's carries show with a chance of at most 2**-16
@@ -42,11 +42,12 @@ class Rings:
         lengths = [failures, 0]
         for each in sums:
             overflows = totals.overflows(each.operator, each.sent_type)
-            for var, parameter, overflow in zip(each.sent, each.parameters, overflows, strict=True):
+            paths = leaf_paths(each.sent_type, "value")
+            leaves = zip(each.sent, each.parameters, paths, overflows, strict=True)
+            for var, parameter, path, overflow in leaves:
                 type_: Any = var.type
-                ring, modulus, shift = self._chosen(
-                    each.operator, int(held[parameter]), type_.dtype
-                )
+                number = int(held[parameter])
+                ring, modulus, shift = self._chosen(each.operator, number, type_.dtype, path)
                 start = lengths[ring]
                 lengths[ring] += math.prod(type_.shape)
                 where = slice(start, lengths[ring])
@@ -83,7 +84,9 @@ class Rings:
             leaves.append(total.astype(slot.type.dtype).reshape(slot.type.shape))
         return leaves
 
-    def _chosen(self, operator: str, number: int, dtype: Any) -> tuple[int, int | None, int | None]:
+    def _chosen(
+        self, operator: str, number: int, dtype: Any, path: str
+    ) -> tuple[int, int | None, int | None]:
         modular = operator == SECURE_MODULAR_SUM.name
         if number < modular or number >= (65 if operator == SECURE_SUM_BITWIDTH.name else 2**64):
             raise FedweaveValueError(f"{operator} cannot take {number} as its parameter.")
@@ -96,9 +99,9 @@ class Rings:
             bound = 2**number - 1 if operator == SECURE_SUM_BITWIDTH.name else number
             bits = (self._sites * min(bound, int(np.iinfo(dtype).max))).bit_length()
         if bits > 64:
-            mend = "Use a power of two" if modular else "Lower its bound"
+            mend = "Use a power of two" if modular else "Lower its bound, or take fewer sites"
             raise FedweaveValueError(
-                f"{operator} over {self._sites} sites needs {bits} bits, and a real secure sum has "
-                f"64. {mend}."
+                f"{operator} of {path} over {self._sites} sites needs {bits} bits, "
+                f"and a real secure sum has 64. {mend}."
             )
         return int(modular or bits > 32), number if modular else None, None

@@ -75,6 +75,7 @@ class SecureServer:
         self._kind, self._check = Revealed, self._complete
         yield dict.fromkeys(self._answers, Unmask(survivors, dropped, self._answers))
 
+        del self._check  # a cycle, which would hold the totals until the collector ran
         self._unmask(survivors, dropped)
         self.counted = survivors
 

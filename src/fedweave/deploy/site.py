@@ -112,9 +112,11 @@ class Site:
                 except transport.Disconnected as error:
                     heard = heard if said else time.monotonic()
                     lost = f"Cannot reach {self._address}: {printable(error.message)}"
+                if self._stopped.is_set():
+                    return
                 if time.monotonic() - heard >= patience:
                     raise FedweaveRuntimeError(lost)
-                if not said and not self._stopped.is_set():
+                if not said:
                     self._tell(said := f"{lost} Trying again.")
                 self._stopped.wait(pause * random.uniform(0.5, 1))
                 pause = min(2 * pause, _LONGEST_PAUSE)
@@ -204,8 +206,13 @@ class Site:
 
     def _finish(self, setting: Setting, finish: Finish) -> None:
         write_atomically(self._folder.path / MODEL, [finish.model])
-        if (work := finish.scoring) is None:
-            return
+        try:
+            if finish.scoring:
+                self._score(setting, finish.scoring)
+        except FedweaveError as error:  # No limit counts these calls, so not even this may leave.
+            self._tell(f"The final model cannot be scored: {printable(error.message)}")
+
+    def _score(self, setting: Setting, work: Work) -> None:
         program = setting.program(work)
         common = [var for var in program.graph.parameters if not var.per_client]
         held = dict(zip(common, messages.unpacked(types_of(common), work.broadcast), strict=True))
