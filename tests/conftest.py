@@ -9,7 +9,7 @@ import fedweave as fw
 
 # The tests compile thousands of small programs, and run each a few times. So XLA compiles each in
 # one piece, and keeps it. JAX, which is not imported yet, reads these settings as it starts.
-flags = ["--xla_cpu_parallel_codegen_split_count=1"]
+flags = ["--xla_cpu_parallel_codegen_split_count=1", "--xla_force_host_platform_device_count=2"]
 if version("jaxlib").startswith("0.10."):  # Its older emitters take a third less time.
     flags.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(flags))
@@ -35,3 +35,14 @@ def backend(request):
     chosen = fw.backends.Reference() if request.param == "reference" else fw.backends.Compiled(2)
     with fw.using(chosen):
         yield chosen
+
+
+@pytest.fixture(scope="module")
+def tensorflow_may_run():
+    """TensorFlow's own XLA ends the process on a flag that it lacks, so JAX reads them first."""
+    import jax
+
+    jax.jit(lambda: 0)()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XLA_FLAGS", flags[0])
+        yield

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 import fedweave as fw
 from tests.programs import assert_same, programs
 
-BACKENDS = [fw.backends.Compiled(workers) for workers in (1, 2, 3, 4)]
+BACKENDS = [*map(fw.backends.Compiled, (1, 2, 3, 4)), fw.backends.Compiled(1, strategy="vmap")]
 
 
 @settings(max_examples=10)

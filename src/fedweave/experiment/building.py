@@ -3,12 +3,14 @@
 The number of clients is taken as public: it sets the divisor under DP.
 """
 
+import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import fedweave as fw
 from fedweave.aggregators import Aggregator, is_private, is_secure
+from fedweave.backends.protocols import Backend
 from fedweave.data.samplers import Sampler, as_sampler, everyone
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment.accounts import amplifying_rate
@@ -26,6 +28,18 @@ def check(experiment: Experiment) -> None:
     for argument in experiment.algorithm.arguments.values():
         if isinstance(argument, Part):
             argument.build()
+
+
+@contextlib.contextmanager
+def backend(experiment: Experiment | None) -> Iterator[None]:
+    """Runs the block on the backend that the experiment names, if any, and then closes that."""
+    with contextlib.ExitStack() as stack:
+        if experiment and (part := experiment.backend):
+            built = part.gives(part.build(), Backend, "a backend")
+            stack.enter_context(fw.using(built))
+            if hasattr(built, "close"):
+                stack.callback(built.close)
+        yield
 
 
 def sampler(experiment: Experiment) -> Sampler:

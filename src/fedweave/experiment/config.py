@@ -68,6 +68,7 @@ class Experiment:
     privacy: Part | None
     budget: Budget
     sampler: Part | None
+    backend: Part | None
     reader: Reader
 
     @property
@@ -94,12 +95,16 @@ class Experiment:
                 "aggregator": _table(self.aggregator),
                 "privacy": self.privacy and _table(self.privacy) | _fields(self.budget),
                 "sampler": _table(self.sampler),
+                "backend": _table(self.backend),
             }
         )
 
 
 _SCALARS = "version", "seed", "rounds"
-_TABLES = "data", "partition", "model", "training", "algorithm", "aggregator", "privacy", "sampler"
+_TABLES = (
+    "data", "partition", "model", "training", "algorithm", "aggregator", "privacy", "sampler",
+    "backend",
+)  # fmt: skip
 _STRUCTS = {"data": DataConfig, "model": ModelConfig, "training": Training, "privacy": Budget}
 _EVERYWHERE = [f"{t}.{key}" for t, struct in _STRUCTS.items() for key in struct.__struct_fields__]
 _EVERYWHERE += [f"algorithm.{key}" for key in kinds.ALGORITHM.defaulted]
@@ -159,6 +164,7 @@ def _parsed(tables: Table, reader: Reader) -> Experiment:
         privacy=privacy,
         budget=budget,
         sampler=part("sampler", kinds.SAMPLER),
+        backend=part("backend", kinds.BACKEND),
         reader=reader,
     )
 

@@ -59,3 +59,4 @@ SAMPLER = Kind(
     ("seed",),
     direct=True,
 )
+BACKEND = Kind({name.lower(): getattr(fw.backends, name) for name in fw.backends.__all__})

@@ -51,7 +51,8 @@ def manifest(
         program = fw.compiler.content_hash(rounds.process.next)
     except fw.FedweaveError:  # A round that cannot be saved can still be trained.
         program = None
-    declared = {k: v for k, v in flattened(config).items() if k.rpartition(".")[2] != "rounds"}
+    fixed = flattened({key: table for key, table in config.items() if key != "backend"})
+    declared = {k: v for k, v in fixed.items() if k.rpartition(".")[2] != "rounds"}
     data = " ".join(each.fingerprint for each in (rounds.data, test) if each is not None)
     stored = msgspec.json.decode(msgspec.json.encode(declared | flattened(settings, "loop.")))
     software = ", ".join(f"{name} {version(name)}" for name in ("fedweave", "jax", "optax"))

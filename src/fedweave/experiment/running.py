@@ -82,7 +82,7 @@ class Plan:
         experiment, options = self.experiment, self.experiment.training
         is_table = experiment.data.path is not None and sources.is_table(experiment.data.path)
         is_local = isinstance(self.task.train, ClientData)
-        with experiment.reader.code.blaming():
+        with experiment.reader.code.blaming(), building.backend(experiment if is_local else None):
             return train(
                 self.process,
                 self.task.train,

@@ -1,0 +1,148 @@
+"""test_ray.py runs these, in a process whose only network is loopback."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import optax
+import pytest
+import ray
+import ray.cluster_utils
+from hypothesis import given, settings
+
+import fedweave as fw
+from fedweave.cluster import backend as driver
+from fedweave.cluster.parcels import Shipped
+from tests import programs
+from tests.learning import test_contract as contract
+from tests.learning.problem import DATA, MODEL, assert_close
+
+# Ray leaves its files to the collector, and forks to start its processes.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::FutureWarning", "ignore:os.fork:RuntimeWarning"
+)
+assert "ray_bootstrap_config.yaml" in os.listdir(Path.home()), "Run these through test_ray.py."
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
+    node = {"num_cpus": 1, "object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
+    cluster = ray.cluster_utils.Cluster(True, head_node_args=node | {"include_dashboard": False})
+    cluster.second = cluster.add_node(**node)
+    yield cluster
+    ray.shutdown()
+    cluster.shutdown()
+
+
+@pytest.fixture(scope="module")
+def backend(cluster):
+    with fw.backends.Ray(cluster.address) as backend:
+        ray.get([actor.ready.remote() for actor in backend._crew.actors])
+        yield backend
+
+
+@fw.python_computation("int32", result="str")
+def node_of(_):
+    return ray.get_runtime_context().get_node_id()
+
+
+def test_host_kernels_run_on_both_nodes(backend):
+    with fw.using(backend):
+        where = fw.federated_computation(lambda x: fw.federated_map(node_of, x), "{int32}@CLIENTS")
+        assert len({*where([1, 2, 3, 4])}) == 2
+
+
+@settings(max_examples=4)
+@given(programs.programs() | programs.programs(one_round=True))
+def test_random_programs(backend, program):
+    expected = program.outcome(backend=fw.backends.Compiled(1))
+    programs.assert_same(program.outcome(backend=backend), expected)
+
+
+@pytest.mark.parametrize("name", contract.ARGUMENTS)
+def test_every_algorithm(backend, name):
+    contract.assert_same(
+        contract.two_rounds(contract.plain(name), backend), contract.expected(name)
+    )
+
+
+def test_an_error_names_its_client(backend):
+    inverse = fw.python_computation(lambda x: 1 // int(x), "int32", result="int32")
+    total = fw.federated_computation(
+        lambda x: fw.federated_sum(fw.federated_map(inverse, x)), "{int32}@CLIENTS"
+    )
+    with fw.using(backend), pytest.raises(ZeroDivisionError, match="at client 3"):
+        total([1, 1, 1, 0])
+
+
+def test_the_program_and_the_data_are_sent_once_and_partials_merge_in_a_tree(backend, monkeypatch):
+    process, sent, fetched = fw.learning.fed_avg(MODEL, optax.sgd(0.1)), [], []
+    data, ship, get = DATA.take(np.arange(35), np.arange(35)), Shipped.of, ray.get
+    monkeypatch.setattr(Shipped, "of", lambda *args: sent.append(args) or ship(*args))
+    monkeypatch.setattr(
+        ray,
+        "get",
+        lambda refs: fetched.append(len(refs) if isinstance(refs, list) else 1) or get(refs),
+    )
+    monkeypatch.setattr(backend, "workers", 20)
+    state = process.initialize()
+    for ids in data.client_ids, data.client_ids[::-1][:30]:
+        cohort = data.select(ids).batches(2, shuffle=1)
+        expected = process.next(state, cohort)
+        with fw.using(backend):
+            assert_close(process.next(state, cohort), expected)
+    assert len(sent) == 2
+    assert max(fetched) <= driver._FAN_IN
+
+
+def test_an_experiment_names_it(backend, cluster, tmp_path):
+    backend.close()
+    rows = [f"{k % 4},{k % 9},{k % 9 - k % 7}" for k in range(60)]
+    (table := tmp_path / "doses.csv").write_text("\n".join(["site,dose,level", *rows]))
+    data = {"path": str(table), "client": "site", "target": "level"}
+    experiment = {"rounds": 2, "data": data, "model": {"task": "regression"}}
+    local = fw.experiment.run(experiment, progress=False)
+    before = len(ray._private.state.actors())
+    named = {"backend": {"name": "ray", "address": cluster.address, "workers": 1}}
+    assert_close(fw.experiment.run(experiment | named, progress=False).params, local.params)
+    assert len(ray._private.state.actors()) == before + 1
+
+
+def two_phases(kernel):
+    @fw.federated_computation("{float32}@CLIENTS")
+    def spread(x):
+        kept = fw.federated_map(lambda x: np.ones(50_000, "f4") * x, x)  # too large to be inlined
+        mean = fw.federated_broadcast(fw.federated_mean(kept))
+        gaps = fw.federated_map(lambda x, mean: (x - mean)[0], (kept, mean))
+        squares = fw.federated_map(kernel, gaps)
+        return fw.federated_sum(squares), squares
+
+    return spread
+
+
+def test_a_worker_or_a_node_that_is_killed_in_mid_round_changes_no_result(cluster, tmp_path):
+    [doomed] = [p.process.pid for p in cluster.second.all_processes["raylet"]]
+
+    @fw.python_computation("float32", result="float32")
+    def square(gap):
+        on_second = os.getppid() == doomed
+        for victim in tmp_path.glob("*") if on_second else ():
+            victim.unlink()
+            if victim.name == "node":
+                os.kill(doomed, signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return gap**2
+
+    spread, x = two_phases(square), [1.5, 2.0, 4.0, 8.0, 16.25]
+    with fw.backends.Ray(cluster.address) as backend, fw.using(backend):
+        for victim in None, "worker", "node":
+            ray.get([actor.ready.remote() for actor in backend._crew.actors])
+            if victim is None:
+                expected = spread(x)
+                continue
+            (tmp_path / victim).touch()
+            assert spread(x) == expected
+            assert not (tmp_path / victim).exists()
+    assert expected[0] == pytest.approx(5 * np.var(x))
