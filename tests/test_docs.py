@@ -20,6 +20,7 @@ SMALL = {
     "05_torch_resnet.py": ["--rounds=2"],
     LORA.name: [SHARED / "shakespeare/tinyshakespeare.txt", "--rounds=1", "--speakers=2"],
 }
+pytestmark = pytest.mark.usefixtures("tensorflow_may_run")
 
 
 @pytest.fixture(autouse=True)

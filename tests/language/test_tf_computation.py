@@ -16,6 +16,7 @@ from tests.language.checks import assert_same, refused
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "07_from_tff.py"
 Dataset = tf.data.Dataset
+pytestmark = pytest.mark.usefixtures("tensorflow_may_run")
 
 
 def at_clients(fn, type_):
@@ -367,7 +368,7 @@ else:
 
 
 @pytest.fixture(scope="module")
-def tutorial():
+def tutorial(tensorflow_may_run):
     return runpy.run_path(str(EXAMPLE))
 
 
