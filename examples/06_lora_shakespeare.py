@@ -8,6 +8,7 @@ import collections
 import math
 from pathlib import Path
 
+import numpy as np
 import optax
 import peft
 import torch
@@ -37,9 +38,12 @@ pieces = [
     for start in range(0, len(tokens) - LENGTH, LENGTH)
 ]
 speakers, rows = zip(*pieces, strict=True)
-data = fw.data.ClientData.from_arrays({"tokens": torch.tensor(rows).numpy()}, speakers)
-train, test = fw.data.split_clients(data, 0.1)
-held_out = test.select(test.client_ids[: options.speakers]).batches(4, steps=1)
+data = fw.data.ClientData.from_arrays({"tokens": np.array(rows)}, speakers)
+train, others = fw.data.split_clients(data, 0.1)
+# A few rows of a few speakers, since a run scores each of its test clients in full.
+few = [(s, row) for s in others.client_ids[: options.speakers] for row in others[s]["tokens"][:4]]
+speakers, rows = zip(*few, strict=True)
+test = fw.data.ClientData.from_arrays({"tokens": np.array(rows)}, speakers)
 
 
 def loss(module, batch):
@@ -54,14 +58,21 @@ adapters = peft.LoraConfig(r=4, lora_alpha=16, target_modules=["c_attn"], fan_in
 module = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(NAME), adapters)
 model = fw.learning.Model.from_torch(module, loss, data.batch_type)
 process = fw.learning.fed_avg(model, optax.adam(0.003))
-evaluate = fw.learning.evaluation(model)
 
-before = math.exp(evaluate(model.params, held_out)["loss"])
+before = math.exp(fw.learning.evaluation(model)(model.params, test.batches(4))["loss"])
 sampler = fw.data.samplers.uniform(options.speakers, seed=0)
 result = fw.experiment.train(
-    process, train, options.rounds, batch_size=2, steps=2, sampler=sampler, seed=0, out=options.out
+    process,
+    train,
+    options.rounds,
+    batch_size=2,
+    steps=2,
+    sampler=sampler,
+    test=test,
+    seed=0,
+    out=options.out,
 )
-after = math.exp(evaluate(result.params, held_out)["loss"])
+after = math.exp(result.history[-1]["test_loss"])
 model.export(result.params).save_pretrained(f"{options.out}/adapter")
 
 travelling = sum(array.size for array in model.params.values())

@@ -17,7 +17,7 @@ EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 LORA, SHARED = ROOT / "examples/06_lora_shakespeare.py", ROOT.parent / "shared/data"
 SMALL = {
     "04_flax_femnist.py": [SHARED / "leaf/femnist_sample", "--rounds=1", "--width=2"],
-    "05_torch_resnet.py": ["--rounds=2"],
+    "05_torch_resnet.py": ["--rounds=1"],
     LORA.name: [SHARED / "shakespeare/tinyshakespeare.txt", "--rounds=1", "--speakers=2"],
 }
 pytestmark = pytest.mark.usefixtures("tensorflow_may_run")

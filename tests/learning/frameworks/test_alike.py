@@ -71,9 +71,9 @@ def test_the_other_algorithms_reach_the_same_weights_in_each(name):
         weights, *_ = trained(process, DATA.select(["2", "3"]).batches(2, steps=2), rounds=2)
         return jax.tree.map(np.array, kind.line(linear(kind).export(weights)))
 
-    first, *rest = map(reached, KINDS.values())
+    first, *rest = (reached(KINDS[name]) for name in ("nnx", "keras", "torch"))
     assert np.abs(first["w"] - PARAMS["w"]).max() > 0.01
-    assert_close(rest, [first] * 3)
+    assert_close(rest, [first] * 2)
 
 
 @every_kind

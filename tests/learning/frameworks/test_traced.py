@@ -67,11 +67,13 @@ class LinenLayers(nn.Module):
 
 
 def keras_layers():
+    ones = {"kernel_initializer": "ones"}  # A random one is compiled for each shape.
+    lstm = layers.LSTM(2, dropout=0.1, recurrent_initializer="ones", **ones)
     images, tokens = keras.Input((2, 2, 1)), keras.Input((4,), dtype="int32")
-    x = layers.BatchNormalization()(layers.Conv2D(2, 2, padding="same")(images))
+    x = layers.BatchNormalization()(layers.Conv2D(2, 2, padding="same", **ones)(images))
     x = layers.Flatten()(layers.MaxPool2D(2)(x) + layers.AveragePooling2D(2)(x))
-    x = layers.Dropout(0.5)(x) + layers.LSTM(2, dropout=0.1)(layers.Embedding(3, 2)(tokens))
-    return keras.Model([images, tokens], layers.Dense(3)(x))
+    x = layers.Dropout(0.5)(x) + lstm(layers.Embedding(3, 2, "ones")(tokens))
+    return keras.Model([images, tokens], layers.Dense(3, **ones)(x))
 
 
 @pytest.mark.parametrize(
