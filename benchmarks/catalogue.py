@@ -13,6 +13,8 @@ BENCHMARKS = {
     "torch": "torch_rounds:rounds",
     "mean": "scale:mean",
     "memory": "scale:memory",
+    "population": "scale:population",
+    "ray": "cluster:ray",
     "call": "overhead:call",
     "chains": "overhead:chains",
     "loaded": "travel:loaded",

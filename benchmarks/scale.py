@@ -1,4 +1,4 @@
-"""Very many clients: the time and accuracy of a mean, and the memory of a round."""
+"""Very many clients: the time and accuracy of a mean, and the memory and cost of a round."""
 
 import re
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ import optax
 import fedweave as fw
 from benchmarks.measuring import Row, timed
 from benchmarks.workloads import MLP, RATE, fashion_mnist, loss
+from fedweave.data.samplers import uniform
 
 
 def mean() -> Iterator[Row]:
@@ -36,6 +37,34 @@ def memory() -> Iterator[Row]:
     seconds, (_, metrics) = timed(process.next, process.initialize(), data.batches(MLP.batch))
     detail = f"{metrics['num_examples']} rows in {seconds:.3g} s with compilation"
     yield Row("mlp round over 10,000 clients", megabytes("VmHWM") - before, 300, "MB", detail)
+
+
+def population() -> Iterator[Row]:
+    def rounds(clients: int, cohort: int):
+        """Each client has 4 rows of 32 features. The time includes drawing the cohort."""
+        rng = np.random.default_rng(0)
+        columns = {"x": rng.random((4 * clients, 32), "f4"), "y": np.arange(4 * clients) % 10}
+        data = fw.data.ClientData.from_arrays(columns, np.arange(4 * clients) // 4)
+        model = fw.learning.Model([(np.zeros((32, 10)), np.zeros(10))], loss, data.batch_type)
+        process, sampler = fw.learning.fed_avg(model, optax.sgd(RATE)), uniform(cohort, seed=0)
+
+        def one(number):
+            chosen = data.select(sampler(data.client_ids, number))
+            return process.next(process.initialize(), chosen.batches(2, shuffle=number))
+
+        return lambda number: timed(one, number)[0] / cohort, sum(
+            x.nbytes for x in columns.values()
+        )
+
+    before = megabytes("VmRSS")
+    (few, _), (many, held) = rounds(100_000, 10_000), rounds(1_000_000, 100_000)
+    small, large = np.median([(few(number), many(number)) for number in range(1, 9)][1:], axis=0)
+    beyond = megabytes("VmHWM") - before - held / 1e6
+    yield Row("a million clients: memory beyond data", beyond / 1000, 2, "GB")
+    detail = (
+        f"{large * 1e6:.3g} µs in a round of 100,000, against {small * 1e6:.3g} in one of 10,000"
+    )
+    yield Row("  the cost of a client", large / small, 1.2, "x", detail)
 
 
 def megabytes(field: str) -> float:

@@ -172,3 +172,10 @@ def test_symbolic_image_sizes():
     shape = jax.ShapeDtypeStruct(export.symbolic_shape("n, h + 4, 6, 4"), np.float32)
     exported = export.export(replayed(step, shape, W))(shape, W)
     np.testing.assert_allclose(exported.call(X, W)[0], step(X, W), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(100, 3), (3, 100)])
+def test_the_gradient_of_a_narrow_layer(inputs, outputs):
+    layer, args = with_gradients(jnp.matmul), (normal(5, inputs), normal(inputs, outputs))
+    assert_same(layer, *args)
+    assert "optimization_barrier" in replayed(layer, *args).lower(*args).as_text()

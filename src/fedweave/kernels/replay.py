@@ -107,7 +107,8 @@ def _mentions_symbol(eqn: JaxprEqn) -> bool:
 def _worth_opening(eqn: JaxprEqn) -> bool:
     """Whether there is a rewrite inside. Control flow over mutable references cannot be rebuilt."""
     plain = all(isinstance(aval, ShapedArray) for aval in _avals(eqn.invars))
-    return plain and _inside(lambda inner: inner.primitive.name in REWRITES, eqn)
+    slow = REWRITES.keys() - {"dot_general"}  # which is everywhere, and seldom gains
+    return plain and _inside(lambda inner: inner.primitive.name in slow, eqn)
 
 
 def _call(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows]) -> Values:
