@@ -20,6 +20,8 @@ BENCHMARKS = {
     "loaded": "travel:loaded",
     "growth": "travel:growth",
     "handles": "travel:handles",
+    "secure": "deploy:secure",
+    "sites": "deploy:sites",
     "csv": "tables:csv",
     "help": "startup:usage",
 }

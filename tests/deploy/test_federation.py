@@ -150,7 +150,7 @@ def test_a_model_larger_than_a_message_travels_in_chunks_and_memory_is_flat(real
 
 
 def test_mistakes_in_a_call_are_named(real):
-    with pytest.raises(fw.FedweaveError, match="not in the manifest. Give it to coordinator.offer"):
+    with pytest.raises(fw.FedweaveError, match="computation is not in the manifest"):
         real.call(plain_total, real.cohort)
     with pytest.raises(fw.FedweaveError, match="No argument names the sites"):
         real.call(shares, LOCAL.batches(2))

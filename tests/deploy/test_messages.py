@@ -98,7 +98,7 @@ def test_deep_nesting_is_refused():
 
 ODD = [
     *(None, True, -1, 0, 1, 3, 2**31, 2**62 - 1, 2**64 - 1, 0.5, b"", b"\x02", b"\xff" * 8, b"[1]"),
-    *("", "str", "bool", "object", "O", "V8", "a,b", "(2,)i4", "bfloat16", "int4", "\0", "float32[2]"),
+    *("", "str", "bool", "object", "O", "V8", "a,b", "(2,)i4", "bfloat16", "int4", "\0", "bool[2]"),
     *("tensor", "sequence", "Work", [], {}, [[]], [0] * 70, [1] * 70, [2**61, 0], [2**61] * 3),
 ]  # fmt: skip
 

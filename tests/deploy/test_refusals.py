@@ -190,7 +190,8 @@ def test_a_site_answers_a_call_once(real):
 
 
 def test_a_refusal_does_not_describe_a_kept_value(real):
-    assert asked(real, first := work(real, noisy)) == ""
+    first = work(real, noisy)
+    assert asked(real, first) == ""
     said = asked(real, work(real, plain_total, inputs=(Kept(first.call, 0),)))
     assert "does not fit the program" in said and "int32" not in said
 
