@@ -1,4 +1,4 @@
-"""Three models in ordinary JAX, on Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017)."""
+"""Models in ordinary JAX: three on Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017), one on text."""
 
 import gzip
 import math
@@ -81,3 +81,54 @@ def loss(params, batch, convolve=lax_convolve, pool=lax_pool):
             x = jax.nn.relu(x.reshape(rows, -1) @ w + b)
     w, b = params[-1]
     return -jnp.take_along_axis(jax.nn.log_softmax(x @ w + b), batch["y"][:, None], 1)[:, 0]
+
+
+class Char:
+    """An LSTM that predicts Shakespeare's next character, with each speaker as a client.
+
+    It is used as a `Workload` is, but has its own `columns`, `loss` and `rate`.
+    """
+
+    embedding, hidden, cohort, batch, rounds, rate = 16, 128, 10, 8, 6, 1.0
+
+    def __init__(self, data: Path):
+        from reproductions.shakespeare import by_speaker  # Late: FedJAX's side has no Fedweave.
+
+        text = Path(data, "shakespeare/tinyshakespeare.txt").read_text("utf-8")
+        speakers, self.letters = by_speaker(text)
+        self.columns = {name: speakers.column(name).astype(np.int32) for name in "xy"}
+        self.sizes = np.asarray(speakers.sizes)
+
+    def draw(self) -> tuple[np.ndarray, list[np.ndarray]]:
+        rng, clients = np.random.default_rng(0), len(self.sizes)
+        return self.sizes, [rng.choice(clients, self.cohort, False) for _ in range(self.rounds)]
+
+    def params(self) -> list[tuple[np.ndarray, ...]]:
+        """The embedding, the LSTM and the head. The gates are input, forget, cell and output."""
+        rng, gates = np.random.default_rng(1), 4 * self.hidden
+
+        def matrix(rows, columns):
+            return rng.standard_normal((rows, columns), np.float32) / math.sqrt(rows)
+
+        return [
+            (rng.standard_normal((self.letters, self.embedding), np.float32),),
+            (matrix(self.embedding, gates), matrix(self.hidden, gates), np.zeros(gates, "f4")),
+            (matrix(self.hidden, self.letters), np.zeros(self.letters, "f4")),
+        ]
+
+    @staticmethod
+    def loss(params, batch):
+        """Each piece's mean cross-entropy."""
+        (table,), (entering, recurrent, bias), (w, b) = params
+
+        def advance(state, x):
+            hidden, cell = state
+            i, f, g, o = jnp.split(x @ entering + hidden @ recurrent + bias, 4, -1)
+            cell = jax.nn.sigmoid(f) * cell + jax.nn.sigmoid(i) * jnp.tanh(g)
+            hidden = jax.nn.sigmoid(o) * jnp.tanh(cell)
+            return (hidden, cell), hidden
+
+        zeros = jnp.zeros((batch["x"].shape[0], recurrent.shape[0]))
+        _, hidden = lax.scan(advance, (zeros, zeros), table[batch["x"].T])
+        chances = jax.nn.log_softmax(hidden @ w + b)
+        return -jnp.take_along_axis(chances, batch["y"].T[..., None], 2)[..., 0].mean(0)
