@@ -3,7 +3,7 @@ DATA ?= ../shared/data
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo federation test bench reproduce
+.PHONY: setup demo federation test bench bench-peers reproduce
 
 setup: $(INSTALLED)
 
@@ -23,6 +23,10 @@ test: setup
 # `make bench NAMES="rounds chains"` runs only those.
 bench: setup
 	$(BIN)/python -m benchmarks $(NAMES)
+
+# `make bench-peers NAMES="mlp char" PEERS="pfl fedjax"` runs only those.
+bench-peers: setup
+	$(BIN)/python -m benchmarks.peers $(DATA) --names $(NAMES) --peers $(PEERS)
 
 # docs/results.md says what belongs in DATA.
 reproduce: setup

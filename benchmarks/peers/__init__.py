@@ -1,0 +1,1 @@
+"""Fedweave beside other simulators. Run it with `python -m benchmarks.peers DATA [NAME...]`."""

@@ -1,0 +1,31 @@
+"""The arithmetic limit: a workload's multiplications at the machine's best matrix rate."""
+
+import math
+
+import jax
+import numpy as np
+
+from benchmarks.measuring import timed
+
+
+def best_rate() -> float:
+    """Multiplications a second in the fastest `float32` product, by NumPy or XLA, on all cores."""
+    rates = []
+    for n in (1024, 2048):
+        square = np.ones((n, n), np.float32)
+        for multiply, a in [(np.matmul, square), (jax.jit(jax.lax.dot), jax.device_put(square))]:
+            rates += [n**3 / timed(multiply, a, a)[0] for _ in range(5)]
+    return max(rates)
+
+
+def multiplications(params, columns) -> int:
+    """In the matrix products and convolutions that training on one row needs.
+
+    Each is done forward, for its weights' gradient, and for its input's unless that is the data.
+    """
+    if columns["y"].ndim == 2:  # Text. The embedding is a look-up, and has a gradient.
+        matrices = [w for layer in params[1:] for w in layer if w.ndim == 2]
+        return 3 * columns["y"].shape[1] * sum(w.size for w in matrices)
+    pixels = math.prod(columns["x"].shape[1:])  # Each pooling leaves a quarter of them.
+    forward = [w.size * (pixels // 4**k if w.ndim == 4 else 1) for k, (w, _) in enumerate(params)]
+    return 3 * sum(forward) - forward[0]
