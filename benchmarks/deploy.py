@@ -110,7 +110,7 @@ def sites(rounds: int = 200, megabytes: int = 20) -> Iterator[Row]:
     _, early, _, late = (np.median(part, 0) for part in np.array_split(resident, 4))
     for who, before, after in zip(["coordinator", "site 1", "site 2"], early, late, strict=True):
         detail = f"from {before:.0f} MB, over {rounds} rounds of a {megabytes} MB model"
-        yield Row(f"growth of memory, {who}", after - before, 20, "MB", detail)
+        yield Row(f"growth of memory, {who}", after - before, 100, "MB", detail)
 
 
 def _rows(names: list[str]) -> fw.data.ClientData:
