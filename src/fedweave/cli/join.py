@@ -1,6 +1,7 @@
 """`fedweave join`: one site of a real federation."""
 
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -67,7 +68,7 @@ def join(
         raise FedweaveValueError(f"There is no {data}.")
     with plain_messages():
         with (code := OwnCode(Path.cwd())).blaming():
-            kernels = host and code.function("--host", host)[1]()
+            kernels = host and _kernels(code.function("--host", host)[1]())
         file = File(data, column_names(columns), schema, separator, sheet, encoding)
         options: dict[str, Any] = {"policy": policy, "host": kernels, "idle": idle, "tell": warn}
         site = Site(address, identity, roster, file, out, approve=approved, **options)
@@ -77,3 +78,14 @@ def join(
         say(f"Joining {address}. All that leaves is logged in {out}.")
         site.run(patience)
     say(f"The run is over. Its results are in {out}.")
+
+
+def _kernels(given: Any) -> Mapping[str, Any]:
+    """A learning process gives its evaluation's too, since `serve` offers both."""
+    from fedweave.compiler.files import host_kernels
+    from fedweave.experiment.scoring import evaluation_of
+
+    if isinstance(given, Mapping):
+        return given
+    scoring = host_kernels(evaluation_of(given)[0]) if getattr(given, "model", None) else {}
+    return scoring | host_kernels(given)

@@ -66,7 +66,7 @@ def objections(
     """What can be told before the first round. Each call is checked again."""
     own = [len(source.sites) for source in manifest.sources.values() if site in source.sites]
     if own and min(own) < policy.min_cohort:
-        yield f"A cohort of {min(own)} is below this site's minimum, min_cohort = {policy.min_cohort}."
+        yield f"A cohort of {min(own)} is below this site's minimum, {policy.min_cohort}."
     if policy.max_rounds and manifest.rounds > policy.max_rounds:
         yield f"It asks for {manifest.rounds:,} rounds, and max_rounds is {policy.max_rounds:,}."
     for program in programs:

@@ -1,0 +1,19 @@
+"""A site in a process of its own. It notes in `asked` each manifest that it is asked to approve."""
+
+import sys
+from pathlib import Path
+
+import fedweave as fw
+from tests.deploy.operators import readings
+
+address, name, home = *sys.argv[1:3], Path(sys.argv[3])
+
+
+def approve(review):
+    with open(home / name / "asked", "a") as file:
+        print(review.manifest.run, file=file)
+    return True
+
+
+parts = home / name, home / "roster.toml", readings().select([name]), home / f"at-{name}"
+fw.deploy.Site(address, *parts, approve=approve).run(patience=60)

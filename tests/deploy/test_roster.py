@@ -1,0 +1,70 @@
+import shutil
+
+import pytest
+
+import fedweave as fw
+from fedweave.deploy import Identity, Roster
+from tests.deploy.operators import GOLDEN
+
+TEXT = (GOLDEN / "roster.toml").read_text()
+
+
+@pytest.fixture
+def path(tmp_path):
+    return shutil.copyfile(GOLDEN / "roster.toml", tmp_path / "roster.toml")
+
+
+def test_version_1_is_read_and_written(path):
+    roster, identity = Roster(path), Identity(GOLDEN / "throwaway_identity")
+    roles = [(role, each.name) for role, each in roster.parties]
+    assert roles == [("coordinator", "hub"), ("site", "throwaway"), ("revoked", "gone")]
+    assert roster.sites["throwaway"].has_signed(identity._sign(b"this"), b"this")
+    assert not roster.coordinator.has_signed(identity._sign(b"this"), b"this")
+    roster.revoke("throwaway")
+    assert path.read_text() == TEXT.replace('"site"', '"revoked"')
+
+
+def test_a_revoked_site_returns_only_with_a_new_key(path, tmp_path):
+    running, roster = Roster(path), Roster(path)
+    roster.revoke("throwaway")
+    assert running.sites == {}
+    with pytest.raises(fw.FedweaveError, match="That key was revoked"):
+        roster.add(GOLDEN / "throwaway_identity")
+    new = Identity.create("throwaway", tmp_path / "new")
+    roster.add(tmp_path / "new")
+    assert running.sites["throwaway"].pem == new.certificate.pem
+
+
+def test_a_running_party_keeps_its_roster_through_a_bad_edit(path):
+    roster = Roster(path)
+    path.write_text("version =")
+    with pytest.warns(UserWarning, match="stays as it was"):
+        assert [*roster.sites] == ["throwaway"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("version = 1", "version = 2", "reads version = 1"),
+        ('"site"', '"coordinator"', "one coordinator"),
+        ('"site"', '"admin"', "admin"),
+        ('name = "gone"', 'name = "here"', "'gone'.s certificate under 'here'"),
+        ("MII", "???", "is no party's certificate"),
+    ],
+)
+def test_a_damaged_roster_is_refused(path, old, new, said):
+    path.write_text(TEXT.replace(old, new))
+    with pytest.raises(fw.FedweaveError, match=said):
+        Roster(path)
+
+
+def test_a_roster_survives_a_windows_editor(path):
+    path.write_text(TEXT, "utf-8-sig", newline="\r\n")
+    assert Roster(path).coordinator.pem == Roster(GOLDEN / "roster.toml").coordinator.pem
+
+
+def test_a_key_must_belong_to_its_certificate(tmp_path):
+    Identity.create("north", tmp_path)
+    shutil.copyfile(GOLDEN / "throwaway_identity/key.pem", tmp_path / "key.pem")
+    with pytest.raises(fw.FedweaveError, match="not the key of the certificate"):
+        Identity(tmp_path)
