@@ -3,6 +3,9 @@ DATA ?= ../shared/data
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
+# Installing compiles no bytecode, since most of it is never imported. So keep what is.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo federation test bench bench-peers reproduce
 
 setup: $(INSTALLED)

@@ -86,3 +86,9 @@ def test_lora_lowers_perplexity_and_only_its_adapters_travel(monkeypatch):
     [phase] = fw.explain(ended["process"]).phases
     assert sum(item.bytes for item in phase.broadcast) == adapters < 400_000
     assert max(file.stat().st_size for file in Path("runs/lora").rglob("*")) < 1.2 * adapters
+
+
+def test_the_api_reference_is_current():
+    """If not, run docs/api.py."""
+    lines = runpy.run_path(str(ROOT / "docs/api.py"))["lines"]
+    assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == "\n".join(lines())

@@ -242,8 +242,13 @@ class ClientWork:
     ) -> tuple[Leaves, Any]:
         phase, kept = self.phase, []
         captured = [held[var] for var in phase.captured]
-        for k in chunk.tolist():
-            inputs = [held[var][k] if var.per_client else held[var] for var in phase.client.inputs]
+        cohorts = [var for var in self.sequences if isinstance(held[var], CohortColumn)]
+        together = {var: held[var].table(chunk) for var in cohorts}
+        for slot, k in enumerate(chunk.tolist()):
+            inputs = [
+                together[v].of(slot) if v in together else held[v][k] if v.per_client else held[v]
+                for v in phase.client.inputs
+            ]
             try:
                 outputs = self.host.run(phase.client, inputs)
                 sent = outputs[: len(phase.sent)]

@@ -53,24 +53,28 @@ class Table:
     batched: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
 
     def __len__(self) -> int:
-        return int(self.first[1])
+        return int(self.first[1] - self.first[0])
 
     def __iter__(self) -> Iterator[Leaves]:
-        for j in range(len(self)):
+        for j in range(self.first[0], self.first[1]):
             start = self.starts[j]
             rows = slice(start, start + (self.width if self.sizes is None else self.sizes[j]))
             rows = rows if self.order is None else self.order[rows]
             yield [c[rows if b else j] for c, b in zip(self.columns, self.batched, strict=True)]
 
+    def of(self, client: int) -> "Table":
+        """One client's part of it, with nothing copied."""
+        return dataclasses.replace(self, first=self.first[client : client + 2])
+
     def tight(self, clients: int) -> "Table":
         """Itself, narrowed if it is mostly padding. Raises if one long batch keeps it so."""
         if self.sizes is None:
             return self
-        batches = int(self.first[clients])
-        widest = (16 * int(self.sizes[:batches].sum()) + USUAL_ROWS) // max(batches, 1)
+        sizes = self.sizes[self.first[0] : self.first[clients]]
+        widest = (16 * int(sizes.sum()) + USUAL_ROWS) // max(len(sizes), 1)
         if self.width <= widest:
             return self
-        if (width := capacity(int(self.sizes.max()), 1, 4)) <= widest:
+        if (width := capacity(int(sizes.max()), 1, 4)) <= widest:
             return dataclasses.replace(self, width=width)
         raise Uneven("batches of very different sizes", np.array([clients // 2]))
 
