@@ -1,0 +1,178 @@
+"""`serve`, `join` and `status`, with each party in a thread, over TLS."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from fedweave.deploy.manifest import Manifest
+from fedweave.deploy.samples import sample_of
+from fedweave.deploy.site_survey import SiteSurvey
+from fedweave.experiment import config
+from fedweave.experiment.roles import declared_schema
+from tests.deploy import operators
+from tests.deploy.operators import (
+    DECLARED,
+    GOLDEN,
+    SITES,
+    command,
+    in_thread,
+    join,
+    lines_of,
+    logged,
+    serve,
+    statuses,
+    write_experiment,
+)
+
+TORCH = """
+import torch
+import fedweave as fw
+
+def model(data):
+    def loss(module, batch):
+        return torch.nn.functional.cross_entropy(module(batch["x"]), batch["y"], reduction="none")
+
+    module = torch.nn.Linear(5, 2)
+    for weights in module.parameters():
+        torch.nn.init.zeros_(weights)
+    return fw.learning.Model.from_torch(module, loss, data.batch_type)
+
+def algorithm(model):
+    import optax
+    return fw.learning.fed_avg(model, optax.sgd(0.1))
+
+def kernels():
+    class Data:
+        batch_type = {"x": "float32[?,5]", "y": "int32[?]"}
+
+    return algorithm(model(Data))
+"""
+
+
+@pytest.fixture(autouse=True)
+def address(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    operators.found_federation(tmp_path)
+    return operators.free_address()
+
+
+def joining(address, *more, sites=SITES):
+    return [in_thread(*join(address, name, *more)) for name in sites]
+
+
+def test_the_sites_train_what_their_folder_would_and_keep_the_results(address):
+    write_experiment(aggregator={"name": "secure", "bound": 4})
+    sites = joining(address, "--yes")
+    assert command(*serve(address, "e.toml", "--out=run")) == 0
+    assert statuses(sites) == [0, 0]
+    operators.assert_simulation_agrees("run", 3)
+
+    pooled = lines_of("run/metrics.jsonl")[-1]
+    own = [lines_of(f"at-{name}/metrics.json")[0] for name in SITES]
+    assert own[0]["loss"] != own[1]["loss"]
+    total = sum(scores["loss"] * scores["num_examples"] for scores in own)
+    assert total / pooled["test_num_examples"] == pytest.approx(pooled["test_loss"], abs=1e-4)
+    model = Path("run/model.safetensors").read_bytes()
+    assert Path("at-north/model.safetensors").read_bytes() == model
+    digest = hashlib.sha256(Path("run/manifest.json").read_bytes()).hexdigest()
+    assert logged("at-north", "approved")[-1]["manifest"] == digest
+
+
+def test_checking_approving_and_status_before_the_first_round(address, capsys):
+    def status():
+        capsys.readouterr()
+        command("status", address, "--identity=hub")
+        return capsys.readouterr().out
+
+    hub = in_thread(*serve(address, write_experiment(data=DECLARED), "--out=run", "--no-survey"))
+    operators.until(lambda: "waiting for sites" in status())
+    assert command(*join(address, "north", "--check")) == 0
+    shown = capsys.readouterr().out
+    assert "The file fits" in shown and "'age', 'ward', 'sick' (the target)" in shown
+    assert not Path("at-north").exists()
+    Path("other.csv").write_text("years,ward,sick\n40,east,no\n")
+    assert command(*join(address, "north", "--check", "--data=other.csv")) == 2
+    assert "'age'" in capsys.readouterr().err
+
+    digest = re.search(r"Manifest (\w+)", shown)[1]
+    assert command(*join(address, "south", "--approve", "0" * 64)) == 2
+    assert f"no terminal to ask. To approve it, add: --approve {digest}" in capsys.readouterr().err
+    assert [entry["event"] for entry in lines_of("at-south/audit.jsonl")] == ["Refused"]
+
+    [north] = joining(address, "--approve", digest, sites=["north"])
+    operators.until(lambda: "1 of 2 sites are ready" in status())
+    assert re.search(r"north: ready\n  south: (not connected|refused)", status())
+    [south] = joining(address, "--approve", digest, sites=["south"])
+    assert statuses([hub, north, south]) == [0, 0, 0]
+
+
+def test_the_wait_ends(address, capsys):
+    assert command(*serve(address, write_experiment(data=DECLARED), "--no-survey", "--wait=0")) == 2
+    said = capsys.readouterr().err
+    assert "0 of 2 sites are ready" in said and "'south': not connected" in said
+    assert not [*Path("runs").iterdir()]
+
+
+@pytest.mark.parametrize(
+    ("tables", "said"),
+    [
+        ({"seed": 0}, "Whoever knows a seed"),
+        ({"sampler": {"name": "poisson", "rate": 0.5}}, "Poisson sampling adds no privacy"),
+        ({"partition": {"name": "iid", "clients": 2}}, "leave out [partition]"),
+        ({"data": {"target": "sick"}}, "data.schema must give the kind"),
+    ],
+)
+def test_serve_refuses(address, tables, said, capsys):
+    write_experiment(**{"data": DECLARED, "privacy": {"clip": 1, "epsilon": 1}} | tables)
+    assert command(*serve(address, "e.toml")) == 2
+    assert said in capsys.readouterr().err
+
+
+def test_sites_are_added_and_revoked_between_starts(address, capsys):
+    def run(names, *more):
+        sites = joining(address, "--yes", sites=names)
+        assert command(*serve(address, *more)) == 0
+        assert {*statuses(sites)} == {0}
+
+    run(SITES, write_experiment(data=DECLARED), "--out=run", "--no-survey", "--rounds=1")
+    operators.write_table(Path(), "west")
+    assert command("identity", "new", "west", "--out=west") == 0
+    assert command("identity", "add", "west") == 0
+    assert command("identity", "revoke", "south") == 0
+    run(["north", "west"], "run", "--resume", "--rounds=2")
+    calls = [len(logged(f"at-{name}", "began")) for name in ("north", "south", "west")]
+    assert calls == [4, 2, 2]  # Each start had a round and an evaluation.
+    assert command(*join(address, "south", "--yes")) == 2
+    assert "not a site in its own roster" in capsys.readouterr().err
+
+
+def test_pytorch_runs_only_where_the_operator_supplies_it(address, capsys):
+    Path("mine.py").write_text(TORCH)
+    own = {key: {"function": f"mine.py:{key}"} for key in ("model", "algorithm")}
+    hub = in_thread(
+        *serve(address, write_experiment(data=DECLARED, **own), "--out=run", "--no-survey")
+    )
+    assert command(*join(address, "north", "--yes")) == 2
+    assert "It needs the host kernel" in capsys.readouterr().err
+    assert statuses([*joining(address, "--yes", "--host=mine.py:kernels"), hub]) == [0, 0, 0]
+    first, *_, last = lines_of("run/metrics.jsonl")
+    assert last["loss"] < first["loss"]
+    assert lines_of("at-south/metrics.json")[0]["num_examples"] > 0
+
+
+def test_a_run_folders_manifest_and_survey_of_version_1_are_read():
+    stored = (GOLDEN / "manifest.json").read_bytes()
+    manifest = msgspec.json.decode(stored, type=Manifest)
+    assert manifest.hash == hashlib.sha256(stored).hexdigest()
+    assert json.loads(stored)["version"] == 1 and manifest.sources["train"].sites == [*SITES]
+
+    data = config.read(write_experiment(), for_sites=True).data
+    sample, answers = sample_of(data, declared_schema(data, False)), GOLDEN / "survey.fw"
+    survey = SiteSurvey(sample, None, [], [], None, answers.read_bytes())
+    facts = survey.facts(manifest.table.columns)
+    assert {*facts["ward"].labels} == {"east", "west", "north wing", "south wing"}
+    assert facts["age"].mean == pytest.approx(manifest.table.features.inputs[0].centre)
