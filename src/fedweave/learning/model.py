@@ -208,7 +208,7 @@ class Model:
         """The metrics. Means are NaN if `num_examples` is 0, or noise took it below."""
         count = jnp.where(tally["num_examples"] > 0, tally["num_examples"], jnp.nan)
         found = {"num_examples": tally["num_examples"]}
-        for name in tally.keys() - found.keys():
+        for name in sorted(tally.keys() - found.keys()):  # or the hash would vary by process
             metric, total = self.metrics.get(name), tally[name]
             found[name] = metric.report(total) if isinstance(metric, Metric) else total / count
         return found
