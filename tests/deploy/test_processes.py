@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import random
 import time
 from pathlib import Path
@@ -136,16 +137,17 @@ def kill_and_resume(address, kills, seed):
     def done():
         return len(lines_of("run/metrics.jsonl"))
 
-    for _ in range(kills):
-        earlier = done()
-        with python("-m", "fedweave", *serve(address, *source)) as hub:
+    for life in range(1, kills + 1):  # Each orders its sets differently, which must not matter.
+        earlier, env = done(), os.environ | {"PYTHONHASHSEED": str(life)}
+        with python("-m", "fedweave", *serve(address, *source), env=env) as hub:
             operators.until(lambda earlier=earlier: done() > earlier or hub.poll() is not None)
             moment = sent() + rng.randrange(1, 12)
             operators.until(lambda moment=moment: sent() >= moment or hub.poll() is not None)
             time.sleep(rng.uniform(0, 0.005))
         assert hub.returncode == -9
         source = ["run", "--resume"]
-    assert command(*serve(address, *source, "--rounds", rounds := done() + 4)) == 0
+    rounds = done() + 4
+    assert command(*serve(address, *source, "--rounds", rounds)) == 0
     assert [row["round"] for row in lines_of("run/metrics.jsonl")] == [*range(1, rounds + 1)]
     return rounds
 
