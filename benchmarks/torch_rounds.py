@@ -10,6 +10,7 @@ from torch import nn
 
 import fedweave as fw
 from benchmarks.measuring import Row
+from benchmarks.peers.torch_models import image_model
 from benchmarks.rounds import dealt, race
 from benchmarks.workloads import CNN, LINEAR, MLP, RATE, Workload, fashion_mnist
 
@@ -18,25 +19,6 @@ def rounds() -> Iterator[Row]:
     yield from compare("linear", LINEAR, 1 / 1.3, passes=3)
     yield from compare("mlp", MLP, 1 / 1.3, passes=3)
     yield from compare("cnn", CNN, 1, passes=2)
-
-
-class ChannelsLast(nn.Module):
-    def forward(self, images):
-        return images.movedim(1, -1).flatten(1)
-
-
-def module_of(workload: Workload) -> nn.Module:
-    """With the first weights of the JAX model."""
-    layers, images = [], False
-    for w, b in workload.params():
-        if images != (w.ndim == 4):
-            layers.append(ChannelsLast() if images else nn.Unflatten(1, (1, 28, 28)))
-            images = not images
-        layer = nn.Conv2d(*w.shape[2:], w.shape[0], padding=2) if images else nn.Linear(*w.shape)
-        weight = w.transpose(3, 2, 0, 1) if images else w.T
-        layer.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(b)})
-        layers += [layer, nn.ReLU(), *([nn.MaxPool2d(2)] if images else [])]
-    return nn.Sequential(*layers[:-1])
 
 
 def loss(module, batch):
@@ -67,7 +49,7 @@ def plain_loop(module, columns, sizes, batch):
 
 
 def compare(name: str, workload: Workload, limit: float, passes: int) -> Iterator[Row]:
-    columns, module = fashion_mnist(), module_of(workload)
+    columns, module = fashion_mnist(), image_model(workload.params())
     sizes, cohorts = workload.draw()
     data = dealt(columns, sizes)
     model = fw.learning.Model.from_torch(module, loss, data.batch_type)
