@@ -99,6 +99,8 @@ def test_the_program_and_the_data_are_sent_once_and_partials_merge_in_a_tree(bac
 
 def test_an_experiment_names_it(backend, cluster, tmp_path):
     backend.close()
+    with fw.using(backend), pytest.raises(fw.FedweaveError, match="is closed"):
+        node_of(0)
     rows = [f"{k % 4},{k % 9},{k % 9 - k % 7}" for k in range(60)]
     (table := tmp_path / "doses.csv").write_text("\n".join(["site,dose,level", *rows]))
     data = {"path": str(table), "client": "site", "target": "level"}

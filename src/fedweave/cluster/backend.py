@@ -6,6 +6,7 @@ workers live, and the driver never holds more than a few accumulators.
 """
 
 import functools
+import pickle
 import threading
 import weakref
 from typing import Any, Self
@@ -62,6 +63,8 @@ class Ray(Backend):
         self._programs = weakref.WeakKeyDictionary[Expression, tuple[Executable, Shipped]]()
 
     def run(self, program: Expression, arguments: Leaves, invocation: Invocation) -> Leaves:
+        if not self._crew.actors:
+            raise FedweaveRuntimeError("This Ray backend is closed. Make a new one.")
         if not (executable_of(program).plan.phases and invocation.num_clients):
             return self._local.run(program, arguments, invocation)
         work = np.ones(invocation.num_clients)
@@ -96,10 +99,15 @@ class Ray(Backend):
             try:
                 parcel = Parcel.of(program)
                 self._programs[program] = parcel.executable(), Shipped.of(self._ray, parcel)
-            except (FedweaveError, TypeError) as error:
+            except (FedweaveError, TypeError, pickle.PicklingError) as error:
                 reason = getattr(error, "message", error)
                 raise FedweaveValueError(f"The program cannot be sent to Ray: {reason}") from None
         return self._programs[program]
+
+    def _wanted(self) -> frozenset[str]:
+        """Workers drop all else, which would otherwise pin its room in the object store."""
+        programs = (shipped for _, shipped in self._programs.values())
+        return frozenset(shipped.key for shipped in (*programs, *self._stores.values()))
 
     def _run_clients(
         self,
@@ -116,7 +124,8 @@ class Ray(Backend):
 
         def shard(k: int, actor: Any) -> Any:
             own = [self._part(held[var], k, parts[k]) for var in own_of(phase)]
-            job = Job(program, number, int(parts[k][0]), len(parts[k]), own, invocation.entropy)
+            first, wanted = int(parts[k][0]), self._wanted()
+            job = Job(program, number, first, len(parts[k]), own, invocation.entropy, wanted)
             return actor.run.options(num_returns=3).remote(job, shared)
 
         def merge(carries: list[Any], actor: Any) -> Any:

@@ -37,8 +37,8 @@ class Crew:
         )
 
     def dismiss(self) -> None:
-        for actor in self.actors:
-            self._ray.kill(actor)
+        while self.actors:
+            self._ray.kill(self.actors.pop())
 
     def _ended(self, outcome: Any, actor: Any) -> bool:
         try:

@@ -12,6 +12,7 @@ from fedweave.backends.columns import CohortColumn, Column, Deferred, reassemble
 from fedweave.backends.entropy import Entropy
 from fedweave.backends.following import Executable, executable_of
 from fedweave.compiler import files
+from fedweave.compiler.writer import Writer
 from fedweave.data.batching import BatchedCohort, Batching
 from fedweave.data.store import Store
 from fedweave.ir.expressions import Expression
@@ -32,6 +33,18 @@ class Shipped(NamedTuple):
         return cls(secrets.token_hex(8), ray.put(value))
 
 
+class _Numbering(Writer):
+    """Host kernels travel with the file, so any number of them may share a name."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hosts: dict[str, HostFunction] = {}
+
+    def host_name(self, function: HostFunction) -> str:
+        self.hosts[name := str(len(self.hosts))] = function
+        return name
+
+
 class Parcel(NamedTuple):
     """A program's file, and its host kernels, which travel as Ray sends any function."""
 
@@ -40,10 +53,8 @@ class Parcel(NamedTuple):
 
     @classmethod
     def of(cls, program: Expression) -> "Parcel":
-        computation = Computation(program)
-        kernels: Any = files.host_kernels(computation)
-        hosts = {name: kernel._expression.function for name, kernel in kernels.items()}
-        return cls(b"".join(files.seal(computation).pieces), hosts)
+        sealed = files.seal(Computation(program), writer := _Numbering())
+        return cls(b"".join(sealed.pieces), writer.hosts)
 
     def executable(self) -> Executable:
         """The driver runs this too, so that every process derives the same plan."""
@@ -95,7 +106,10 @@ class Piece(NamedTuple):
 
 
 class Job(NamedTuple):
-    """One phase, for so many `clients` from position `first`. What is generated is None."""
+    """One phase, for so many `clients` from position `first`. What is generated is None.
+
+    `wanted` has the key of every program and data set that the driver still holds.
+    """
 
     program: Shipped
     phase: int
@@ -103,3 +117,4 @@ class Job(NamedTuple):
     clients: int
     own: list[Any]
     entropy: Entropy
+    wanted: frozenset[str]

@@ -1,6 +1,5 @@
 """The actor that runs shards. All that it keeps is a cache, so a new one can stand in for it."""
 
-import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +14,6 @@ from fedweave.errors import FedweaveError
 from fedweave.passes.routines import Var, Vars
 from fedweave.passes.split import Phase
 from fedweave.types import Leaves
-
-_CACHED = 32  # programs and data sets
 
 
 def shared_of(phase: Phase) -> Vars:
@@ -39,13 +36,14 @@ class Worker:
         import ray
 
         self._get, self._backend = ray.get, Compiled(1)
-        self._cache = collections.OrderedDict[str, Any]()
+        self._cache: dict[str, Any] = {}
 
     def ready(self) -> None:
         pass
 
     def run(self, job: Job, shared: Leaves) -> tuple[Any, Any, Any]:
         """Its accumulators, and its part of each stored column."""
+        self._cache = {key: kept for key, kept in self._cache.items() if key in job.wanted}
         executable = self._executable(job.program)
         work = executable.work[job.phase]
         held = executable.generated(job.entropy, job.first)
@@ -85,7 +83,4 @@ class Worker:
     def _cached(self, shipped: Shipped, make: Callable[[Any], Any]) -> Any:
         if shipped.key not in self._cache:
             self._cache[shipped.key] = make(self._get(shipped.reference))
-        self._cache.move_to_end(shipped.key)
-        if len(self._cache) > _CACHED:
-            self._cache.popitem(last=False)
         return self._cache[shipped.key]

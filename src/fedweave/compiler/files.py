@@ -85,8 +85,8 @@ def _parts(program: Program) -> tuple[Any, dict[str, Computation]]:
     return kind, {name: part for name in _PARTS[kind] if (part := getattr(program, name))}
 
 
-def seal(program: Program) -> envelope.Sealed:
-    writer, (kind, parts) = Writer(), _parts(program)
+def seal(program: Program, writer: Writer | None = None) -> envelope.Sealed:
+    writer, (kind, parts) = writer or Writer(), _parts(program)
     written = {name: writer.computation(part) for name, part in parts.items()}
     content = records.Program(kind, written, writer.types, writer.kernels)
     try:

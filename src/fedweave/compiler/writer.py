@@ -107,17 +107,21 @@ class Writer:
     def _kernel(self, function: LocalFunction) -> int:
         if function not in self._kernels:
             self._kernels[function] = len(self.kernels)
-            is_host = isinstance(function, HostFunction)
-            self.kernels.append(self._host(function) if is_host else self._stablehlo(function))  # type: ignore[arg-type]
+            self.kernels.append(
+                records.Host(self.host_name(function), self._type(function.type))
+                if isinstance(function, HostFunction)
+                else self._stablehlo(function)
+            )
         return self._kernels[function]
 
-    def _host(self, function: HostFunction) -> records.Host:
+    def host_name(self, function: HostFunction) -> str:
+        """What a reader will ask for it by."""
         if self._hosts.setdefault(function.name, function).original != function.original:
             raise FedweaveValueError(
                 f"Two host kernels are named {function.name!r}, and a file stores only the name. "
                 "Give each its own, as in python_computation(..., name='tokenise')."
             )
-        return records.Host(function.name, self._type(function.type))
+        return function.name
 
     def _stablehlo(self, function: LocalFunction) -> records.StableHlo:
         if isinstance(function, JaxFunction):
