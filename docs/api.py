@@ -56,7 +56,7 @@ def shown(default):
         (),
         inspect.Parameter.empty,
     )
-    return default if plain or len(repr(default)) < 10 else ...
+    return default if plain or len(repr(default)) < 9 else ...
 
 
 def entry(name, thing):

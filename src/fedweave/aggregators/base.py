@@ -15,7 +15,10 @@ Aggregated = tuple[Any, Any, dict[str, Any]]
 
 @runtime_checkable
 class Aggregator(Protocol):
-    """Both methods are called while a federated computation is traced."""
+    """Turns the clients' values and weights into one estimate of their weighted mean.
+
+    Both methods are called while a federated computation is traced.
+    """
 
     def initialize(self, value_type: fw.Type) -> fw.Value:
         """The first state, at the server, for aggregating values of this unplaced type."""

@@ -19,8 +19,9 @@ def dp(
     metrics_clip: float | None = None,
     metrics_share: float = 0.1,
 ) -> Aggregator:
-    """`(sum(clip(x)) + N(0, (noise_multiplier * clip)**2)) / clients_per_round`.
+    """The mean with central differential privacy: values are clipped, and their sum is noised.
 
+    It is `(sum(clip(x)) + N(0, (noise_multiplier * clip)**2)) / clients_per_round`.
     Every client of positive weight counts once, and `clients_per_round` is the expected size of
     the cohort. Statistics are withheld, unless `metrics_clip` bounds the L2 norm of a client's.
     They then take `metrics_share` of the budget, and the noise above grows to pay for it.

@@ -28,8 +28,9 @@ def dp_adaptive(
     metrics_clip: float | None = None,
     metrics_share: float = 0.1,
 ) -> Aggregator:
-    """As `dp`, and then `C *= exp(-clip_learning_rate * (f - target_quantile))`.
+    """`dp`, with a clip `C` that follows a quantile of the clients' norms.
 
+    After each round, `C *= exp(-clip_learning_rate * (f - target_quantile))`.
     `f` is `0.5 + (sum(0.5 if |x| <= C else -0.5) + noise) / clients_per_round`, within [0, 1].
     That noise has `clipped_count_stddev`, by default the greater of `clients_per_round / 20` and
     `noise_multiplier`. `noise_multiplier` pays for the count too, so the value gets more noise

@@ -16,8 +16,9 @@ from fedweave.errors import FedweaveValueError, require_count, require_number
 def geometric_median(
     iterations: int = 4, inner: Aggregator | None = None, *, smoothing: float = 1e-3
 ) -> Aggregator:
-    """Approaches the point with the least weighted sum of distances to the clients' values.
+    """A mean that resists outliers: the point of least total distance to the clients' values.
 
+    Distances are weighted, and the point is approached by Weiszfeld's method.
     From `z = 0`, each iteration takes `inner`'s mean with the weights
     `weight * smoothing / max(smoothing, |x - z|)`, so it needs only sums, which may be secure.
     With more than one iteration it has no MapReduce form, as each is a phase of its own.

@@ -11,7 +11,7 @@ from fedweave.analytics.statistic import Statistic
 def covariance(
     batch_type: Any, columns: Names = None, *, ddof: int = 0, protection: Protection | None = None
 ) -> Statistic:
-    """The matrix, in the order of `columns`, over the `n` rows in which none of them is missing.
+    """The covariance matrix of `columns`, in their order, over the `n` rows that have them all.
 
     It is divided by `n - ddof`, or else NaN. A column of vectors counts as one for each element.
     An entry's error is that of `variance`, with the product of the two columns' `r` for `r**2`.

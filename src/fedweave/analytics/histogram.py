@@ -19,7 +19,9 @@ from fedweave.types import Array
 def histogram(
     batch_type: Any, columns: Mapping[str, Any], *, protection: Protection | None = None
 ) -> Statistic:
-    """`columns` maps each name to its public bin edges, or for text to its public categories.
+    """Counts each column's values in bins, or by category.
+
+    `columns` maps each name to its public bin edges, or for text to its public categories.
 
     Numbers give `{column: {"counts": ..., "below": ..., "above": ...}}`. As in NumPy, a bin holds
     its lower edge, and the last one its upper edge too. Text gives "counts" and "other". Missing

@@ -39,7 +39,7 @@ class Budget:
 
 @dataclass(frozen=True)
 class Protection:
-    """What `secure` and `dp` give."""
+    """What a statistic hides from the server. `secure` and `dp` each make one."""
 
     secure: bool
     budget: Budget | None
@@ -67,7 +67,7 @@ class Protection:
 
 
 def secure(ranges: Ranges | None = None, *, max_rows: int = 2**24) -> Protection:
-    """The server sees only sums over the clients.
+    """A statistic's `protection`, under which the server sees only sums over the clients.
 
     `ranges` gives each column's public `(low, high)`, for the statistics that need one. A value
     outside its range, or a client with more than `max_rows` rows, makes the call raise.
@@ -84,7 +84,7 @@ def dp(
     noise_multiplier: float | None = None,
     secure: bool = False,
 ) -> Protection:
-    """Each call of the statistic is `(epsilon, delta)`-private for whole clients.
+    """A statistic's `protection`: each call is `(epsilon, delta)`-private for whole clients.
 
     A client with more than `max_rows` rows is scaled down to weigh as much as that many, and values
     are clipped into their public `ranges`. The server adds Gaussian noise, calibrated to `epsilon`

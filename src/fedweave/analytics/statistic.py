@@ -25,7 +25,7 @@ class Noise:
 
 
 class Statistic(fw.Computation):
-    """The computation `cohort -> result`.
+    """A computation from a cohort to a statistic of all its rows, with its guarantee under DP.
 
     Under DP, `guarantee` holds for each call. One client moves the sums behind the result by at
     most `sensitivity` in L2 norm, and each sum gets noise of `noise_stddev`. Heavy hitters shows

@@ -26,7 +26,7 @@ _PARAMETER, _RESULT = "_param", "_result"
 def split_by_intrinsics(
     computation: Computation, intrinsics: Iterable[str]
 ) -> tuple[Computation, Computation]:
-    """`before` and `after`, neither of which calls the named operators.
+    """Cuts a computation into `before` and `after` the named operators, which neither calls.
 
     `before` maps the original argument to `<NAME_param, ...>`: the argument of one call of each.
     `after` takes `<original_arg, intrinsic_results=<NAME_result, ...>>`. Several calls of one

@@ -63,7 +63,7 @@ def by_quantity(
     min_rows: int = 1,
     seed: int = 0,
 ) -> ClientData:
-    """Random rows in unequal amounts.
+    """Deals random rows to the clients, in unequal amounts.
 
     `clients` lists the clients' shares, or counts them; then the shares are drawn from
     Dirichlet(`alpha`, ..., `alpha`), at 1 by default. `min_rows` is as for `dirichlet`.

@@ -18,7 +18,7 @@ _ONLY_FOR = {"decimal": "number", "order": "date", "first_year": "date", "labels
 
 
 class Column(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """What is left out is drafted from the data."""
+    """How a table's column is read. What is left out is drafted from the data."""
 
     kind: Kind | None = None
     missing: tuple[str, ...] = ()  # beside the usual spellings

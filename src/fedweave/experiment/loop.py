@@ -25,7 +25,10 @@ from fedweave.experiment.stepping import Run
 
 @dataclass(frozen=True)
 class Result:
-    """`history` has a flat dict for each round, as `metrics.jsonl` does."""
+    """How a run ended: its `params`, `state`, `history`, `client_states` and `privacy`.
+
+    `history` has a flat dict for each round, as `metrics.jsonl` does.
+    """
 
     params: Any
     state: Any

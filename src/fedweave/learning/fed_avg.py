@@ -28,7 +28,9 @@ def fed_avg(
     client_schedule: optax.Schedule | None = None,
     server_schedule: optax.Schedule | None = None,
 ) -> LearningProcess:
-    """Each client takes a step for each batch, from the server's parameters `p` to its own `q`.
+    """FedAvg: clients train from the same parameters, and the server applies their mean change.
+
+    Each client takes a step for each batch, from the server's parameters `p` to its own `q`.
 
     The server's optimizer, by default SGD at rate 1, takes the mean of `p - q` as its gradient.
     `weighting` is `"examples"` or `"uniform"`. The default is by examples, but uniform under DP.

@@ -37,7 +37,9 @@ def fed_nova(
     client_schedule: optax.Schedule | None = None,
     server_schedule: optax.Schedule | None = None,
 ) -> LearningProcess:
-    """The aggregator sees `d`, which has the scale of a gradient.
+    """FedNova: updates are normalised, so that a client with more steps does not pull harder.
+
+    The aggregator sees `d`, which has the scale of a gradient.
 
     With `effective_steps`, the server scales by `a(effective_steps)`, and no count of steps leaves
     a client. DP needs that.

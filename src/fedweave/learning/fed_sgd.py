@@ -25,7 +25,10 @@ def fed_sgd(
     *,
     server_schedule: optax.Schedule | None = None,
 ) -> LearningProcess:
-    """Weighted by examples, a round is one step of `server_optimizer` on the pooled data."""
+    """FedSGD: each client sends its mean gradient, and takes no step itself.
+
+    Weighted by examples, a round is one step of `server_optimizer` on the pooled data.
+    """
     server = Server(model, server_optimizer, weighting, aggregator, server_schedule)
 
     def next_round(state: fw.Value, cohort: fw.Value) -> Any:

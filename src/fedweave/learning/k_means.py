@@ -36,7 +36,9 @@ def k_means(
     damping: float | None = None,
     server_schedule: optax.Schedule | None = None,
 ) -> LearningProcess:
-    """The parameters are the `centroids`, a row for each. One with no points stays where it is.
+    """Federated k-means, with one of Lloyd's iterations in each round.
+
+    The parameters are the `centroids`, a row for each. One with no points stays where it is.
 
     `points(batch)` gives a row for each example, and is by default the batch's only column. The
     loss is the squared distance to the nearest centroid. `damping` is 0, or under DP 1, which keeps

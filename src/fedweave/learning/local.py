@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Start(NamedTuple):
-    """Where the clients begin. Each field is a `Value` at the clients."""
+    """What `Server.broadcast` gives the clients to begin from. Each field is a `Value` there."""
 
     params: Any
     state: Any
@@ -28,7 +28,7 @@ class Start(NamedTuple):
 
 
 class Local(NamedTuple):
-    """Where the clients end. Each field is a `Value` at the clients."""
+    """What `Model.train` leaves at the clients. Each field is a `Value` there."""
 
     params: Any
     state: Any

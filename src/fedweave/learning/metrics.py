@@ -17,7 +17,10 @@ _WIDEST_SCORE = 100.0
 
 @runtime_checkable
 class Metric(Protocol):
-    """`measure` runs the model. `tally` and `report` are plain JAX, and know nothing of it."""
+    """A metric that is no mean over examples, such as `auc`.
+
+    `measure` runs the model. `tally` and `report` are plain JAX, and know nothing of it.
+    """
 
     @property
     def measure(self) -> Callable[..., Any]:

@@ -29,7 +29,9 @@ def mime_lite(
     client_schedule: optax.Schedule | None = None,
     server_schedule: optax.Schedule | None = None,
 ) -> LearningProcess:
-    """`client_optimizer` is the paper's base optimizer. Its state is the server's `state.memory`.
+    """Mime Lite: every local step starts from one optimizer state, which the server advances.
+
+    `client_optimizer` is the paper's base optimizer. Its state is the server's `state.memory`.
 
     Each client reads its batches twice, and uploads a gradient with its update, as one value.
     """

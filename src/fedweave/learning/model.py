@@ -35,7 +35,9 @@ Tally = dict[str, Any]
 
 
 class Model:
-    """`loss(params, batch)` gives one loss for each example, and a mean metric has the same form.
+    """First parameters, a loss and metrics: what an algorithm trains.
+
+    `loss(params, batch)` gives one loss for each example, and a mean metric has the same form.
 
     Each function may declare the keywords `key`, `train` and `state`. With `state`, the loss
     returns `(losses, state)`. *Weights* are what `get_params` gives: the parameters or, for a model

@@ -35,7 +35,9 @@ def scaffold(
     client_schedule: optax.Schedule | None = None,
     server_schedule: optax.Schedule | None = None,
 ) -> LearningProcess:
-    """`num_clients` is N, the size of the population that cohorts are drawn from.
+    """SCAFFOLD: control variates, kept at the clients and the server, correct each one's drift.
+
+    `num_clients` is N, the size of the population that cohorts are drawn from.
 
     Weights are uniform, which keeps `c`, the server's `state.memory`, the mean of all the `c_i`.
     Those are state at the clients, so there is no MapReduce form. DP is refused.

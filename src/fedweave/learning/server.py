@@ -50,7 +50,7 @@ class Pooled(NamedTuple):
 
 
 class Server:
-    """Broadcasts, aggregates and updates, while an algorithm's round is traced.
+    """An algorithm's server: it broadcasts, aggregates and updates, while the round is traced.
 
     `memory(params)` gives the first value of `state.memory`. `extra(params)` gives an example of
     what the clients upload beside their updates. The arrays named in `personal` are never uploaded.

@@ -11,7 +11,7 @@ from fedweave.privacy import accounting, nests
 
 @dataclasses.dataclass(frozen=True)
 class Spend:
-    """A guarantee. Its text states all that it rests on."""
+    """The `epsilon` and `delta` that some rounds spent. Its text states all that they rest on."""
 
     epsilon: float
     delta: float
