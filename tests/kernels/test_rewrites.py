@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax import export, lax
 
+from fedweave.kernels.padding import Rows
 from fedweave.kernels.replay import replay
 
 NHWC = ("NHWC", "HWIO", "NHWC")
@@ -174,8 +175,26 @@ def test_symbolic_image_sizes():
     np.testing.assert_allclose(exported.call(X, W)[0], step(X, W), 1e-4, 1e-4)
 
 
-@pytest.mark.parametrize(("inputs", "outputs"), [(100, 3), (3, 100)])
-def test_the_gradient_of_a_narrow_layer(inputs, outputs):
+@pytest.mark.parametrize(("inputs", "outputs"), [(100, 3), (3, 100), (20, 256)])
+def test_the_gradient_of_a_lopsided_layer(inputs, outputs):
     layer, args = with_gradients(jnp.matmul), (normal(5, inputs), normal(inputs, outputs))
     assert_same(layer, *args)
     assert "optimization_barrier" in replayed(layer, *args).lower(*args).as_text()
+
+
+@pytest.mark.parametrize("live", [None, 2])
+def test_a_recurrent_layers_gradient_is_summed_after_the_scan(live):
+    def loss(w, x):
+        def step(hidden, x):
+            return jnp.tanh(hidden @ w + x), ()
+
+        return lax.scan(step, x[:, 0], x.swapaxes(0, 1))[0].sum()
+
+    w, x, gradient = normal(20, 20) / 5, normal(3, 7, 20), jax.grad(loss)
+    expected, rows, traced = gradient(w, x[:live]), {}, x
+    if live:
+        x[live:], rows = np.nan, {"b": Rows(3, jnp.int32(live))}
+        traced = jax.ShapeDtypeStruct(export.symbolic_shape("b, 7, 20"), x.dtype)
+    again = jax.jit(lambda *args: replay(jax.make_jaxpr(gradient)(w, traced), args, rows))
+    np.testing.assert_allclose(again(w, x)[0], expected, atol=1e-5)
+    assert "tensor<21x20xf32>" in again.lower(w, x).as_text()

@@ -22,6 +22,7 @@ from jax.extend.core import (
     jaxprs_in_params,
 )
 
+from fedweave.kernels import hoisting
 from fedweave.kernels.masking import has_symbol, mask
 from fedweave.kernels.padding import Rows, Unmaskable, live_size
 from fedweave.kernels.rewrites import REWRITES, rewrite
@@ -108,7 +109,12 @@ def _worth_opening(eqn: JaxprEqn) -> bool:
     """Whether there is a rewrite inside. Control flow over mutable references cannot be rebuilt."""
     plain = all(isinstance(aval, ShapedArray) for aval in _avals(eqn.invars))
     slow = REWRITES.keys() - {"dot_general"}  # which is everywhere, and seldom gains
-    return plain and _inside(lambda inner: inner.primitive.name in slow, eqn)
+
+    def gains(each: JaxprEqn) -> bool:
+        name = each.primitive.name
+        return name in slow or (name == "scan" and any(hoisting.sums(each, {})))
+
+    return plain and _anywhere(gains, eqn)
 
 
 def _call(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows]) -> Values:
@@ -173,21 +179,23 @@ def _scan(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows]) -> Values:
     body, length = eqn.params["jaxpr"], eqn.params["length"]
     if rows and has_symbol(length):
         raise Unmaskable("scan along the rows")
+    (i, j), sums = hoisting.layout(eqn), [*hoisting.sums(eqn, rows)]
+    carried, made = j - i, len(body.out_avals)
+    operands = [atom for each in sums for atom in each.product.invars]
+    opened = body.jaxpr.replace(outvars=[*body.jaxpr.outvars, *operands]) if sums else body.jaxpr
 
-    # JAX versions count these in different ways, but only what is scanned over changes its rank.
-    def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(a.ndim == b.ndim for a, b in zip(_avals(outer), inner, strict=True))
-
-    carried = unscanned(eqn.outvars, body.out_avals)
-    j = unscanned(eqn.invars, body.in_avals)
-    i = j - carried
-
-    def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = _run(body, rows, *args[:i], *carry, *xs)
-        return results[:carried], results[carried:]
+    def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], Any]:
+        results, pairs = _steps(opened, body.consts, rows, [*args[:i], *carry, *xs]), []
+        for k, each in enumerate(sums):
+            results[each.carry], pair = carry[each.carry], results[made + 2 * k :][:2]
+            masked = bool(rows) and _mentions_symbol(each.product)
+            pairs.append(mask(each.product, pair, rows)[0] if masked else pair)
+        return results[:carried], (results[carried:made], pairs)
 
     options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
-    carry, ys = lax.scan(step, list(args[i:j]), list(args[j:]), **options)
+    carry, (ys, pairs) = lax.scan(step, list(args[i:j]), list(args[j:]), **options)
+    for each, pair in zip(sums, pairs, strict=True):
+        carry[each.carry] += each.total(*pair)
     return [*carry, *ys]
 
 

@@ -18,12 +18,13 @@ from jax import lax
 from jax.export import is_symbolic_dim
 from jax.extend.core import Primitive, primitives
 
+from fedweave.kernels import products
+
 Params = Mapping[str, Any]
 Form = Callable[..., jax.Array]
 
 # A window is unrolled, position by position, up to this size. Beyond it, compiling costs too much.
 _MAX_TAPS = 49
-_NARROW = 16  # columns, which are about one vector of floats
 
 
 def rewrite(primitive: Primitive, args: Sequence[Any], params: Params) -> jax.Array:
@@ -37,34 +38,6 @@ def rewrite(primitive: Primitive, args: Sequence[Any], params: Params) -> jax.Ar
     if faster is None:
         return original(*args)
     return lax.platform_dependent(*args, cpu=partial(faster, params), default=original)
-
-
-def _choose_product(params: Params, lhs: jax.Array, rhs: jax.Array) -> Form | None:
-    over_rows = [[*axes] for pair in params["dimension_numbers"] for axes in pair] == [
-        [0],
-        [0],
-        [],
-        [],
-    ]
-    if not (over_rows and lhs.ndim == rhs.ndim == 2):
-        return None
-    widths = lhs.shape[1], rhs.shape[1]
-    if any(map(is_symbolic_dim, widths)) or not 1 < min(widths) <= _NARROW < max(widths) // 4:
-        return None
-    return _narrow_product
-
-
-def _narrow_product(params: Params, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-    """The gradient of a layer with few outputs, with the long side of it along the vectors.
-
-    XLA would lay it out as the weights are, and fill only a part of each. The barriers stop that.
-    """
-    swapped = lhs.shape[1] > rhs.shape[1]
-    narrow, wide = (rhs, lhs) if swapped else (lhs, rhs)
-    plain = {**params, "dimension_numbers": (((1,), (0,)), ((), ()))}
-    product = primitives.dot_general_p.bind(lax.optimization_barrier(narrow.T), wide, **plain)
-    product = lax.optimization_barrier(product)
-    return product.T if swapped else product
 
 
 def _choose_convolution(params: Params, lhs: jax.Array, rhs: jax.Array) -> Form:
@@ -217,7 +190,7 @@ def _taps(
 # For each primitive: from its parameters and operands, the faster form, if there is one.
 REWRITES: Mapping[str, Callable[..., Form | None]] = {
     "conv_general_dilated": _choose_convolution,
-    "dot_general": _choose_product,
+    "dot_general": products.faster,
     "reduce_window_max": _choose_max_pool,
     "select_and_scatter_add": _choose_max_pool_gradient,
 }

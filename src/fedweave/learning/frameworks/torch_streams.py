@@ -8,7 +8,7 @@ nothing until the generator is seen to move, and the client that shows it is run
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -49,6 +49,10 @@ class Streams:
     def __init__(self, device: torch.device, draws: bool = False) -> None:
         self._device, self._draws = device, draws or device.type != "cpu"
         self._threads = torch.get_num_threads()
+
+    def __reduce__(self) -> Any:
+        """A Ray worker has its own number of threads."""
+        return Streams, (self._device, self._draws)
 
     def run(self, work: Callable[[], T], entropy: Array) -> T:
         if not self._draws:
