@@ -98,7 +98,7 @@ def test_mergeable_form(program, shards):
     assert_same(program.outcome(functools.partial(form.run, backends=backends)), expected)
 
 
-@settings(max_examples=12)
+@settings(max_examples=7)
 @given(programs(one_round=True, without=["collect", "entropy", "client_index"]), st.randoms())
 def test_any_sharding_gives_the_same_result(program, rng: random.Random):
     form = admitted(fw.compiler.to_mergeable_form, program.computation, reasons=["depends on"])

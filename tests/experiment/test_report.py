@@ -33,7 +33,7 @@ def squared_error(params, data):
 def plain(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "plain"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(baselines, "_LEAST_SECONDS", 600)
+        patch.setattr(ending, "_LEAST_SECONDS", 600)
         return folder, train(rounds=4, test=rows(1), out=folder, baselines=True)
 
 
@@ -72,7 +72,7 @@ def test_pooled_training_takes_a_cohorts_work_in_a_round_from_all_the_rows():
 
 def test_lone_clients_are_sampled_when_time_is_short(plain, tmp_path, monkeypatch):
     measure = baselines.measure_baselines
-    monkeypatch.setattr(baselines, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(ending, "_LEAST_SECONDS", 0)
     monkeypatch.setattr(ending, "measure_baselines", lambda *given: measure(*given[:-1], 0))
     train(rounds=1, test=rows(1), out=tmp_path, baselines=True)
     assert "Shown: 1 of 12 clients, drawn at random" in page(tmp_path)

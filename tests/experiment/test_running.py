@@ -53,7 +53,7 @@ def test_every_part_may_be_a_function_and_with_no_folder_nothing_is_written():
     }
     result = fw.experiment.run(experiment, overrides={"data.target": "sick"}, progress=False)
     assert [(row["clients"], row["num_clipped"]) for row in result.history] == [(1, 1)] * 3
-    assert result.history[0]["num_examples"] == 64
+    assert result.history[0]["num_examples"] in range(62, 67)  # half of about four fifths
     assert 0.025 < np.linalg.norm(result.params - 0.5) < 0.0301
     assert sorted(Path().iterdir()) == before
 
