@@ -17,7 +17,7 @@ from benchmarks.scale import megabytes
 from benchmarks.workloads import LINEAR, MLP, RATE
 from fedweave.passes.pipeline import plan_of
 
-SMALL, HANDLES = 100, 100_000
+SMALL, HANDLES = 20, 100_000
 
 
 def loaded() -> Iterator[Row]:

@@ -1,5 +1,6 @@
 """The actor that runs shards. All that it keeps is a cache, so a new one can stand in for it."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,8 @@ class Worker:
     def __init__(self) -> None:
         import ray
 
+        # One thread for XLA, which starts later. The other cores belong to other workers.
+        os.environ.setdefault("PJRT_NPROC", "1")
         self._get, self._backend = ray.get, Compiled(1)
         self._cache: dict[str, Any] = {}
 
