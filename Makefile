@@ -1,6 +1,7 @@
 PYTHON ?= python3
 DATA ?= ../shared/data
 BIN := .venv/bin
+BASE := .venv/.base
 INSTALLED := .venv/.installed
 
 # Installing compiles no bytecode, since most of it is never imported. So keep what is.
@@ -10,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 setup: $(INSTALLED)
 
-demo: setup
+demo: $(BASE)
 	$(BIN)/fedweave demo
 
 federation: setup
@@ -35,7 +36,14 @@ bench-peers: setup
 reproduce: setup
 	$(BIN)/python -m reproductions $(DATA) $(NAMES)
 
-$(INSTALLED): pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# The demo needs none of the frameworks that the tests do.
+$(BASE): pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --editable .
+	touch $@
+
+$(INSTALLED): pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@
