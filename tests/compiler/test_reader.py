@@ -5,6 +5,7 @@ import io
 import random
 import struct
 
+import jax
 import pytest
 
 import fedweave as fw
@@ -156,6 +157,14 @@ def test_a_module_cannot_call_out(load):
         load(sealed(content, changed))
 
 
+def test_a_module_that_is_cut_short_is_refused(load):
+    content, blobs = opened()
+    blobs[2] = blobs[2][:2664]
+    with pytest.raises(ValueError, match="its StableHLO is malformed"):
+        load(sealed(content, blobs))
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="This byte crashes only older parsers")
 def test_a_module_that_crashes_the_parser_is_refused(load):
     content, blobs = opened()
     blobs[2] = blobs[2][:2664] + bytes([43]) + blobs[2][2665:]  # found by fuzzing
