@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from fedweave.cli.train import Out, conduct
+from fedweave.cli.options import Out
+from fedweave.cli.runs import conduct
 
 EXPERIMENT = {
     "rounds": 100,

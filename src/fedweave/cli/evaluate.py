@@ -1,17 +1,17 @@
 """`fedweave evaluate`: a run's model, scored on other rows."""
 
-from pathlib import Path
-from typing import Annotated
-
-import typer
-
-from fedweave.cli.inspect import Columns, Data, Encoding, SchemaFile, Separator, Sheet, column_names
-from fedweave.cli.stats import Json
-
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its safetensors file.")]
-Split = Annotated[
-    str | None, typer.Option(metavar="NAME", help="A benchmark's split, by default test.")
-]
+from fedweave.cli.options import (
+    Columns,
+    Data,
+    Encoding,
+    Json,
+    Run,
+    SchemaFile,
+    Separator,
+    Sheet,
+    Split,
+    column_names,
+)
 
 
 def evaluate(

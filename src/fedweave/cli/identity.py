@@ -5,14 +5,9 @@ from typing import Annotated
 
 import typer
 
-from fedweave.cli.inspect import show
-
-IDENTITY, ROSTER = Path("identity"), Path("roster.toml")
-
-IdentityFolder = Annotated[
-    Path, typer.Option(metavar="DIR", help="This party's key and certificate.")
-]
-RosterFile = Annotated[Path, typer.Option(metavar="FILE", help="The federation's roster.")]
+from fedweave.cli.options import IDENTITY, ROSTER, RosterFile
+from fedweave.cli.terminal import show
+from fedweave.names import printable
 
 identity = typer.Typer(
     help="Make a party's key, and keep the roster.", no_args_is_help=True, rich_markup_mode=None
@@ -47,7 +42,6 @@ def add(
     from fedweave.deploy import Roster
     from fedweave.deploy.identities import Certificate
     from fedweave.errors import FedweaveValueError
-    from fedweave.names import printable
 
     if not (coordinator or roster.exists()):
         raise FedweaveValueError(

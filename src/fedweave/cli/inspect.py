@@ -6,30 +6,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fedweave.cli.options import (
+    Client,
+    Columns,
+    Data,
+    Drop,
+    Encoding,
+    SchemaFile,
+    Separator,
+    Sheet,
+    column_names,
+)
+from fedweave.cli.terminal import show
+from fedweave.names import listed, printable, quoted
+
 if TYPE_CHECKING:
     from fedweave.data import ClientData
-
-
-def _option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help)
-
-
-# The options of every command that reads a table.
-Data = Annotated[Path, typer.Argument(metavar="DATA", help="A file, or a folder of files.")]
-Client = Annotated[str | None, _option("COLUMN", "The column that names each row's client.")]
-Columns = Annotated[str | None, _option("A,B,...", "The columns of files that have no header.")]
-SchemaFile = Annotated[Path | None, _option("FILE", "A TOML file that declares columns.")]
-Drop = Annotated[list[str] | None, _option("COLUMN", "A column to leave out. May be repeated.")]
-Separator = Annotated[str | None, _option("CHARACTER", "What parts the fields of a line.")]
-Sheet = Annotated[str | None, _option("NAME", "The sheet of a workbook.")]
-Encoding = Annotated[str | None, _option("NAME", "The encoding of text that is not UTF-8.")]
-
-
-def column_names(columns: str | None) -> list[str] | None:
-    """The value of --columns, which is one line of CSV."""
-    import csv
-
-    return None if columns is None else next(csv.reader([columns.replace("\n", " ")]), [])
 
 
 def inspect(
@@ -44,20 +36,8 @@ def inspect(
     toml: Annotated[bool, typer.Option("--toml", help="Print only the schema.")] = False,
 ) -> None:
     """Show a table's clients and columns, and draft its schema."""
-    from fedweave.data import load
-    from fedweave.data.formats import reader_for
-
-    loaded = load(
-        data,
-        client,
-        schema=schema,
-        columns=column_names(columns),
-        drop=drop or (),
-        dtypes=None if reader_for(data) else "float64",
-        separator=separator,
-        sheet=sheet,
-        encoding=encoding,
-    )
+    options = {"schema": schema, "separator": separator, "sheet": sheet, "encoding": encoding}
+    loaded = load_exactly(data, client, columns, drop, options)
     if not toml:
         show("\n".join(_clients(loaded)) + "\n")
     if loaded.schema is None:
@@ -69,21 +49,25 @@ def inspect(
     show(loaded.schema.to_toml().rstrip())
 
 
-def show(text: str) -> None:
-    """Prints, with escapes for what the terminal would obey or cannot encode."""
-    import sys
+def load_exactly(
+    data: Path,
+    client: str | None,
+    columns: str | None,
+    drop: list[str] | None,
+    options: dict[str, Any],
+) -> "ClientData":
+    """A table's numbers stay in float64, since they are to be shown, and not trained on."""
+    from fedweave.data import load
+    from fedweave.experiment.sources import is_table
 
-    from fedweave.names import printable
-
-    text = "\n".join(map(printable, text.split("\n")))
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    dtypes = "float64" if is_table(data) else None
+    return load(
+        data, client, columns=column_names(columns), drop=drop or (), dtypes=dtypes, **options
+    )
 
 
 def _clients(data: "ClientData") -> Iterator[str]:
     import numpy as np
-
-    from fedweave.names import quoted
 
     sizes, ids = data.sizes, data.client_ids
     about = f"{sizes.sum():,} row{'s' * (int(sizes.sum()) != 1)}, {len(ids):,} client"
@@ -101,7 +85,6 @@ def _columns(data: "ClientData") -> Iterator[Sequence[str]]:
     import numpy as np
 
     from fedweave.data.dates import as_date
-    from fedweave.names import listed, printable
 
     assert data.schema is not None
     yield "column", "kind", "missing", "examples"

@@ -7,10 +7,21 @@ from typing import Annotated, Any
 
 import typer
 
-from fedweave.cli.identity import IDENTITY, ROSTER, IdentityFolder, RosterFile
-from fedweave.cli.inspect import Columns, Encoding, SchemaFile, Separator, Sheet, column_names, show
-from fedweave.cli.serve import Address, Idle
-from fedweave.cli.train import plain_messages, say, warn
+from fedweave.cli.options import (
+    IDENTITY,
+    ROSTER,
+    Address,
+    Columns,
+    Encoding,
+    IdentityFolder,
+    Idle,
+    RosterFile,
+    SchemaFile,
+    Separator,
+    Sheet,
+    column_names,
+)
+from fedweave.cli.terminal import plain_messages, say, show, warn
 from fedweave.errors import FedweaveValueError
 
 
@@ -56,7 +67,6 @@ def join(
 
     def approved(review: Any) -> bool:
         show(f"{review}\n")
-        sys.stdout.flush()  # for whoever is reading a log
         if yes or review.hash in (approve or ()):
             return True
         if not sys.stdin.isatty():

@@ -9,9 +9,18 @@ from typing import Annotated, Any
 
 import typer
 
-from fedweave.cli.evaluate import Run, Split
-from fedweave.cli.inspect import Columns, Encoding, SchemaFile, Separator, Sheet, column_names
+from fedweave.cli.options import (
+    Columns,
+    Encoding,
+    Run,
+    SchemaFile,
+    Separator,
+    Sheet,
+    Split,
+    column_names,
+)
 from fedweave.errors import FedweaveValueError
+from fedweave.names import printable
 
 _FORMULA = re.compile(r"\s*[-+=@\uff0d\uff0b\uff1d\uff20]|[\t\r\n]")
 _NUMBER = re.compile(r"[-+][0-9]+(\.[0-9]+)?")
@@ -31,7 +40,6 @@ def predict(
 ) -> None:
     """Write a run's prediction for each row of a table, as CSV."""
     from fedweave.experiment import trained
-    from fedweave.names import printable
 
     if out is not None and out.exists():
         raise FedweaveValueError(f"{printable(out)} exists already. Choose another --out.")

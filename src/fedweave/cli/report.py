@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from fedweave.errors import FedweaveValueError
+from fedweave.names import printable
 
 
 def report(
@@ -21,7 +22,6 @@ def report(
 
     from fedweave.experiment.folder import REPORT
     from fedweave.experiment.report import write_report
-    from fedweave.names import printable
 
     out = out or (Path("comparison.html") if runs[1:] else runs[0] / REPORT)
     write_report(runs, out)

@@ -8,14 +8,21 @@ from typing import Annotated
 
 import typer
 
-from fedweave.cli.identity import IDENTITY, ROSTER, IdentityFolder, RosterFile
-from fedweave.cli.stats import Json
-from fedweave.cli.train import Assignments, Out, Rounds, new_folder, plain_messages, say, warn
-
-Address = Annotated[str, typer.Argument(metavar="HOST:PORT", help="Where the coordinator listens.")]
-Idle = Annotated[
-    float, typer.Option(metavar="SECONDS", help="How long the other end may ignore pings.")
-]
+from fedweave.cli.options import (
+    IDENTITY,
+    ROSTER,
+    Address,
+    Assignments,
+    IdentityFolder,
+    Idle,
+    Json,
+    Out,
+    Resume,
+    RosterFile,
+    Rounds,
+)
+from fedweave.cli.runs import introduce, new_folder, overrides_of, source_of
+from fedweave.cli.terminal import plain_messages, say, warn
 
 
 def serve(
@@ -29,7 +36,7 @@ def serve(
     identity: IdentityFolder = IDENTITY,
     roster: RosterFile = ROSTER,
     out: Out = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with RUN, or --out.")] = False,
+    resume: Resume = False,
     rounds: Rounds = None,
     quorum: Annotated[
         int | None,
@@ -49,15 +56,10 @@ def serve(
     """Run an experiment at the roster's sites."""
     from fedweave.deploy import Coordinator
     from fedweave.deploy.serving import Serving, require_servable
-    from fedweave.experiment import config, folder, running, settings
+    from fedweave.experiment import config, folder, running
 
-    name = source.absolute().stem
-    if (source / folder.MANIFEST).is_file():
-        source /= folder.CONFIG
-    overrides = [
-        *([("rounds", rounds)] if rounds else []),
-        *map(settings.override, assignments or ()),
-    ]
+    name, source = source.absolute().stem, source_of(source)
+    overrides = overrides_of({"rounds": rounds}, assignments)
     with plain_messages(), contextlib.ExitStack() as stack:
         out = running.destination(source, out, resume)
         require_servable(experiment := config.read(source, overrides, for_sites=True))
@@ -73,10 +75,7 @@ def serve(
         say(f"Listening at {coordinator.address}. Run folder: {out}")
         try:
             serving = Serving(experiment, coordinator, out, resume, wait, survey, say)
-            for note in serving.plan.notes:
-                say(note)
-            for warning in serving.plan.warnings:
-                warn(warning)
+            introduce(serving.plan)
             result = serving.train(progress=True)
         except BaseException:
             if (out / folder.MANIFEST).exists():

@@ -1,27 +1,25 @@
 """`fedweave stats`: each column's statistics, by federated analytics."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
-
-from fedweave.cli.inspect import (
+from fedweave.cli.inspect import load_exactly
+from fedweave.cli.options import (
     Client,
     Columns,
     Data,
     Drop,
     Encoding,
+    Json,
     SchemaFile,
     Separator,
     Sheet,
-    column_names,
-    show,
 )
+from fedweave.cli.terminal import show
+from fedweave.names import printable, quoted
 
 if TYPE_CHECKING:
     from fedweave.experiment.survey import Facts
-
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 _TOP = 10
 _SHOWN = ("count", "missing", "mean", "std", "min", "max")
@@ -41,21 +39,10 @@ def stats(
     """Count, and describe, each column over all the clients."""
     import json
 
-    from fedweave.data import load
-    from fedweave.experiment.sources import is_table
     from fedweave.experiment.survey import Survey, usable_columns
 
-    loaded = load(
-        data,
-        client,
-        schema=schema,
-        columns=column_names(columns),
-        drop=drop or (),
-        dtypes="float64" if is_table(data) else None,
-        separator=separator,
-        sheet=sheet,
-        encoding=encoding,
-    )
+    options = {"schema": schema, "separator": separator, "sheet": sheet, "encoding": encoding}
+    loaded = load_exactly(data, client, columns, drop, options)
     kinds = {name: c.kind for name, c in loaded.schema.columns.items()} if loaded.schema else {}
     facts = Survey(loaded).facts([*usable_columns(loaded)])
     table = {name: _entry(found, kinds.get(name) == "date") for name, found in facts.items()}
@@ -87,8 +74,6 @@ def _entry(facts: "Facts", is_date: bool) -> dict[str, Any]:
 def _lines(table: dict[str, dict[str, Any]]) -> Iterator[str]:
     from rich.cells import cell_len
 
-    from fedweave.names import printable
-
     rows = [["column", *_SHOWN]]
     rows += [[printable(n), *(_cell(e[k]) for k in _SHOWN if k in e)] for n, e in table.items()]
     widths = [max(cell_len(row[k]) for row in rows if k < len(row)) for k in range(len(rows[0]))]
@@ -106,7 +91,6 @@ def _cell(value: Any) -> str:
 
 def _labels(entry: dict[str, Any]) -> str:
     from fedweave.experiment.survey import MOST_DISTINCT
-    from fedweave.names import quoted
 
     if "top" not in entry:
         return ""

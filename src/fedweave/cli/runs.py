@@ -1,0 +1,79 @@
+"""What `demo`, `train` and `serve` share: a run's source and folder, and what is told of it."""
+
+import contextlib
+import itertools
+import shlex
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from fedweave.cli.terminal import plain_messages, say, warn
+
+if TYPE_CHECKING:
+    from fedweave.experiment.running import Plan
+
+Overrides = list[tuple[str, Any]]
+
+
+def source_of(given: Path) -> Path:
+    """A run's folder stands for the experiment in it."""
+    from fedweave.experiment import folder
+
+    return given / folder.CONFIG if (given / folder.MANIFEST).is_file() else given
+
+
+def overrides_of(flags: Mapping[str, Any], assignments: Sequence[str] | None) -> Overrides:
+    """The flags that were given, and then each --set."""
+    from fedweave.experiment import settings
+
+    given = [(key, value) for key, value in flags.items() if value is not None]
+    return [*given, *map(settings.override, assignments or ())]
+
+
+def conduct(source: Any, overrides: Overrides, out: Path | None, resume: bool, name: str) -> None:
+    """Simulates an experiment, and tells of it. A new folder is called after `name`."""
+    started = time.perf_counter()
+    from fedweave.experiment import config, folder, running
+
+    with plain_messages():
+        out = running.destination(source, out, resume)
+        plan = running.planned(config.read(source, overrides), out if resume else None)
+        introduce(plan)
+        with new_folder(name) if out is None else contextlib.nullcontext(out) as path:
+            say(f"Run folder: {path}")
+            try:
+                result = plan.train(path, resume)
+            except KeyboardInterrupt:
+                if (path / folder.MANIFEST).exists():
+                    again = shlex.quote(str(path))
+                    say(f"Stopped. To go on, run: fedweave train {again} --resume", sys.stderr)
+                raise typer.Exit(130) from None
+    for line in plan.outcome(result):
+        say(line)
+    say(f"Done in {time.perf_counter() - started:.1f} s. Report: {path / folder.REPORT}")
+
+
+def introduce(plan: "Plan") -> None:
+    for note in plan.notes:
+        say(note)
+    for warning in plan.warnings:
+        warn(warning)
+
+
+@contextlib.contextmanager
+def new_folder(name: str) -> Iterator[Path]:
+    """Claimed by making it, so that two runs at once get one each. It goes if it stays empty."""
+    Path("runs").mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            (path := Path("runs", f"{name[:40] or 'run'}-{number}")).mkdir()
+            break
+    try:
+        yield path
+    finally:
+        with contextlib.suppress(OSError):
+            path.rmdir()
