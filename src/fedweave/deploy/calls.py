@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
-import numpy as np
 from msgspec.structs import replace
 
 from fedweave.backends.arguments import Arguments
@@ -102,14 +101,12 @@ class Call:
             raise Violation(f"The {manifest.rounds:,} rounds that were approved are used up.")
         if work.seed and self.program.is_noisy:
             raise Violation("The program adds noise, and a seed would let it be removed.")
-        graph, columns = self.program.graph, setting.inputs(work)
-        position = work.cohort.index(setting.identity.name)
-        self._held: dict[Var, Any] = {graph.client_index: np.int32(position)}
-        self._held |= {v: column[0] for v, column in zip(self.program.inputs, columns, strict=True)}
         entropy = Entropy(work.seed) if work.seed else Entropy()
-        for number, var in self.program.executable.draws:
-            if var.per_client:
-                self._held[var] = entropy.at_clients(number, var.type.shape, [position])[0]  # type: ignore[attr-defined]
+        columns = self.program.executable.generated(
+            entropy, work.cohort.index(setting.identity.name)
+        )
+        columns.update(zip(self.program.inputs, setting.inputs(work), strict=True))
+        self._held = {var: column[0] for var, column in columns.items()}
         folder.log("began", durable=False, run=manifest.run, program=work.program, call=work.call)
         folder.keep_only(manifest.run, work.keep)
 

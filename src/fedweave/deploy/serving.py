@@ -21,12 +21,11 @@ from fedweave.errors import FedweaveValueError
 from fedweave.experiment import building, loading, models, running, scoring, survey, task
 from fedweave.experiment.accounts import require_deployable
 from fedweave.experiment.config import Experiment
-from fedweave.experiment.fitting import Known, reach
+from fedweave.experiment.fitting import Known
 from fedweave.experiment.folder import MODEL
 from fedweave.experiment.loop import Result
 from fedweave.experiment.roles import columns_of, declared_schema
 from fedweave.experiment.sources import same_column
-from fedweave.experiment.stored import metadata_of
 from fedweave.experiment.task import Task
 from fedweave.names import listed
 from fedweave.types import TEXT
@@ -100,7 +99,7 @@ class Serving:
 
     def _task(self, experiment: Experiment) -> Task:
         config, seed, notes = experiment.data, experiment.public_seed, list[str]()
-        declared = declared_schema(config, experiment.privacy is not None)
+        declared = declared_schema(config, private := experiment.privacy is not None)
         sample = sample_of(config, declared)
         training, testing, share = self._split(experiment, notes)
         own = experiment.own_model
@@ -125,15 +124,14 @@ class Serving:
             task.require_public(sample, known, config, experiment.model)
         features = task.fitted(known, config, experiment.model, sample.schema is None, notes)
         self._table = msgspec.structs.replace(self._table, features=features)
-        rows, hidden = (
-            features.apply(sample).take(np.arange(0)),
+        rows = features.apply(sample).take(np.arange(0))
+        train, test = self._sides(rows, training, testing)
+        schema, hidden = (
+            schema or task.schema_of(sample, declared),
             models.hidden_widths(experiment.model),
         )
-        model = models.build(features, models.first_params(features, hidden, seed), rows.batch_type)
-        extent, private = reach(features.inputs, known), experiment.privacy is not None
-        defaults = models.defaults(features, hidden, extent, len(training), private)
-        metadata = metadata_of(schema or task.schema_of(sample, declared), features, hidden)
-        built = Task(*self._sides(rows, training, testing), model, metadata, notes, [], defaults)
+        built = task.with_model(train, test, features, known, schema, hidden, seed, private)
+        built.notes.extend(notes)
         return built if own is None else loading.with_own_model(built, own, rows, seed)
 
     def _surveyed(

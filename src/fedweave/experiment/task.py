@@ -82,13 +82,25 @@ def prepare(
         if private:  # The new clients may happen to have the names of those that are held out.
             owners = np.repeat(np.arange(len(test)), test.sizes)
             test = test.take(np.arange(len(owners)), owners, [f"test {name}" for name in test])
-    built = models.build(features, models.first_params(features, hidden, seed), train.batch_type)
-    defaults = models.defaults(
-        features, hidden, reach(features.inputs, columns), len(train), private
-    )
-    return Task(
-        train, test, built, metadata_of(schema, features, hidden), notes, warnings, defaults
-    )
+    built = with_model(train, test, features, columns, schema, hidden, seed, private)
+    return dataclasses.replace(built, notes=notes, warnings=warnings)
+
+
+def with_model(
+    train: Data,
+    test: Data,
+    features: Features,
+    columns: list[Known],
+    schema: Schema,
+    hidden: tuple[int, ...],
+    seed: int,
+    private: bool,
+) -> Task:
+    """The built-in model for these features, and the defaults that suit it."""
+    model = models.build(features, models.first_params(features, hidden, seed), train.batch_type)
+    extent = reach(features.inputs, columns)
+    defaults = models.defaults(features, hidden, extent, len(train), private)
+    return Task(train, test, model, metadata_of(schema, features, hidden), [], [], defaults)
 
 
 def require_public(

@@ -29,6 +29,8 @@ from fedweave.kernels.rewrites import REWRITES, rewrite
 
 Values = Sequence[Any]
 
+_SLOW = REWRITES.keys() - {"dot_general"}  # which is everywhere, and seldom gains
+
 
 def replay(
     closed: ClosedJaxpr,
@@ -108,11 +110,10 @@ def _mentions_symbol(eqn: JaxprEqn) -> bool:
 def _worth_opening(eqn: JaxprEqn) -> bool:
     """Whether there is a rewrite inside. Control flow over mutable references cannot be rebuilt."""
     plain = all(isinstance(aval, ShapedArray) for aval in _avals(eqn.invars))
-    slow = REWRITES.keys() - {"dot_general"}  # which is everywhere, and seldom gains
 
     def gains(each: JaxprEqn) -> bool:
         name = each.primitive.name
-        return name in slow or (name == "scan" and any(hoisting.sums(each, {})))
+        return name in _SLOW or (name == "scan" and any(hoisting.sums(each, {})))
 
     return plain and _anywhere(gains, eqn)
 
