@@ -2,11 +2,14 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import grpc
 import pytest
 
 import fedweave as fw
-from fedweave.deploy import Roster, messages, transport
+from fedweave.deploy import Identity, Roster, messages, transport
 from fedweave.deploy.hub import ABSENT, BUSY, READY
 from fedweave.deploy.messages import AllKeys, Shares, Survivors, Unmask, Work
 from fedweave.experiment.checkpoints import KEPT
@@ -240,6 +243,27 @@ def test_status_says_who_is_missing_and_a_deadline_ends_the_wait(tmp_path):
         status = transport.status_of(*asking)
     assert (status.run, status.activity) == ("run", "waiting for sites")
     assert status.sites == {"a": READY, "b": ABSENT}
+
+
+def test_parties_that_dial_at_once_have_the_credentials_replaced_only_for_a_new_roster(tmp_path):
+    """gRPC can crash if they are replaced during another party's handshake."""
+
+    def statuses(identity):
+        asking = real.coordinator.address, identity, Roster(real.roster)
+        with ThreadPoolExecutor(8) as pool:
+            return [*pool.map(lambda _: [*transport.status_of(*asking).sites], range(24))]
+
+    make = grpc.ssl_server_certificate_configuration
+    with (
+        federation(tmp_path, ["a"]) as real,
+        mock.patch.object(grpc, make.__name__, wraps=make) as replaced,
+    ):
+        assert statuses(real.identities["a"]) == [["a"]] * 24
+        assert replaced.call_count == 0
+        newcomer = Identity.create("b", tmp_path / "b")
+        Roster(real.roster).add(tmp_path / "b")
+        assert statuses(newcomer) == [["a", "b"]] * 24
+        assert replaced.call_count == 1
 
 
 def test_a_site_may_compute_for_three_times_the_idle_time_out(tmp_path):

@@ -76,7 +76,7 @@ class Hub:
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(service, handlers)]
         )
-        trust = grpc.dynamic_ssl_server_credentials(self._trusted(), self._trusted, True)
+        trust = transport.server_credentials(identity, roster)
         try:
             port = self._server.add_secure_port(transport.require_address(address), trust)
         except RuntimeError:
@@ -199,13 +199,6 @@ class Hub:
         own = link.purpose == "status" and link.certificate.pem == self._identity.certificate.pem
         known = sites.get(link.certificate.name)
         return own or (known is not None and known.pem == link.certificate.pem)
-
-    def _trusted(self) -> Any:
-        """Asked at each handshake, so a change to the roster holds from the next."""
-        identity = self._identity
-        roots = b"".join(c.pem for c in (identity.certificate, *self._roster.sites.values()))
-        pair = identity._pem, identity.certificate.pem
-        return grpc.ssl_server_certificate_configuration([pair], roots)
 
     def _stream(self, chunks: Iterator[bytes], context: Any) -> Iterator[bytes]:
         link = _Link(Certificate(context.auth_context()["x509_pem_cert"][0]))

@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import re
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from fedweave.deploy.messages import CHUNK_BYTES, METHOD, PROTOCOL, Hello, Messa
 from fedweave.deploy.roster import Roster
 from fedweave.errors import FedweaveRuntimeError, FedweaveValueError, require_number
 
-_PARTING = 5  # seconds
+_PARTING, _SETTLING = 5, 0.25  # seconds
 _FINAL = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION
 
 
@@ -34,6 +35,28 @@ def options(idle: float) -> list[tuple[str, int]]:
         ("grpc.http2.min_ping_interval_without_data_ms", 50),
         ("grpc.so_reuseport", 0),
     ]
+
+
+def server_credentials(identity: Identity, roster: Roster) -> Any:
+    """They admit the roster's parties, and a change to it holds from the next handshake.
+
+    gRPC asks at each handshake, under a lock. Given a new configuration, it frees the old one,
+    which a handshake that has just left the lock may be about to use, and the process crashes.
+    So it is given one only for a change, and only once those handshakes have had time to move on.
+    """
+    pair, trusted = (identity._pem, identity.certificate.pem), b""
+
+    def changed() -> Any:
+        nonlocal trusted
+        roots = b"".join(each.pem for each in (identity.certificate, *roster.sites.values()))
+        if roots == trusted:
+            return None
+        if trusted:
+            time.sleep(_SETTLING)
+        trusted = roots
+        return grpc.ssl_server_certificate_configuration([pair], roots)
+
+    return grpc.dynamic_ssl_server_credentials(changed(), changed, True)
 
 
 def require_address(address: object) -> str:
