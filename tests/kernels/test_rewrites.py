@@ -182,6 +182,47 @@ def test_the_gradient_of_a_lopsided_layer(inputs, outputs):
     assert "optimization_barrier" in replayed(layer, *args).lower(*args).as_text()
 
 
+def descend(w, x, update=lambda gradient: gradient):
+    """Its backward pass has a product to unroll, and one to turn round."""
+    layer, pull_back = jax.vjp(jnp.matmul, x, w)
+    passed_on, gradient = pull_back(jnp.tanh(layer).astype(layer.dtype))
+    return w - update(gradient), passed_on
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "update", "unrolled"),
+    [
+        (1, "float32", jnp.negative, True),
+        (12, "float32", jnp.negative, True),
+        (13, "float32", jnp.negative, False),
+        (12, "float32", lambda gradient: gradient / jnp.abs(gradient).max(), False),
+        (12, "bfloat16", jnp.negative, False),
+    ],
+)
+def test_a_small_batchs_gradient_is_unrolled_if_it_is_read_once(rows, dtype, update, unrolled):
+    f = partial(descend, update=update)
+    args = jnp.asarray(normal(64, 128) / 8, dtype), jnp.asarray(normal(rows, 64), dtype)
+    assert_same(f, *args, tolerance=1e-4 if dtype == "float32" else 0.1)
+    assert ("stablehlo.while" in replayed(f, *args).lower(*args).as_text()) == unrolled
+
+
+@pytest.mark.parametrize(("capacity", "live"), [(5, 3), (12, 12), (13, 13), (40, 33)])
+def test_an_exported_step_keeps_only_the_product_that_suits_its_rows(capacity, live):
+    def masked(w, x, live):
+        return replay(closed, [w, x], {"b": Rows(x.shape[0], live)})
+
+    w, x = normal(64, 128) / 8, normal(capacity, 64)
+    traced = jax.ShapeDtypeStruct(export.symbolic_shape("b, 64"), x.dtype)
+    closed, expected = jax.make_jaxpr(descend)(w, traced), descend(w, x[:live].copy())
+    x[live:] = np.nan
+    call = jax.jit(export.export(jax.jit(masked))(w, traced, np.int32(0)).call)
+    compiled = call.lower(w, x, np.int32(live)).compile()
+    weights, passed_on = compiled(w, x, np.int32(live))
+    np.testing.assert_allclose(weights, expected[0], 1e-4, 1e-4)
+    np.testing.assert_allclose(passed_on[:live], expected[1], 1e-4, 1e-4)
+    assert compiled.as_text().count(" dot(") == (2 if capacity <= 12 else 3)
+
+
 @pytest.mark.parametrize("live", [None, 2])
 def test_a_recurrent_layers_gradient_is_summed_after_the_scan(live):
     def loss(w, x):

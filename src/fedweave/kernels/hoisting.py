@@ -4,7 +4,6 @@ Each step would pass over a whole matrix to add a few rows' worth to it. Stackin
 multiplying once after the scan, is the same sum and several times as fast.
 """
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import jax
 from jax.extend.core import JaxprEqn, Literal
 
 from fedweave.kernels.padding import Rows
-from fedweave.kernels.products import contracts
+from fedweave.kernels.products import contracts, readers
 
 _MOST_STACKED = 1 << 24  # numbers, for one sum. A scan may be there to save memory.
 
@@ -45,8 +44,7 @@ def layout(scan: JaxprEqn) -> tuple[int, int]:
 
 def sums(scan: JaxprEqn, rows: Mapping[str, Rows]) -> Iterator[Sum]:
     body, (start, end) = scan.params["jaxpr"].jaxpr, layout(scan)
-    read = [*body.outvars, *(atom for eqn in body.eqns for atom in eqn.invars)]
-    uses = Counter(atom for atom in read if not isinstance(atom, Literal))
+    uses = readers(body)
     makers = {var: eqn for eqn in body.eqns for var in eqn.outvars if uses[var] == 1}
 
     def made(atom: Any, primitive: str) -> Any:

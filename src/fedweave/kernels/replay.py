@@ -19,10 +19,11 @@ from jax.extend.core import (
     Jaxpr,
     JaxprEqn,
     Literal,
+    Var,
     jaxprs_in_params,
 )
 
-from fedweave.kernels import hoisting
+from fedweave.kernels import hoisting, products
 from fedweave.kernels.masking import has_symbol, mask
 from fedweave.kernels.padding import Rows, Unmaskable, live_size
 from fedweave.kernels.rewrites import REWRITES, rewrite
@@ -58,6 +59,7 @@ def _run(program: ClosedJaxpr | Jaxpr, rows: Mapping[str, Rows], *args: Any) -> 
 
 def _steps(jaxpr: Jaxpr, consts: Values, rows: Mapping[str, Rows], args: Values) -> list[Any]:
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+    once = products.read_once(jaxpr)
 
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, Literal) else env[atom]
@@ -66,12 +68,12 @@ def _steps(jaxpr: Jaxpr, consts: Values, rows: Mapping[str, Rows], args: Values)
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
         with origin, eqn.ctx.manager:
-            results = _equation(eqn, [read(atom) for atom in eqn.invars], rows)
+            results = _equation(eqn, [read(atom) for atom in eqn.invars], rows, once)
         env.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _equation(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows]) -> Values:
+def _equation(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows], once: set[Var]) -> Values:
     primitive, params = eqn.primitive, eqn.params
     masked = bool(rows) and _anywhere(_mentions_symbol, eqn)
     if primitive.name in _NESTED and (masked or _worth_opening(eqn)):
@@ -83,7 +85,8 @@ def _equation(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows]) -> Values:
             raise Unmaskable(f"{primitive.name} of a function of the rows")
         args, params = mask(eqn, args, rows)
     if primitive.name in REWRITES:
-        return [rewrite(primitive, args, params)]
+        choose = products.fusable if eqn.outvars[0] in once else REWRITES[primitive.name]
+        return [rewrite(primitive, args, params, choose)]
     results = primitive.bind(*args, **primitive.get_bind_params(params))
     if primitive.name == "dim_as_value":  # its dtype follows the setting for 64-bit types
         return [results.astype(_avals(eqn.outvars)[0].dtype)]

@@ -19,22 +19,22 @@ from jax.export import is_symbolic_dim
 from jax.extend.core import Primitive, primitives
 
 from fedweave.kernels import products
+from fedweave.kernels.products import Form, Params
 
-Params = Mapping[str, Any]
-Form = Callable[..., jax.Array]
+Choice = Callable[..., Form | None]  # from a primitive's parameters and operands
 
 # A window is unrolled, position by position, up to this size. Beyond it, compiling costs too much.
 _MAX_TAPS = 49
 
 
-def rewrite(primitive: Primitive, args: Sequence[Any], params: Params) -> jax.Array:
-    """Apply a primitive that is named in `REWRITES`, in its faster form on a CPU."""
+def rewrite(primitive: Primitive, args: Sequence[Any], params: Params, choose: Choice) -> jax.Array:
+    """Apply a primitive, on a CPU in the faster form that `choose` gives."""
     args = [jnp.asarray(x) for x in args]
     original = partial(primitive.bind, **params)
     sharded = not jax.sharding.get_abstract_mesh().empty
     if sharded or any(x.size == 0 for x in args):
         return original(*args)
-    faster = REWRITES[primitive.name](params, *args)
+    faster = choose(params, *args)
     if faster is None:
         return original(*args)
     return lax.platform_dependent(*args, cpu=partial(faster, params), default=original)
@@ -187,8 +187,7 @@ def _taps(
         yield lax.slice(x, start, limit, strides)
 
 
-# For each primitive: from its parameters and operands, the faster form, if there is one.
-REWRITES: Mapping[str, Callable[..., Form | None]] = {
+REWRITES: Mapping[str, Choice] = {
     "conv_general_dilated": _choose_convolution,
     "dot_general": products.faster,
     "reduce_window_max": _choose_max_pool,
