@@ -169,6 +169,47 @@ def test_only_the_cpu_is_rewritten(name):
     }
 
 
+WIDE = {
+    "5 by 5": (convolution(), (2, 7, 6, 32), (5, 5, 32, 28), 18),
+    "uneven": (convolution((1, 2), [(3, 0), (1, 2)]), (1, 12, 9, 40), (4, 4, 40, 40), 15),
+    "3 by 3": (convolution(padding="VALID"), (1, 8, 8, 72), (3, 3, 72, 72), 12),
+    "cropped": (convolution(padding=[(2, 2), (2, -1)]), (1, 7, 8, 32), (5, 5, 32, 28), 8),
+    "a precision": (convolution(precision="highest"), (2, 7, 6, 32), (5, 5, 32, 28), 3),
+}
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_a_wide_convolution_is_taken_by_minimal_filtering(name):
+    f, images, filters, products = WIDE[name]
+    f, args = with_gradients(f), (normal(*images) / 8, normal(*filters) / 8)
+    assert_same(f, *args)
+    assert replayed(f, *args).lower(*args).as_text().count("stablehlo.convolution") == products
+
+
+def test_minimal_filtering_reads_nothing_outside_a_window():
+    """So a blank stays exactly zero, which matters to a ReLU, and a NaN spreads no further."""
+    x, w = np.zeros((1, 12, 6, 32), np.float32), normal(5, 5, 32, 32)
+    x[0, 0], x[0, 9] = 1, np.nan
+    [out] = replayed(convolution(), x, w)(x, w)
+    assert np.isfinite(out[0, :3]).all() and (out[0, 3:7] == 0).all() and np.isnan(out[0, 7:]).all()
+
+
+def test_minimal_filtering_of_a_short_batch_in_an_exported_step():
+    def gradient(w, x):
+        return jax.grad(lambda w: jnp.tanh(convolution()(x, w)).mean())(w)
+
+    def masked(w, x, live):
+        return replay(closed, [w, x], {"b": Rows(x.shape[0], live)})
+
+    w, x = normal(5, 5, 32, 32) / 30, normal(3, 6, 5, 32)
+    traced = jax.ShapeDtypeStruct(export.symbolic_shape("b, 6, 5, 32"), x.dtype)
+    closed, expected = jax.make_jaxpr(gradient)(w, traced), gradient(w, x[:2].copy())
+    x[2] = np.nan
+    exported = export.export(jax.jit(masked))(w, traced, np.int32(0))
+    np.testing.assert_allclose(exported.call(w, x, np.int32(2))[0], expected, atol=1e-7)
+    assert exported.mlir_module().count("stablehlo.convolution") == 12
+
+
 def test_symbolic_image_sizes():
     shape = jax.ShapeDtypeStruct(export.symbolic_shape("n, h + 4, 6, 4"), np.float32)
     exported = export.export(replayed(step, shape, W))(shape, W)

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, Literal, Var, primitives
 
+from fedweave.kernels.fences import fenced
+
 Params = Mapping[str, Any]
 Form = Callable[..., jax.Array]
 
@@ -86,16 +88,11 @@ def _narrow(params: Params, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
 
 
 def _unrolled(params: Params, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-    """A layer's gradient as a sum of outer products, which XLA fuses into the weights' update.
-
-    It would fuse in the making of the operands too, and do that again for every weight. A barrier
-    is gone by then, so they pass through a loop that XLA cannot tell will never turn.
-    """
+    """A layer's gradient as a sum of outer products, which XLA fuses into the weights' update."""
     rows = lhs.shape[0]
     if not _known(rows):
         lhs, rhs = (jnp.pad(x, [(0, _MOST_UNROLLED), (0, 0)])[:_MOST_UNROLLED] for x in (lhs, rhs))
-    start = lax.optimization_barrier(False), lhs, rhs
-    _, lhs, rhs = lax.while_loop(lambda at: at[0], lambda at: (False, -at[1], -at[2]), start)
+    lhs, rhs = fenced(lhs, rhs)
     terms = [lhs[k, :, None] * rhs[k, None] for k in range(len(lhs))]
     if not _known(rows):  # Those of the padding are zero, and this lets XLA see it.
         terms = [jnp.where(k < jnp.asarray(rows), term, 0) for k, term in enumerate(terms)]

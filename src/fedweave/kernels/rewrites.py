@@ -18,7 +18,8 @@ from jax import lax
 from jax.export import is_symbolic_dim
 from jax.extend.core import Primitive, primitives
 
-from fedweave.kernels import products
+from fedweave.kernels import products, winograd
+from fedweave.kernels.fences import fenced
 from fedweave.kernels.products import Form, Params
 
 Choice = Callable[..., Form | None]  # from a primitive's parameters and operands
@@ -51,6 +52,7 @@ def _convolution(params: Params, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     a gradient, whose layout is always another, falls back to code that is tens of times slower.
     """
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
+    lhs, rhs = fenced(lhs, rhs)
     lhs = lhs.transpose(lhs_spec[0], *lhs_spec[2:], lhs_spec[1])
     rhs = rhs.transpose(*rhs_spec[2:], rhs_spec[1], rhs_spec[0])
     out = _channels_last(params, lhs, rhs)
@@ -68,10 +70,12 @@ def _channels_last(params: Params, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     image = (0, last, *(axis + 1 for axis in spatial))
     layout = lax.ConvDimensionNumbers(image, (last, last - 1, *spatial), image)
     changes = {"dimension_numbers": layout, "feature_group_count": groups, "batch_group_count": 1}
-    convolve = partial(primitives.conv_general_dilated_p.bind, **{**params, **changes})
-
-    # That routine takes one group at a time, which is wasteful when each is a single channel.
+    params = {**params, **changes}
+    convolve = partial(primitives.conv_general_dilated_p.bind, **params)
     out = jax.eval_shape(convolve, lhs, rhs)
+    if winograd.suits(params, lhs, rhs, out):
+        return winograd.convolve(convolve, params["padding"], lhs, rhs)
+    # That routine takes one group at a time, which is wasteful when each is a single channel.
     if (
         groups != 1
         and rhs.shape[-2:] == (1, groups)
@@ -102,7 +106,7 @@ def _choose_max_pool(params: Params, x: jax.Array) -> Form | None:
 
 
 def _max_pool(params: Params, x: jax.Array) -> jax.Array:
-    return reduce(lax.max, _pool_taps(params, x))
+    return fenced(reduce(lax.max, _pool_taps(params, x)))[0]
 
 
 def _choose_max_pool_gradient(params: Params, source: jax.Array, x: jax.Array) -> Form | None:
