@@ -15,6 +15,7 @@ BENCHMARKS = {
     "memory": "scale:memory",
     "population": "scale:population",
     "ray": "cluster:ray",
+    "ray_torch": "cluster:torch",
     "call": "overhead:call",
     "chains": "overhead:chains",
     "loaded": "travel:loaded",

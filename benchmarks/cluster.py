@@ -1,4 +1,4 @@
-"""Two Ray workers against two threads, and what the driver bears as a cohort grows."""
+"""Two Ray workers against two threads and a PyTorch loop, and what their driver bears."""
 
 import json
 import subprocess
@@ -18,21 +18,43 @@ from benchmarks.workloads import MLP, RATE, fashion_mnist, loss
 
 
 def ray() -> Iterator[Row]:
-    command = isolated(sys.executable, "-m", __name__)
+    return _in_isolation(_jax_rounds)
+
+
+def torch() -> Iterator[Row]:
+    return _in_isolation(_torch_rounds)
+
+
+def _in_isolation(measure) -> Iterator[Row]:
+    command = isolated(sys.executable, "-m", __name__, measure.__name__)
     printed = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
     return (Row(*fields) for fields in json.loads(printed.splitlines()[-1]))
 
 
-def _measured() -> Iterator[Row]:
+def _two_workers():
     import ray
 
     ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False)
+    backend = fw.backends.Ray(workers=2)
+    ray.get([actor.ready.remote() for actor in backend._crew.actors])
+    return backend
+
+
+def _torch_rounds() -> Iterator[Row]:
+    from benchmarks import torch_rounds
+
+    with fw.using(_two_workers()):
+        yield from torch_rounds.rounds()
+
+
+def _jax_rounds() -> Iterator[Row]:
+    import ray
+
     columns, (sizes, cohorts) = fashion_mnist(), MLP.draw()
     data = dealt(columns, sizes)
     model = fw.learning.Model(MLP.params(), loss, data.batch_type)
     process = fw.learning.fed_avg(model, optax.sgd(RATE))
-    backends = {"ray": fw.backends.Ray(workers=2), "local": fw.backends.Compiled(2)}
-    ray.get([actor.ready.remote() for actor in backends["ray"]._crew.actors])
+    backends = {"ray": _two_workers(), "local": fw.backends.Compiled(2)}
 
     def contender(backend, data=data):
         def advance(state, ids):
@@ -65,4 +87,4 @@ def _measured() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    print(json.dumps([*_measured()], default=float))
+    print(json.dumps([*globals()[sys.argv[1]]()], default=float))
