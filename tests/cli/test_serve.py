@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import os
 import re
+import threading
 from pathlib import Path
 
 import msgspec
 import pytest
 
+from fedweave.deploy import Site
 from fedweave.deploy.manifest import Manifest
 from fedweave.deploy.samples import sample_of
 from fedweave.deploy.site_survey import SiteSurvey
@@ -110,6 +113,21 @@ def test_checking_approving_and_status_before_the_first_round(address, capsys):
     assert statuses([hub, north, south]) == [0, 0, 0]
 
 
+def test_an_operator_at_a_terminal_is_asked(address, capsys, monkeypatch):
+    hub = in_thread(*serve(address, write_experiment(data=DECLARED), "--out=run", "--no-survey"))
+    keyboard, terminal = os.openpty()
+    with open(keyboard, "wb", buffering=0) as keys, open(terminal) as stdin:
+        monkeypatch.setattr("sys.stdin", stdin)
+        keys.write(b"\n")  # The default is no.
+        assert command(*join(address, "north")) == 2
+        assert "Approve this manifest? [y/N]" in capsys.readouterr().out
+        assert not logged("at-north", "approved")
+        keys.write(b"y\n")
+        sites = joining(address, sites=["north"]) + joining(address, "--yes", sites=["south"])
+        assert statuses([hub, *sites]) == [0, 0, 0]
+    assert len(logged("at-north", "approved")) == 1
+
+
 def test_the_wait_ends(address, capsys):
     assert command(*serve(address, write_experiment(data=DECLARED), "--no-survey", "--wait=0")) == 2
     said = capsys.readouterr().err
@@ -148,6 +166,31 @@ def test_sites_are_added_and_revoked_between_starts(address, capsys):
     assert calls == [4, 2, 2]  # Each start had a round and an evaluation.
     assert command(*join(address, "south", "--yes")) == 2
     assert "not a site in its own roster" in capsys.readouterr().err
+
+
+def test_a_site_is_revoked_in_the_middle_of_a_run(address, capsys, monkeypatch):
+    reached, revoked, answer = threading.Event(), threading.Event(), Site._answer
+
+    def pausing(site, request):
+        if site._identity.name == "west" and len(logged("at-west", "began")) == 1:
+            reached.set()
+            revoked.wait(operators.LONG)
+        return answer(site, request)
+
+    monkeypatch.setattr(Site, "_answer", pausing)
+    operators.write_table(Path(), "west")
+    assert (
+        command("identity", "new", "west", "--out=west") == command("identity", "add", "west") == 0
+    )
+    sites = joining(address, "--yes", sites=[*SITES, "west"])
+    options = "--out=run", "--no-survey", "--quorum=2"
+    hub = in_thread(*serve(address, write_experiment(data=DECLARED), *options))
+    assert reached.wait(operators.LONG) and command("identity", "revoke", "west") == 0
+    revoked.set()
+    assert statuses([hub, *sites]) == [0, 0, 0, 2]
+    assert [row["clients"] for row in lines_of("run/metrics.jsonl")] == [3, 2, 2]
+    assert "has been revoked" in capsys.readouterr().err
+    assert not Path("at-west/model.safetensors").exists()
 
 
 def test_pytorch_runs_only_where_the_operator_supplies_it(address, capsys):
