@@ -1,4 +1,7 @@
+import errno
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -40,6 +43,26 @@ def test_a_running_party_keeps_its_roster_through_a_bad_edit(path):
     path.write_text("version =")
     with pytest.warns(UserWarning, match="stays as it was"):
         assert [*roster.sites] == ["throwaway"]
+
+
+def test_a_revocation_is_seen_after_a_read_that_failed(path):
+    running = Roster(path)
+    Roster(path).revoke("throwaway")
+    failure = OSError(errno.EMFILE, "Too many open files")
+    with mock.patch("pathlib.Path.read_text", side_effect=failure), pytest.warns() as warned:
+        assert [*running.sites] == [*running.sites] == ["throwaway"]
+    assert len(warned) == 1 and running.sites == {}
+
+
+def test_edits_at_the_same_time_are_all_kept(path, tmp_path):
+    names = [f"site {k}" for k in range(8)]
+    for name in names:
+        Identity.create(name, tmp_path / name)
+    with ThreadPoolExecutor(len(names)) as pool:
+        [*pool.map(lambda name: Roster(path).add(tmp_path / name), names)]
+        assert [*Roster(path).sites] == [*names, "throwaway"]
+        [*pool.map(lambda name: Roster(path).revoke(name), names)]
+    assert [*Roster(path).sites] == ["throwaway"]
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,15 @@
 """The list of a federation's parties, with their certificates. Each party keeps a copy."""
 
+import contextlib
 import os
+import threading
 import tomllib
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+import filelock
 import msgspec
 import tomli_w
 
@@ -19,6 +23,7 @@ VERSION = 1
 Role = Literal["coordinator", "site", "revoked"]
 
 _MOST_BYTES = 16 << 20
+_READING = threading.RLock()  # gRPC's threads look at a roster too
 
 
 class _Party(msgspec.Struct, forbid_unknown_fields=True):
@@ -38,6 +43,7 @@ class Roster:
     def __init__(self, path: PathLike) -> None:
         self.path, self._stamp = Path(path), self._stamp_of(Path(path))
         self.parties: list[tuple[Role, Certificate]] = self._read()
+        self._warned: object = ()
 
     @classmethod
     def create(cls, path: PathLike, coordinator: PathLike) -> "Roster":
@@ -49,22 +55,23 @@ class Roster:
 
     def add(self, certificate: PathLike) -> Certificate:
         """Admits a site. One that was revoked may come back under its name, with a new key."""
-        new, parties = Certificate.read(certificate), self._read()
-        for role, other in parties:
-            if other.pem == new.pem and role == "revoked":
-                raise FedweaveValueError(
-                    f"That key was revoked. {quoted(new.name)} needs a new one."
-                )
-            if other.name == new.name and role != "revoked":
-                raise FedweaveValueError(f"The roster has {quoted(new.name)} already.")
-        self._replace([*parties, ("site", new)])
+        new = Certificate.read(certificate)
+        with self._edited() as parties:
+            for role, other in parties:
+                if other.pem == new.pem and role == "revoked":
+                    raise FedweaveValueError(
+                        f"That key was revoked. {quoted(new.name)} needs a new one."
+                    )
+                if other.name == new.name and role != "revoked":
+                    raise FedweaveValueError(f"The roster has {quoted(new.name)} already.")
+            parties.append(("site", new))
         return new
 
     def revoke(self, name: str) -> None:
-        parties = self._read()
-        if name not in (names := [each.name for role, each in parties if role == "site"]):
-            raise FedweaveValueError(f"There is no site {quoted(name)}, among {listed(names)}.")
-        self._replace([("revoked" if c.name == name else role, c) for role, c in parties])
+        with self._edited() as parties:
+            if name not in (names := [each.name for role, each in parties if role == "site"]):
+                raise FedweaveValueError(f"There is no site {quoted(name)}, among {listed(names)}.")
+            parties[:] = [("revoked" if c.name == name else role, c) for role, c in parties]
 
     @property
     def coordinator(self) -> Certificate:
@@ -77,17 +84,26 @@ class Roster:
         return dict(sorted(found.items()))
 
     def _current(self) -> list[tuple[Role, Certificate]]:
-        if (stamp := self._stamp_of(self.path)) != self._stamp:
-            try:
-                self.parties = self._read()
-            except FedweaveError as error:  # It may be in the middle of an edit.
-                warnings.warn(f"{error.message} The roster stays as it was.", stacklevel=2)
-            self._stamp = stamp
-        return self.parties
+        with _READING:
+            if (stamp := self._stamp_of(self.path)) != self._stamp:
+                try:
+                    self.parties, self._stamp = self._read(), stamp
+                except FedweaveError as error:  # It may be in the middle of an edit.
+                    if not isinstance(error.__context__, OSError):  # which may pass by itself
+                        self._stamp = stamp
+                    if stamp != self._warned:
+                        self._warned = stamp
+                        warnings.warn(f"{error.message} The roster stays as it was.", stacklevel=2)
+            return self.parties
 
-    def _replace(self, parties: list[tuple[Role, Certificate]]) -> None:
-        _write(self.path, parties)
-        self.parties = parties
+    @contextlib.contextmanager
+    def _edited(self) -> Iterator[list[tuple[Role, Certificate]]]:
+        """Editors take turns, or one would undo the other's change."""
+        with filelock.FileLock(self.path.with_name(f".{self.path.name}.lock")):
+            yield (parties := self._read())
+            _write(self.path, parties)
+            with _READING:
+                self.parties = parties
 
     @staticmethod
     def _stamp_of(path: Path) -> object:
