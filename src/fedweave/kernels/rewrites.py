@@ -1,8 +1,8 @@
 """Faster forms of the convolutions, poolings and products that XLA runs slowly on a CPU.
 
-A rewrite gives the values of its primitive up to rounding, breaks ties as it does, and needs a
-small multiple of its operands' memory. The choice is made when the program is lowered, so other
-platforms keep the primitive, also in a program that is exported for several.
+A rewrite gives the values of its primitive up to rounding, and needs a small multiple of its
+operands' memory. A pool breaks ties as the primitive does. The choice is made when the program is
+lowered, so other platforms keep the primitive, also in a program that is exported for several.
 """
 
 import itertools
