@@ -310,5 +310,7 @@ REFUSALS = [
 
 @pytest.mark.parametrize(("reason", "f"), REFUSALS)
 def test_refusals(reason, f):
-    with pytest.raises(Unmaskable, match=reason):
+    with pytest.raises(Unmaskable, match=reason) as caught:
         jax.eval_shape(masked(f), *spoiled(4))
+    lines = {line for each in (f, convolve) for *_, line in each.__code__.co_lines()}
+    assert caught.value.location in {(__file__, line) for line in lines}

@@ -57,5 +57,6 @@ def strategy(work: ClientWork, backend: Backend) -> str:
         caveat = f", and not vmap, because of {refusal}"
     except (Unmaskable, FedweaveError) as refusal:
         reason = getattr(refusal, "message", refusal)
-        return f"driven from the host at exact shapes where sizes differ, because of {reason}"
+        at = f", at {refusal.location}" if refusal.location else ""
+        return f"driven from the host at exact shapes where sizes differ, because of {reason}{at}"
     return way + (", with short batches masked" if masked else "") + caveat

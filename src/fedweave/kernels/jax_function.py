@@ -77,7 +77,7 @@ class JaxFunction(Traceable):
             try:
                 jaxpr = self._retrace(tuple(shapes))
             except FedweaveError as error:
-                raise Unmaskable(error.message) from None
+                raise Unmaskable(error.message, error.location) from None
         outputs = zip(replay(jaxpr, arrays, rows), jaxpr.out_avals, strict=True)
         return self._split([symbols.repad(array, aval.shape, rows) for array, aval in outputs])
 

@@ -15,13 +15,22 @@ import jax.numpy as jnp
 from jax import lax
 from jax.export import is_symbolic_dim
 
+from fedweave.errors import Location
+
 # An int or a symbolic dimension, for which JAX has no public type.
 Size = Any
 Shape = tuple[Size, ...]
 
 
 class Unmaskable(Exception):
-    """A function cannot run on padded rows. The message is a short reason, for users."""
+    """A function cannot run on padded rows. The message is a short reason, for users.
+
+    `location` is the line of the user's code that needs exact shapes, where that is known.
+    """
+
+    def __init__(self, reason: str, location: Location | None = None) -> None:
+        super().__init__(reason)
+        self.location = location
 
 
 class Rows(NamedTuple):

@@ -27,6 +27,7 @@ from fedweave.kernels import hoisting, products
 from fedweave.kernels.masking import has_symbol, mask
 from fedweave.kernels.padding import Rows, Unmaskable, live_size
 from fedweave.kernels.rewrites import REWRITES, rewrite
+from fedweave.kernels.sources import line_of
 
 Values = Sequence[Any]
 
@@ -67,8 +68,12 @@ def _steps(jaxpr: Jaxpr, consts: Values, rows: Mapping[str, Rows], args: Values)
     for eqn in jaxpr.eqns:
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-        with origin, eqn.ctx.manager:
-            results = _equation(eqn, [read(atom) for atom in eqn.invars], rows, once)
+        try:
+            with origin, eqn.ctx.manager:
+                results = _equation(eqn, [read(atom) for atom in eqn.invars], rows, once)
+        except Unmaskable as refusal:
+            refusal.location = refusal.location or line_of(eqn)
+            raise
         env.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
