@@ -1,69 +1,66 @@
-"""One step of a client's optax optimizer, with what an algorithm adds to the gradient.
+"""One step of a client's optax optimizer, with an algorithm's adjustment.
 
 It knows nothing of the model, so the gradient may come from any framework. `given` holds the
-round's `params`, and any of `round`, `correction` and `optimizer_state`.
+round's `params`, and any of `round`, the adjustment's `values` and `optimizer_entropy`.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from fedweave.learning import optimizers
+from fedweave.learning.adjustments import Adjustment
 from fedweave.learning.weights import wide_zeros
 
 
 class Position(NamedTuple):
     params: Any
     optimizer: Any = ()
-    gradient: Any = ()  # a running total, if anything needs it
+    gradient: Any = ()  # a running total, if the adjustment tracks it
 
 
 class Descent:
-    def __init__(self, optimizer: Any, schedule: Any, proximal_strength: float) -> None:
-        self._optimizer = optimizers.checked("client_optimizer", optimizer)
+    def __init__(self, optimizer: Any, schedule: Any, adjustment: Adjustment) -> None:
+        self._base = optimizers.checked("client_optimizer", optimizer)
         self._scheduled = optimizers.scheduled("client_schedule", schedule)
-        self._strength = proximal_strength
+        self._adjustment = adjustment
 
     def begin(self, given: Any) -> Position:
         params = given["params"]
+        state = self._optimizer(given).init(params)
+        if "optimizer_entropy" in given:
+            state = optimizers.reseeded(state, given["optimizer_entropy"])
         return Position(
-            params,
-            () if "optimizer_state" in given else self._optimizer.init(params),
-            wide_zeros(params) if "correction" in given else (),
+            params, state, wide_zeros(params) if self._adjustment.track_gradient else ()
         )
 
     def step(
         self, given: Any, at: Position, grads: Any, loss: Any, loss_at: Callable[[Any], Any]
     ) -> Position:
         """`loss` is the batch's mean, and `loss_at(params)` gives it elsewhere."""
-        params, total = at.params, at.gradient
-        if "correction" in given:
-            total = optax.tree.add(total, grads)
-            grads = optax.tree.add(grads, given["correction"])
-        if self._strength:
-            gaps = optax.tree.sub(params, given["params"])
-            grads = jax.tree.map(lambda g, gap: g + self._strength * gap, grads, gaps)
-        updates, after = self._optimizer.update(
+        total = optax.tree.add(at.gradient, grads) if self._adjustment.track_gradient else ()
+        if self._adjustment.penalty:
+            added, pull = jax.value_and_grad(self._penalty)(at.params, given)
+            loss, grads = loss + added, optax.tree.add(grads, pull)
+        updates, state = self._optimizer(given).update(
             grads,
-            given.get("optimizer_state", at.optimizer),
-            params,
+            at.optimizer,
+            at.params,
             # What line searches and Polyak steps ask for. Other optimizers ignore it.
             grad=grads,
-            value=loss + self._added(given, params),
-            value_fn=lambda params: loss_at(params) + self._added(given, params),
+            value=loss,
+            value_fn=lambda params: loss_at(params) + self._penalty(params, given),
         )
-        params = optax.apply_updates(params, self._scheduled(updates, given.get("round")))
-        return Position(params, () if "optimizer_state" in given else after, total)
+        params = optax.apply_updates(at.params, self._scheduled(updates, given.get("round")))
+        return Position(params, state, total)
 
-    def _added(self, given: Any, params: Any) -> Any:
-        """What the algorithm adds to the loss."""
-        total: Any = 0.0
-        if self._strength:
-            gaps = jax.tree.leaves(optax.tree.sub(params, given["params"]))
-            total += self._strength / 2 * sum(jnp.sum(jnp.abs(gap) ** 2) for gap in gaps)
-        if "correction" in given:
-            total += optax.tree.vdot(given["correction"], params)
-        return total
+    def _penalty(self, params: Any, given: Any) -> Any:
+        penalty = self._adjustment.penalty
+        return penalty(params, given["values"]) if penalty else 0.0
+
+    def _optimizer(self, given: Any) -> optax.GradientTransformationExtraArgs:
+        if (wrap := self._adjustment.optimizer) is None:
+            return self._base
+        return optimizers.checked("An adjustment's optimizer", wrap(self._base, given["values"]))

@@ -45,7 +45,7 @@ def fed_nova(
     a client. DP needs that.
     """
     server = Server(model, server_optimizer, weighting, aggregator, server_schedule)
-    optimizer = optimizers.checked("client_optimizer", client_optimizer)
+    optimizer = optimizers.checked("client_optimizer", model.optax_optimizer(client_optimizer))
     if effective_steps is not None:
         require_count("effective_steps", effective_steps, 1)
     elif server.is_private:

@@ -8,14 +8,18 @@ Li et al., "Federated Optimization in Heterogeneous Networks", 2020.
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
 
 import fedweave as fw
 from fedweave.aggregators import Aggregator
 from fedweave.errors import require_number
 from fedweave.language.learning_process import LearningProcess
+from fedweave.learning.adjustments import Adjustment
 from fedweave.learning.model import Model
 from fedweave.learning.server import Server
+from fedweave.learning.train_keywords import KeywordAdjustment
 
 
 def fed_prox(
@@ -35,10 +39,20 @@ def fed_prox(
 
     def next_round(state: fw.Value, cohort: fw.Value) -> Any:
         start = server.broadcast(state)
-        local = model.train(
-            start, cohort, client_optimizer, schedule=client_schedule, proximal_strength=strength
-        )
+        pull = proximal(start.params, strength)
+        local = model.train(start, cohort, client_optimizer, schedule=client_schedule, adjust=pull)
         pooled = server.aggregate(state, local)
         return server.update(state, pooled), pooled.metrics
 
     return server.process(next_round)
+
+
+def proximal(anchor: fw.Value, strength: float) -> list[Adjustment]:
+    """The proximal term, or nothing if it has no strength."""
+
+    def penalty(params: Any, anchor: Any) -> Any:
+        gaps = jax.tree.leaves(optax.tree.sub(params, anchor))
+        return strength / 2 * sum(jnp.sum(jnp.real(gap * jnp.conj(gap))) for gap in gaps)
+
+    term = KeywordAdjustment(anchor, penalty, keywords={"proximal_strength": strength})
+    return [term] if strength else []

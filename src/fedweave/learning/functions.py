@@ -46,10 +46,3 @@ def checked_batch_type(given: Any) -> fw.Type:
             "Give data.batch_type."
         )
     return type_
-
-
-def not_per_example(name: str, found: Any) -> FedweaveTypeError:
-    return FedweaveTypeError(
-        f"The model's {name} must give one number for each example, found {found}. "
-        "Leave the mean over the batch out, and reduce other axes."
-    )

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import fedweave as fw
+from fedweave.learning import losses
 from fedweave.learning.descent import Descent, Position
 from fedweave.learning.weights import wide_zeros
+from fedweave.types import values
 
 if TYPE_CHECKING:
     from fedweave.learning.model import Model
@@ -35,7 +38,7 @@ class Local(NamedTuple):
     delta: Any  # what the server's optimizer takes as its gradient
     tally: Any
     steps: Any = None
-    gradient: Any = None  # after a `correction`, the mean over the steps of the gradient without it
+    gradient: Any = None  # the mean over the steps, if an adjustment tracks it
 
 
 class Carry(NamedTuple):
@@ -56,7 +59,7 @@ def train(
             return _mean_loss(model.tally(model.join(params, carry.state), batch, key, train=True))
 
         at = descent.step(given, carry.at, grads, _mean_loss(tally), loss_at)
-        return _counted(carry, at, state, tally)
+        return Carry(at, state, tally, carry.steps + 1)
 
     return Local(*_fold(model, start, cohort, descent.begin, step, trained, **extras))
 
@@ -74,24 +77,22 @@ def mean_gradient(model: "Model", start: Start, cohort: fw.Value) -> Local:
     def step(given: Any, carry: Carry, batch: Any) -> Carry:
         weights = model.join(given["params"], carry.state)
         grads, state, tally = model.gradient(weights, batch, _key(given, carry))
-        rows = tally["num_examples"].astype(jnp.float32)
-        total = jax.tree.map(lambda total, g: total + g * rows, carry.at.gradient, grads)
-        return _counted(carry, Position((), gradient=total), state, tally)
+        terms = _terms(tally).astype(jnp.float32)
+        total = jax.tree.map(lambda total, g: total + g * terms, carry.at.gradient, grads)
+        return Carry(Position((), gradient=total), state, tally, carry.steps + 1)
 
     return Local(*_fold(model, start, cohort, begin, step, averaged))
 
 
 def averaged(given: Any, end: Carry) -> Local:
-    mean = _divide(end.at.gradient, end.tally["num_examples"])
+    mean = _divide(end.at.gradient, _terms(end.tally))
     return Local(given["params"], end.state, mean, end.tally, end.steps, ())
 
 
 def evaluate(model: "Model", start: Start, cohort: fw.Value) -> fw.Value:
     def step(given: Any, carry: Carry, batch: Any) -> Carry:
-        weights = model.join(given["params"], carry.state)
-        return _counted(
-            carry, carry.at, carry.state, model.tally(weights, batch, _key(given, carry))
-        )
+        tally = model.tally(model.join(given["params"], carry.state), batch, _key(given, carry))
+        return carry._replace(tally=tally, steps=carry.steps + 1)
 
     return _fold(model, start, cohort, lambda given: Position(()), step, lambda _, end: end.tally)
 
@@ -105,29 +106,43 @@ def _fold(
     finish: Callable[[Any, Carry], Any],
     **extras: fw.Value,
 ) -> fw.Value:
-    """`begin(given)`, `step(given, carry, batch)` for each batch, and `finish(given, end)`."""
+    """`begin(given)`, `step(given, carry, batch)` for each batch, and `finish(given, end)`.
+
+    A step gets no tally and gives its batch's own, whose type is known only once it is traced.
+    """
 
     def first(given: Any) -> Carry:
-        return Carry(begin(given), given["state"], model.empty_tally(), jnp.int32(0))
+        return Carry(begin(given), given["state"], (), jnp.int32(0))
 
-    zero, each, last = map(fw.jax_computation, (first, step, finish))
+    zero, each, last, add = map(fw.jax_computation, (first, step, finish, optax.tree.add))
     given = {"params": start.params, "state": start.state, **extras}
     if model.wants_key:
         given["entropy"] = fw.federated_entropy(fw.CLIENTS)
 
     def at_client(given: fw.Value, batches: fw.Value) -> fw.Value:
-        advance = fw.federated_computation(lambda carry, batch: each(given, carry, batch))
-        return last(given, fw.sequence_reduce(batches, zero(given), advance))
+        begun, batch_type = zero(given), batches.type_signature.children[0]
+        take = each.for_types(given.type_signature, begun.type_signature, batch_type)
+        nothing = values.build(
+            take.type_signature.result["tally"], lambda leaf: np.zeros(leaf.shape, leaf.dtype)
+        )
+
+        @fw.federated_computation
+        def advance(carry: fw.Value, batch: fw.Value) -> Carry:
+            after = Carry(*take(given, Carry(*carry)._replace(tally=()), batch))
+            return after._replace(tally=add(carry.tally, after.tally))
+
+        carry = Carry(*begun)._replace(tally=nothing)
+        return last(given, fw.sequence_reduce(batches, carry, advance))
 
     return fw.federated_map(at_client, (given, cohort))
 
 
-def _counted(carry: Carry, at: Position, state: Any, tally: Any) -> Carry:
-    return Carry(at, state, optax.tree.add(carry.tally, tally), carry.steps + 1)
-
-
 def _mean_loss(tally: Any) -> jax.Array:
-    return tally["loss"] / tally["num_examples"]
+    return losses.mean(tally["loss"], tally["num_examples"])
+
+
+def _terms(tally: Any) -> jax.Array:
+    return losses.terms(tally["loss"], tally["num_examples"])
 
 
 def _key(given: Any, carry: Carry) -> Any:
@@ -138,4 +153,4 @@ def _key(given: Any, carry: Carry) -> Any:
 
 
 def _divide(total: Any, count: jax.Array) -> Any:
-    return jax.tree.map(lambda x: x / jnp.maximum(count, 1), total)
+    return jax.tree.map(lambda x: x / jnp.where(count == 0, 1, count), total)

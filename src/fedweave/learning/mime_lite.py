@@ -9,14 +9,18 @@ Karimireddy et al., "Mime: Mimicking Centralized Stochastic Algorithms in Federa
 
 from typing import Any
 
+import jax
 import optax
 
 import fedweave as fw
 from fedweave.aggregators import Aggregator
+from fedweave.errors import FedweaveValueError
 from fedweave.language.learning_process import LearningProcess
 from fedweave.learning import optimizers
-from fedweave.learning.model import Model
+from fedweave.learning.adjustments import Adjustment
+from fedweave.learning.model import Model, require_model
 from fedweave.learning.server import Server
+from fedweave.learning.train_keywords import KeywordAdjustment
 
 
 def mime_lite(
@@ -35,6 +39,8 @@ def mime_lite(
 
     Each client reads its batches twice, and uploads a gradient with its update, as one value.
     """
+    require_model(model)
+    client_optimizer = model.optax_optimizer(client_optimizer)
     base = optimizers.checked("client_optimizer", client_optimizer)
     server = Server(
         model, server_optimizer, weighting, aggregator, server_schedule,
@@ -45,12 +51,27 @@ def mime_lite(
         return base.update(gradient, shared, params)[1]
 
     def next_round(state: fw.Value, cohort: fw.Value) -> Any:
-        start, shared = server.broadcast(state), fw.federated_broadcast(state.memory)
-        local = model.train(
-            start, cohort, client_optimizer, schedule=client_schedule, optimizer_state=shared
-        )
+        start, held = server.broadcast(state), shared_state(fw.federated_broadcast(state.memory))
+        local = model.train(start, cohort, client_optimizer, schedule=client_schedule, adjust=held)
         pooled = server.aggregate(state, local, extra=model.mean_gradient(start, cohort).delta)
         shared = fw.federated_map(advance, (pooled.extra, state.memory, state.params))
         return server.update(state, pooled, memory=shared), pooled.metrics
 
     return server.process(next_round)
+
+
+def shared_state(state: fw.Value) -> Adjustment:
+    """Every step starts from this state of the optimizer."""
+
+    def held(optimizer: Any, shared: Any) -> optax.GradientTransformationExtraArgs:
+        def update(grads: Any, unused: Any, params: Any, **extra: Any) -> Any:
+            return optimizer.update(grads, shared, params, **extra)[0], unused
+
+        if any(map(optimizers.may_be_key, jax.tree.leaves(shared))):
+            raise FedweaveValueError(
+                "All steps share one state of the optimizer, and this one has a random key in it, "
+                "so they would all draw the same numbers. Use an optimizer that adds no noise."
+            )
+        return optax.GradientTransformationExtraArgs(lambda params: (), update)
+
+    return KeywordAdjustment(state, optimizer=held, keywords={"optimizer_state": state})

@@ -1,7 +1,7 @@
 """A model: its first weights, its loss and its metrics."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import fedweave as fw
 from fedweave import extras
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
-from fedweave.learning import functions, local
+from fedweave.learning import adjustments, functions, local, losses, optimizers, train_keywords
+from fedweave.learning.adjustments import Adjustment
 from fedweave.learning.descent import Descent
 from fedweave.learning.functions import Function, Metrics
 from fedweave.learning.local import Local, Start
+from fedweave.learning.losses import Total
 from fedweave.learning.metrics import Metric
 from fedweave.learning.weights import (
     Choice,
@@ -37,7 +39,8 @@ Tally = dict[str, Any]
 class Model:
     """First parameters, a loss and metrics: what an algorithm trains.
 
-    `loss(params, batch)` gives one loss for each example, and a mean metric has the same form.
+    `loss(params, batch)` gives one loss for each example, the batch's mean, or a `Total`, and so
+    does a mean metric. The loss may also give a dict of those, with further metrics beside `loss`.
 
     Each function may declare the keywords `key`, `train` and `state`. With `state`, the loss
     returns `(losses, state)`. *Weights* are what `get_params` gives: the parameters or, for a model
@@ -52,6 +55,11 @@ class Model:
     Algorithms reach the data only through `train`, `mean_gradient` and `evaluate`, so a model that
     runs in another framework overrides those three.
     """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.train is not Model.train:
+            cls.train = train_keywords.taking_adjustments(cls.train)  # type: ignore[method-assign]
 
     def __init__(
         self,
@@ -128,15 +136,26 @@ class Model:
         *,
         frozen: Choice = (),
         dataset: Any = None,
+        collate: Function | None = None,
+        compile: bool = False,
     ) -> "Model":
-        """A `torch.nn.Module`, which PyTorch itself runs. The functions take `(module, batch)`.
+        """A `torch.nn.Module`. The functions take `(module, batch)`.
+
+        With `compile`, it is translated to JAX, so that it runs in the compiled loop, and its
+        saved programs need no PyTorch. Otherwise PyTorch itself runs it.
 
         With a `dataset`, a batch is one column of positions in it, and the functions get its items.
+        `collate` makes a batch of a list of items or rows, as a `DataLoader`'s `collate_fn` does.
         """
         extras.require("torch", "Model.from_torch")
+        given = module, loss, batch_type, metrics, predict, frozen, dataset, collate
+        if compile:
+            from fedweave.learning.frameworks.torch_compiled import CompiledTorchModel
+
+            return CompiledTorchModel(*given)
         from fedweave.learning.frameworks.torch_model import TorchModel
 
-        return TorchModel(module, loss, batch_type, metrics, predict, frozen, dataset)
+        return TorchModel(*given)
 
     def join(self, params: Any, state: Any) -> Any:
         """The weights that have these parameters and this state."""
@@ -166,19 +185,32 @@ class Model:
         optimizer: Any,
         *,
         schedule: Function | None = None,
+        adjust: Adjustment | Sequence[Adjustment] = (),
         proximal_strength: float = 0.0,
         correction: fw.Value | None = None,
         optimizer_state: fw.Value | None = None,
     ) -> Local:
         """Each client takes a step for each batch, from `start`.
 
-        `schedule(round)` multiplies the steps. Each gradient gains `correction`, and
+        `schedule(round)` multiplies the steps, and `adjust` changes the objective or the step.
+
+        The other keywords stand for three adjustments. Each gradient gains `correction`, and
         `proximal_strength * (q - p)`. With `optimizer_state`, every step starts from that state.
         """
-        optional = {"correction": correction, "optimizer_state": optimizer_state}
-        optional["round"] = None if schedule is None else start.round
-        given = {name: value for name, value in optional.items() if value is not None}
-        return self._train(start, cohort, optimizer, schedule, proximal_strength, given)
+        older = train_keywords.adjustments_for(
+            start, proximal_strength, correction, optimizer_state
+        )
+        adjustment = adjustments.combined([*older, *adjustments.listed(adjust)])
+        given = {"values": adjustment.values} if adjustment.values else {}
+        if schedule is not None:
+            given["round"] = start.round
+        if optimizers.is_optax(optimizer) and optimizers.draws(optimizer, self.params):
+            given["optimizer_entropy"] = fw.federated_entropy(fw.CLIENTS)
+        return self._train(start, cohort, optimizer, schedule, adjustment, given)
+
+    def optax_optimizer(self, optimizer: Any) -> Any:
+        """A client's optimizer in optax's form, for an algorithm that works on its state."""
+        return optimizer
 
     def mean_gradient(self, start: Start, cohort: fw.Value) -> Local:
         """Each client's `delta` is its gradient at `start`, as a mean over its examples."""
@@ -189,30 +221,34 @@ class Model:
         return local.evaluate(self, start, cohort)
 
     def tally(self, weights: Any, batch: Any, key: Any = None, train: bool = False) -> Tally:
-        losses, _ = self._losses(weights, batch, key, train)
-        return self._tally(losses, weights, batch, key, train)
+        found, _ = self._losses(weights, batch, key, train)
+        return self._tally(found, weights, batch, key, train)
 
     def gradient(self, weights: Any, batch: Any, key: Any = None) -> tuple[Any, Any, Tally]:
         """The gradient of the batch's mean loss, the next state, and the batch's tally."""
         params, state = self.split(weights)
 
         def mean_loss(params: Any) -> tuple[jax.Array, Any]:
-            losses, after = self._losses(self.join(params, state), batch, key, True)
-            return losses.mean(), (losses, after)
+            found, after = self._losses(self.join(params, state), batch, key, True)
+            loss = losses.named(found, self.metrics)["loss"]
+            return losses.objective(loss, self._rows(batch), _sum), (found, after)
 
-        grads, (losses, after) = jax.grad(mean_loss, has_aux=True)(params)
-        return grads, after, self._tally(losses, weights, batch, key, True)
+        grads, (found, after) = jax.grad(mean_loss, has_aux=True)(params)
+        return grads, after, self._tally(found, weights, batch, key, True)
 
     def empty_tally(self) -> Tally:
         return values.build(self._tally_type, lambda leaf: jnp.zeros(leaf.shape, leaf.dtype))
 
     def report(self, tally: Tally) -> dict[str, Any]:
-        """The metrics. Means are NaN if `num_examples` is 0, or noise took it below."""
-        count = jnp.where(tally["num_examples"] > 0, tally["num_examples"], jnp.nan)
+        """The metrics. Means are NaN if their count is 0, or noise took it below."""
         found = {"num_examples": tally["num_examples"]}
         for name in sorted(tally.keys() - found.keys()):  # or the hash would vary by process
             metric, total = self.metrics.get(name), tally[name]
-            found[name] = metric.report(total) if isinstance(metric, Metric) else total / count
+            if isinstance(metric, Metric):
+                found[name] = metric.report(total)
+            else:
+                total, count = total if isinstance(total, Total) else (total, tally["num_examples"])
+                found[name] = total / jnp.where(count > 0, count, jnp.nan)
         return found
 
     def _describe(self, loss: Function, batch_type: Any, metrics: Metrics | None) -> None:
@@ -244,44 +280,42 @@ class Model:
         cohort: fw.Value,
         optimizer: Any,
         schedule: Function | None,
-        strength: float,
+        adjustment: Adjustment,
         given: dict[str, fw.Value],
     ) -> Local:
-        return local.train(self, start, cohort, Descent(optimizer, schedule, strength), given)
+        descent = Descent(self.optax_optimizer(optimizer), schedule, adjustment)
+        return local.train(self, start, cohort, descent, given)
 
     @functools.cached_property
     def _tally_type(self) -> fw.Type:
-        if not any(isinstance(metric, Metric) for metric in self.metrics.values()):
-            return tally_of_means(self._functions)
-        return self._traced_tally_type()
-
-    def _traced_tally_type(self) -> fw.Type:
         def tally(weights: Any, batch: Any) -> Tally:
             return self.tally(weights, batch, jax.random.key(0))
 
         return fw.jax_computation(tally, self.params_type, self.batch_type).type_signature.result
 
-    def _tally(self, losses: jax.Array, weights: Any, batch: Any, key: Any, train: bool) -> Tally:
-        sums = {"loss": losses.sum(dtype=jnp.float32)}
+    def _tally(self, found: Any, weights: Any, batch: Any, key: Any, train: bool) -> Tally:
+        """`found` is what the loss gave."""
+        rows, own = self._rows(batch), losses.named(found, self.metrics)
+        sums = {name: losses.summed(name, each, rows, _sum) for name, each in own.items()}
         for name, metric in self.metrics.items():
             found = self._call(self._functions[name], weights, batch, key, train)
             if isinstance(metric, Metric):
                 sums[name] = metric.tally(found)
             else:
-                sums[name] = self._per_example(name, found, batch).sum(dtype=jnp.float32)
-        return sums | {"num_examples": jnp.asarray(losses.shape[0], jnp.int32)}
+                sums[name] = losses.summed(name, found, rows, _sum)
+        return sums | {"num_examples": jnp.asarray(rows, jnp.int32)}
 
-    def _losses(self, weights: Any, batch: Any, key: Any, train: bool) -> tuple[jax.Array, Any]:
+    def _losses(self, weights: Any, batch: Any, key: Any, train: bool) -> tuple[Any, Any]:
         found, state = self._call(self.loss, weights, batch, key, train), ()
         if self.has_state:
-            if not (isinstance(found, tuple) and len(found) == 2):
+            if isinstance(found, Total) or not (isinstance(found, tuple) and len(found) == 2):
                 raise FedweaveTypeError(
                     f"A loss with state returns (losses, state), found {fw.infer_type(found)}."
                 )
             found, state = found
         leaves = values.flatten(state, self._state_type, "the loss's state", _same_type)
         after = jax.tree.unflatten(jax.tree.structure(self.state), leaves)
-        return self._per_example("loss", found, batch), after
+        return found, after
 
     def _call(
         self, fn: Function, weights: Any, batch: Any, key: Any = None, train: bool = False
@@ -297,10 +331,8 @@ class Model:
             values.unflatten(self._state_type, jax.tree.leaves(state)),
         )
 
-    def _per_example(self, name: str, found: Any, batch: Any) -> jax.Array:
-        if getattr(found, "shape", None) != leaves_of(batch, self.batch_type)[0].shape[:1]:
-            raise functions.not_per_example(name, fw.infer_type(found))
-        return found
+    def _rows(self, batch: Any) -> Any:
+        return leaves_of(batch, self.batch_type)[0].shape[0]
 
 
 def require_model(given: object) -> None:
@@ -310,6 +342,10 @@ def require_model(given: object) -> None:
 
 def tally_of_means(names: Any) -> fw.Type:
     return fw.to_type(dict.fromkeys(names, "float32") | {"num_examples": "int32"})
+
+
+def _sum(numbers: Any) -> jax.Array:
+    return jnp.asarray(numbers).sum(dtype=jnp.float32)
 
 
 def _trainable(params: Any) -> Any:

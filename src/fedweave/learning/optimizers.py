@@ -6,13 +6,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from fedweave.errors import FedweaveTypeError
+import fedweave as fw
+from fedweave.errors import FedweaveTypeError, FedweaveValueError, user_line
+
+_NEEDS_A_NUMBER = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+def is_optax(given: Any) -> bool:
+    return hasattr(given, "init") and hasattr(given, "update")
 
 
 def checked(name: str, given: Any) -> optax.GradientTransformationExtraArgs:
     """The optimizer that a user gave for `name`. Its state holds random keys as plain bits."""
-    if not (hasattr(given, "init") and hasattr(given, "update")):
+    if not is_optax(given):
         raise FedweaveTypeError(
             f"{name} must be an optax optimizer, such as optax.sgd(0.1), found {given!r}."
         )
@@ -42,12 +54,69 @@ def scheduled(name: str, schedule: Any) -> Callable[[Any, Any], Any]:
         )
 
     def scale(updates: Any, number: Any) -> Any:
-        factor = schedule(number)
+        try:
+            factor = schedule(number)
+        except _NEEDS_A_NUMBER as error:
+            raise FedweaveTypeError(
+                f"{name} is compiled, so the round's number is a JAX array, which Python's `if`, "
+                "`min`, `math` and lists cannot use. Write jnp.where(round < 10, 1.0, 0.1), or "
+                "take one of optax's, such as optax.piecewise_constant_schedule(1.0, {10: 0.1}).",
+                user_line(error),
+            ) from None
         if jnp.ndim(factor):
             raise FedweaveTypeError(f"{name} must give one number, found {jnp.shape(factor)}.")
         return jax.tree.map(lambda update: update * factor, updates)
 
+    fw.jax_computation(
+        lambda number: scale(1.0, number), "int32"
+    )  # so that it fails now, if at all
     return scale
+
+
+def draws(optimizer: Any, params: Any) -> bool:
+    """Whether an optax optimizer draws random numbers, as `optax.add_noise` does."""
+    optimizer, found = checked("client_optimizer", optimizer), False
+
+    def update(state: Any, params: Any) -> Any:
+        loss = {"value": jnp.float32(0), "value_fn": lambda _: jnp.float32(0)}
+        return optimizer.update(params, state, params, grad=params, **loss)
+
+    def client_optimizer(params: Any) -> Any:
+        nonlocal found
+        state = optimizer.init(params)
+        found = _has_draws(jax.make_jaxpr(update)(state, params).jaxpr)
+        if found and not any(map(may_be_key, jax.tree.leaves(state))):
+            raise FedweaveValueError(
+                "client_optimizer draws random numbers from a key that is not in its state, so "
+                "every client would draw the same ones in every round. Keep the key in the state, "
+                "as optax.add_noise does."
+            )
+        return ()
+
+    fw.jax_computation(client_optimizer, fw.infer_type(params))
+    return found
+
+
+def reseeded(state: Any, entropy: jax.Array) -> Any:
+    """The state of a `checked` optimizer that draws, with its keys made one client's own."""
+    leaves, structure = jax.tree.flatten(state)
+    keys = jax.random.split(jax.random.wrap_key_data(entropy, impl="threefry2x32"), len(leaves))
+    return structure.unflatten(
+        x ^ jax.random.bits(key, x.shape, x.dtype) if may_be_key(x) else x
+        for x, key in zip(leaves, keys, strict=True)
+    )
+
+
+def _has_draws(jaxpr: Jaxpr) -> bool:
+    return any(
+        eqn.primitive.name in ("random_bits", "random_gamma")
+        or any(map(_has_draws, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
+
+
+def may_be_key(leaf: Any) -> bool:
+    return jnp.ndim(leaf) > 0 and leaf.dtype == jnp.uint32
 
 
 def _is_key(leaf: Any) -> bool:

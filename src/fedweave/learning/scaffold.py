@@ -19,8 +19,10 @@ import fedweave as fw
 from fedweave.aggregators import Aggregator
 from fedweave.errors import FedweaveValueError, require_count
 from fedweave.language.learning_process import LearningProcess
+from fedweave.learning.adjustments import Adjustment
 from fedweave.learning.model import Model
 from fedweave.learning.server import Server
+from fedweave.learning.train_keywords import KeywordAdjustment
 from fedweave.learning.weights import wide_zeros
 
 
@@ -63,10 +65,8 @@ def scaffold(
 
     def next_round(state: fw.Value, cohort: fw.Value, client_states: fw.Value) -> Any:
         start, control = server.broadcast(state), fw.federated_broadcast(state.memory)
-        correction = fw.federated_map(_difference, (control, client_states))
-        local = model.train(
-            start, cohort, client_optimizer, schedule=client_schedule, correction=correction
-        )
+        drift = corrected(fw.federated_map(_difference, (control, client_states)))
+        local = model.train(start, cohort, client_optimizer, schedule=client_schedule, adjust=drift)
         pooled = server.aggregate(
             state,
             local,
@@ -78,6 +78,17 @@ def scaffold(
         return server.update(state, pooled, memory=control), pooled.metrics, pooled.client_states
 
     return server.process(next_round, initialize_client=lambda: wide_zeros(model.params))
+
+
+def corrected(correction: fw.Value) -> Adjustment:
+    """Adds `correction` to every gradient, as the gradient of its product with the parameters."""
+
+    def penalty(params: Any, correction: Any) -> Any:
+        terms = jax.tree.map(lambda q, c: jnp.sum(jnp.real(q * c)), params, correction)
+        return sum(jax.tree.leaves(terms))
+
+    keywords = {"correction": correction}
+    return KeywordAdjustment(correction, penalty, track_gradient=True, keywords=keywords)
 
 
 def _difference(left: Any, right: Any) -> Any:

@@ -19,7 +19,7 @@ import fedweave as fw
 from fedweave.errors import FedweaveTypeError
 from fedweave.learning import functions
 from fedweave.learning.frameworks.flax_trees import arrays_of, dotted, with_arrays
-from fedweave.learning.frameworks.traced import Arrays, Module, Use, applied, keywords
+from fedweave.learning.frameworks.traced import Arrays, Module, Use, keywords
 from fedweave.learning.functions import Function
 from fedweave.types import values
 
@@ -69,7 +69,7 @@ def _initial(module: Any, loss: Function, batch_type: Any) -> Any:
         return np.ones([_UNKNOWN_SIZE if size is None else size for size in leaf.shape], leaf.dtype)
 
     def initialise(batch: Any) -> Any:
-        use = _in_mode(applied(loss, batch, jax.random.key(1), True), (), True)
+        use = _in_mode(Use(loss, batch, jax.random.key(1), True), (), True)
         return _lasting(nn.init(use, _set_to(module, True))(jax.random.key(0)))
 
     keywords("loss", loss)
@@ -88,7 +88,7 @@ def _set_to(module: Any, train: bool) -> Any:
     return module.clone(**{name: _FLAGS[name] == train for name in fields & _FLAGS.keys()})
 
 
-def _in_mode(use: Use, frozen: Collection[str], train: bool) -> Use:
+def _in_mode(use: Use, frozen: Collection[str], train: bool) -> Function:
     def fill_in(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
         layer, signature = context.module, inspect.signature(context.orig_method)
         call = signature.bind_partial(*args, **kwargs)

@@ -12,7 +12,8 @@ import torch
 
 import fedweave as fw
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, Location
-from fedweave.learning import functions, local
+from fedweave.learning import local, losses
+from fedweave.learning.adjustments import Adjustment
 from fedweave.learning.descent import Position
 from fedweave.learning.frameworks.torch_batches import Batches
 from fedweave.learning.frameworks.torch_optimizers import Forward, gradients, steps_for
@@ -41,6 +42,7 @@ class TorchModel(Model):
         predict: Function | None,
         frozen: Choice,
         dataset: Any,
+        collate: Function | None,
     ) -> None:
         self._describe(loss, batch_type, metrics)
         for name, fn in [*self._functions.items(), ("predict", predict or loss)]:
@@ -113,24 +115,24 @@ class TorchModel(Model):
         cohort: fw.Value,
         optimizer: Any,
         schedule: Function | None,
-        strength: float,
+        adjustment: Adjustment,
         given: dict[str, fw.Value],
     ) -> Local:
         if isinstance(optimizer, LocalTraining):
-            if given or strength:
+            if given:
                 raise FedweaveValueError(
                     "This algorithm or schedule changes each step, and local_training takes its "
                     "own. Give an optimizer, or use fed_avg or fed_per with no client_schedule."
                 )
             return self._own_training(start, cohort, optimizer)
-        steps = steps_for(self._replicas.original, optimizer, schedule, strength)
+        steps = steps_for(self._replicas.original, optimizer, schedule, adjustment)
 
         def work(replica: Replica, given: Any, batches: list[Any]) -> Carry:
             tally = self._nothing()
             at = steps.run(replica, given, self._forwards(replica, batches, tally))
             return Carry(at, replica.state(), tally, len(batches))
 
-        total = self._gradient_type if "correction" in given else ()
+        total = self._gradient_type if adjustment.track_gradient else ()
         ends = self._carry_type(Position(fw.infer_type(self.params), (), total), self._tally_type)
         both = self._at_clients("torch_train", work, ends, start, cohort, given)
         return Local(*fw.federated_map(local.trained, both))
@@ -186,7 +188,7 @@ class TorchModel(Model):
 
             def forward(batch: Any = batch, rows: int = rows, first: Any = untallied) -> Any:
                 with replica.on_one_row() if rows == 1 else contextlib.nullcontext():
-                    loss = _per_example("loss", self.loss(replica.module, batch), rows).mean()
+                    loss = losses.objective(self.loss(replica.module, batch), rows, _sum)
                 if first:
                     tally["loss"] += loss.item() * rows
                     tally["num_examples"] += first.pop()
@@ -206,7 +208,7 @@ class TorchModel(Model):
                 more = self._tallies[name](jax.tree.map(array_of, found))
                 tally[name] = jax.tree.map(np.add, tally[name], more)
             else:
-                tally[name] += _per_example(name, found, rows).sum(dtype=torch.float32).item()
+                tally[name] += losses.summed(name, found, rows, _sum).item()
 
     def _predicted(self, predict: Function, weights: Any, batch: Any) -> Any:
         with self._replicas.lent() as replica, torch.no_grad():
@@ -224,7 +226,8 @@ class TorchModel(Model):
     def _gradient_type(self) -> fw.Type:
         return fw.to_type(jax.eval_shape(wide_zeros, self.params))
 
-    def _traced_tally_type(self) -> fw.Type:
+    @functools.cached_property
+    def _tally_type(self) -> fw.Type:
         """A metric's arrays are seen by running it once."""
         types: dict[str, Any] = dict.fromkeys(self._functions, "float32")
         weights = self.join(self.params, self.state)
@@ -234,12 +237,8 @@ class TorchModel(Model):
         return fw.to_type(types | {"num_examples": "int32"})
 
 
-def _per_example(name: str, found: Any, rows: int) -> torch.Tensor:
-    if not isinstance(found, torch.Tensor):
-        raise functions.not_per_example(name, values.describe(found))
-    if found.shape != (rows,):
-        raise functions.not_per_example(name, f"the shape {[*found.shape]} for {rows} examples")
-    return found
+def _sum(numbers: Any) -> torch.Tensor:
+    return torch.as_tensor(numbers).sum(dtype=torch.float32)
 
 
 def _tally_of(own: LocalTraining, returned: Any) -> Tally:

@@ -14,6 +14,7 @@ import torch
 
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
 from fedweave.learning import optimizers
+from fedweave.learning.adjustments import Adjustment
 from fedweave.learning.descent import Descent, Position
 from fedweave.learning.frameworks.torch_replicas import Replica, array_of, tensor_of
 
@@ -25,9 +26,9 @@ class Steps(Protocol):
         """A step for each batch. The position's `gradient` is their total, after a `correction`."""
 
 
-def steps_for(original: Replica, optimizer: Any, schedule: Any, strength: float) -> Steps:
+def steps_for(original: Replica, optimizer: Any, schedule: Any, adjustment: Adjustment) -> Steps:
     if hasattr(optimizer, "init") and hasattr(optimizer, "update"):
-        return _Optax(Descent(optimizer, schedule, strength))
+        return _Optax(Descent(optimizer, schedule, adjustment))
     if callable(optimizer):
         try:
             inspect.signature(optimizer).bind([])
@@ -42,7 +43,7 @@ def steps_for(original: Replica, optimizer: Any, schedule: Any, strength: float)
             "client_optimizer must be an optax optimizer, or one such as "
             f"torch.optim.SGD(module.parameters(), lr=0.1), found {optimizer!r}."
         )
-    return _Native(original, optimizer, schedule, strength)
+    return _Native(original, optimizer, schedule, adjustment)
 
 
 def gradients(replica: Replica, loss: torch.Tensor) -> Iterable[torch.Tensor]:
@@ -81,7 +82,11 @@ class _Native:
     """Each copy of the module has a copy of the optimizer, which a client finds as it was given."""
 
     def __init__(
-        self, original: Replica, optimizer: torch.optim.Optimizer, schedule: Any, strength: float
+        self,
+        original: Replica,
+        optimizer: torch.optim.Optimizer,
+        schedule: Any,
+        adjustment: Adjustment,
     ) -> None:
         own = {id(tensor): tensor for tensor in original.module.parameters()}
         if any(id(p) not in own for group in optimizer.param_groups for p in group["params"]):
@@ -89,7 +94,10 @@ class _Native:
                 "The optimizer holds parameters that are not the module's. "
                 "Make it from module.parameters()."
             )
-        self._original, self._strength = original, strength
+        if adjustment.optimizer:
+            raise FedweaveTypeError("This algorithm changes the optimizer. Give one of optax's.")
+        self._original, self._tracks = original, adjustment.track_gradient
+        self._penalty = adjustment.penalty and jax.jit(jax.value_and_grad(adjustment.penalty))
         self._first = _copied(optimizer, own)
         scheduled = optimizers.scheduled("client_schedule", schedule)
         self._factor = jax.jit(lambda number: scheduled(1.0, number))
@@ -103,32 +111,32 @@ class _Native:
             for group, first in zip(optimizer.param_groups, self._first.param_groups, strict=True):
                 group["lr"] = first["lr"] * factor
 
-        def beside(arrays: Any) -> dict[str, torch.Tensor]:
-            return {name: tensor_of(arrays[name]).to(p) for name, p in params.items()}
-
-        anchor = beside(given["params"]) if self._strength else {}
-        correction = beside(given["correction"]) if "correction" in given else {}
-        total = {name: torch.zeros_like(params[name], dtype=torch.float32) for name in correction}
+        tracked = params if self._tracks else {}
+        total = {name: torch.zeros_like(x, dtype=torch.float32) for name, x in tracked.items()}
 
         def closure() -> torch.Tensor:
             for tensor in params.values():
                 tensor.grad = None
             loss = forward()
-            for name, tensor in anchor.items():
-                loss = loss + self._strength / 2 * (params[name] - tensor).square().sum()
-            for name, tensor in correction.items():
-                loss = loss + (params[name] * tensor).sum()
             loss.backward()
+            for name in tracked if untracked else ():
+                total[name] += 0 if params[name].grad is None else params[name].grad
+            untracked.clear()
+            if self._penalty:
+                now = {name: array_of(x, copied=False) for name, x in params.items()}
+                added, pull = self._penalty(now, given["values"])
+                loss = loss + float(added)
+                for name, tensor in params.items():
+                    more = tensor_of(pull[name]).to(tensor)
+                    tensor.grad = more.clone() if tensor.grad is None else more + tensor.grad
             return loss
 
-        for forward in batches:  # noqa: B007 (the closure reads it)
+        for forward in batches:
+            untracked = [forward]
             if self._reevaluates:
                 optimizer.step(closure)
             else:
                 closure()
-            for name, tensor in correction.items():
-                total[name] += params[name].grad - tensor
-            if not self._reevaluates:
                 optimizer.step()
         return Position(replica.params(), (), {n: array_of(x) for n, x in total.items()} or ())
 

@@ -7,7 +7,8 @@ parameters and the state are dicts by dotted names.
 
 import abc
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -21,7 +22,20 @@ from fedweave.learning.model import Model
 from fedweave.learning.weights import Choice, chosen
 
 Arrays = dict[str, Any]
-Use = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Use:
+    """A user's function, with all that it takes but the module."""
+
+    fn: Function
+    batch: Any
+    key: Any
+    train: bool
+
+    def __call__(self, module: Any) -> Any:
+        offered = {"key": self.key, "train": self.train}
+        return self.fn(module, self.batch, **{k: offered[k] for k in functions.declared(self.fn)})
 
 
 class Module(abc.ABC):
@@ -105,10 +119,10 @@ class TracedModel(Model):
             fw.jax_computation(loss, self.batch_type)
         return found
 
-    def _losses(self, weights: Any, batch: Any, key: Any, train: bool) -> tuple[jax.Array, Any]:
+    def _losses(self, weights: Any, batch: Any, key: Any, train: bool) -> tuple[Any, Any]:
         found, after = self._run(self.loss, self._arrays(weights), batch, key, train)
         state = {name: jnp.asarray(after[name], x.dtype) for name, x in dict(self.state).items()}
-        return self._per_example("loss", found, batch), state or ()
+        return found, state or ()
 
     def _call(
         self, fn: Function, weights: Any, batch: Any, key: Any = None, train: bool = False
@@ -119,13 +133,7 @@ class TracedModel(Model):
         self, fn: Function, arrays: Arrays, batch: Any, key: Any, train: bool
     ) -> tuple[Any, Arrays]:
         users, modules = (None, None) if key is None else jax.random.split(key)
-        use = applied(fn, batch, users, train)
-        return self._module.run(use, arrays, self._frozen, modules, train)
-
-
-def applied(fn: Function, batch: Any, key: Any, train: bool) -> Use:
-    offered = {"key": key, "train": train}
-    return lambda module: fn(module, batch, **{k: offered[k] for k in functions.declared(fn)})
+        return self._module.run(Use(fn, batch, users, train), arrays, self._frozen, modules, train)
 
 
 def keywords(name: str, fn: Any) -> set[str]:
