@@ -1,0 +1,1 @@
+"""PyTorch code as a JAX function: `export` gives a graph, and `interpreter` runs it by `rules`."""
