@@ -44,7 +44,7 @@ def _torch_rounds() -> Iterator[Row]:
     from benchmarks import torch_rounds
 
     with fw.using(_two_workers()):
-        yield from torch_rounds.rounds()
+        yield from torch_rounds.native()
 
 
 def _jax_rounds() -> Iterator[Row]:

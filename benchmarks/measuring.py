@@ -13,15 +13,17 @@ class Row(NamedTuple):
     limit: float
     unit: str = ""
     detail: str = ""
+    at_least: bool = False
 
     @property
     def met(self) -> bool:
-        return bool(self.figure <= self.limit)
+        return bool(self.figure >= self.limit if self.at_least else self.figure <= self.limit)
 
     def __str__(self) -> str:
         figure, limit = f"{self.figure:.3g} {self.unit}", f"{self.limit:g} {self.unit}"
+        target = f"{'at least' if self.at_least else 'at most'} {limit}"
         verdict = "met" if self.met else "MISSED"
-        return f"{self.what:38} {figure:12} at most {limit:9} {verdict:6} {self.detail}".rstrip()
+        return f"{self.what:38} {figure:12} {target:18} {verdict:6} {self.detail}".rstrip()
 
 
 def timed(fn: Callable[..., Any], *args: Any) -> tuple[float, Any]:

@@ -50,7 +50,7 @@ def compare(workload: Workload, passes: int) -> Iterator[Row]:
     if workload is CNN:
         baselines["stepped"] = params, ByHand(columns, sizes, workload.batch, looped=False)
     ours = {
-        "fed_avg": (process.initialize(), lambda state, ids: process.next(state, batches(ids))[0]),
+        "fed_avg": contender(process, data, workload.batch),
         "bare operators": (params, lambda p, ids: own(p, batches(ids), sizes[ids].tolist())),
     }
     seconds, ends = race(baselines | ours, cohorts, passes)
@@ -80,20 +80,22 @@ def against_fed_avg(name: str, workload: Workload, variants, passes: int) -> Ite
     data = dealt(fashion_mnist(), sizes)
     model = fw.learning.Model(workload.params(), loss, data.batch_type)
 
-    def contender(process):
-        def advance(state, ids):
-            return process.next(state, data.select(ids).batches(workload.batch))[0]
-
-        return process.initialize(), advance
-
     processes = {what: make(model) for what, (_, make) in variants.items()}
     processes["fed_avg"] = fw.learning.fed_avg(model, optax.sgd(RATE))
-    seconds, _ = race({what: contender(p) for what, p in processes.items()}, cohorts, passes)
+    contenders = {what: contender(each, data, workload.batch) for what, each in processes.items()}
+    seconds, _ = race(contenders, cohorts, passes)
     for what, (limit, _) in variants.items():
         ratios = np.divide(seconds[what], seconds["fed_avg"])
         medians = " against ".join(f"{np.median(seconds[k]):.3g} s" for k in (what, "fed_avg"))
         detail = f"{medians}, {len(ratios)} pairs"
         yield Row(f"{name}: {what} over fed_avg", np.median(ratios), limit, "x", detail)
+
+
+def contender(process, data, batch):
+    def advance(state, ids):
+        return process.next(state, data.select(ids).batches(batch))[0]
+
+    return process.initialize(), advance
 
 
 def race(contenders, cohorts, passes):

@@ -1,78 +1,96 @@
 """A round of FedAvg on a PyTorch module, against the plain loop that one would write for it."""
 
-import copy
 from collections.abc import Iterator
 
 import numpy as np
 import optax
 import torch
-from torch import nn
 
 import fedweave as fw
 from benchmarks.measuring import Row
-from benchmarks.peers.torch_models import image_model
-from benchmarks.rounds import dealt, race
-from benchmarks.workloads import CNN, LINEAR, MLP, RATE, Workload, fashion_mnist
+from benchmarks.peers import torch_models
+from benchmarks.plain_loop import plain_loop
+from benchmarks.rounds import contender, dealt, race
+from benchmarks.workloads import CNN, LINEAR, MLP, ResNet, Transformer
 
 
-def rounds() -> Iterator[Row]:
-    yield from compare("linear", LINEAR, 1 / 1.3, passes=3)
-    yield from compare("mlp", MLP, 1 / 1.3, passes=3)
-    yield from compare("cnn", CNN, 1, passes=2)
+def native() -> Iterator[Row]:
+    for name, workload, target in ("linear", LINEAR, 1.3), ("mlp", MLP, 1.3), ("cnn", CNN, 1):
+        targets = {"optax": target, "native": target}
+        yield from compare(name, workload, image_model(workload), targets, passes=2)
 
 
-def loss(module, batch):
-    return nn.functional.cross_entropy(module(batch["x"]), batch["y"], reduction="none")
+def linear() -> Iterator[Row]:
+    return compare("linear", LINEAR, image_model(LINEAR), {"compiled": 15}, passes=4)
 
 
-def plain_loop(module, columns, sizes, batch):
-    """A first state and a round: one client after another, on all of PyTorch's threads."""
-    params = [*module.parameters()]
-    xs = torch.tensor(columns["x"][: sizes.sum()]).split(sizes.tolist())
-    ys = torch.tensor(columns["y"][: sizes.sum()]).long().split(sizes.tolist())
-
-    def advance(start, ids):
-        mean = [torch.zeros_like(p) for p in start]
-        for client in ids:
-            with torch.no_grad():
-                torch._foreach_copy_(params, start)
-            optimizer = torch.optim.SGD(params, RATE)
-            for x, y in zip(xs[client].split(batch), ys[client].split(batch), strict=True):
-                optimizer.zero_grad()
-                nn.functional.cross_entropy(module(x), y).backward()
-                optimizer.step()
-            with torch.no_grad():
-                torch._foreach_add_(mean, params, alpha=sizes[client] / sizes[ids].sum())
-        return mean
-
-    return [p.detach().clone() for p in params], advance
+def mlp() -> Iterator[Row]:
+    return compare("mlp", MLP, image_model(MLP), {"compiled": 3.5}, passes=4)
 
 
-def compare(name: str, workload: Workload, limit: float, passes: int) -> Iterator[Row]:
-    columns, module = fashion_mnist(), image_model(workload.params())
-    sizes, cohorts = workload.draw()
+def cnn() -> Iterator[Row]:
+    return compare("cnn", CNN, image_model(CNN), {"compiled": 1.2}, passes=3)
+
+
+def transformer() -> Iterator[Row]:
+    targets = {"compiled": 1.6, "native": 1}
+    return compare("transformer", Transformer(), Gpt(), targets, passes=1)
+
+
+def resnet() -> Iterator[Row]:
+    module = torch_models.resnet(ResNet().params()).to(memory_format=torch.channels_last)
+    targets = {"compiled": 0.9, "native": 1, "Flax": 0.9}
+    return compare("resnet", ResNet(), module, targets, passes=1)
+
+
+def image_model(workload):
+    return torch_models.image_model(workload.params())
+
+
+class Gpt(torch.nn.Module):
+    """A small GPT-2 over characters, without dropout."""
+
+    def __init__(self):
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        super().__init__()
+        torch.manual_seed(0)
+        sizes = {"vocab_size": 128, "n_positions": 64, "n_embd": 128, "n_layer": 4, "n_head": 4}
+        zeros = "resid_pdrop", "embd_pdrop", "attn_pdrop", "bos_token_id", "eos_token_id"
+        self.gpt = GPT2LMHeadModel(GPT2Config(use_cache=False, **sizes, **dict.fromkeys(zeros, 0)))
+
+    def forward(self, letters):
+        return self.gpt(letters).logits
+
+
+def fed_avg(way: str, workload, module, batch_type):
+    """The process, and the name of its last bias."""
+    if way == "Flax":
+        from benchmarks.flax_resnet import from_flax
+
+        model = from_flax(workload.params(), batch_type)
+        return fw.learning.fed_avg(model, optax.sgd(workload.rate)), "head.bias"
+    model = fw.learning.Model.from_torch(
+        module, torch_models.losses, batch_type, compile=way == "compiled"
+    )
+    own = torch.optim.SGD(module.parameters(), workload.rate)
+    last, _ = [*module.named_parameters()][-1]
+    return fw.learning.fed_avg(model, optax.sgd(workload.rate) if way == "optax" else own), last
+
+
+def compare(name: str, workload, module, targets: dict[str, float], passes: int) -> Iterator[Row]:
+    """`targets` has the least speed for each way to run the workload, as `fed_avg` names them."""
+    columns, (sizes, cohorts) = workload.columns(), workload.draw()
     data = dealt(columns, sizes)
-    model = fw.learning.Model.from_torch(module, loss, data.batch_type)
-    optimizers = {
-        "optax": optax.sgd(RATE),
-        "torch.optim": torch.optim.SGD(module.parameters(), RATE),
-    }
-    processes = {what: fw.learning.fed_avg(model, each) for what, each in optimizers.items()}
-
-    def contender(process):
-        def advance(state, ids):
-            return process.next(state, data.select(ids).batches(workload.batch))[0]
-
-        return process.initialize(), advance
-
-    contenders = {what: contender(process) for what, process in processes.items()}
-    contenders["loop"] = plain_loop(copy.deepcopy(module), columns, sizes, workload.batch)
+    ours = {way: fed_avg(way, workload, module, data.batch_type) for way in targets}
+    contenders = {way: contender(each, data, workload.batch) for way, (each, _) in ours.items()}
+    contenders["loop"] = plain_loop(module, columns, sizes, workload.batch, workload.rate)
     seconds, ends = race(contenders, cohorts, passes)
-    for what, process in processes.items():
-        ratios = np.divide(seconds[what], seconds["loop"])
-        medians = " against ".join(f"{np.median(seconds[k]):.3g} s" for k in (what, "loop"))
-        detail = f"{medians}, {len(ratios)} pairs"
-        yield Row(f"{name}, {what}: over the loop", np.median(ratios), round(limit, 3), "x", detail)
-        bias = process.get_params(ends[what])[f"{len(module) - 1}.bias"]
-        gap = abs(np.linalg.norm(bias) / float(ends["loop"][-1].norm()) - 1)
-        yield Row(f"{name}, {what}: bias_norm off by", 100 * gap, 1, "%")
+    for way, (process, last) in ours.items():
+        speeds = np.divide(seconds["loop"], seconds[way])
+        medians = " against ".join(f"{np.median(seconds[k]):.3g} s" for k in (way, "loop"))
+        what, detail = f"{name}, {way}: speed", f"{medians} in the loop, {len(speeds)} pairs"
+        yield Row(what, np.median(speeds), targets[way], "x", detail, at_least=True)
+        params, _ = process.model.split(process.get_params(ends[way]))
+        gap = abs(np.linalg.norm(params[last]) / float(ends["loop"][-1].norm()) - 1)
+        yield Row(f"{name}, {way}: bias_norm off by", 100 * gap, 1, "%")

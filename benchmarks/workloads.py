@@ -1,5 +1,9 @@
-"""Models in ordinary JAX: three on Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017), one on text."""
+"""Clients, cohorts and models in ordinary JAX, on text and on Fashion-MNIST.
 
+The images are those of Xiao, Rasul and Vollgraf (2017).
+"""
+
+import argparse
 import gzip
 import math
 from pathlib import Path
@@ -32,6 +36,10 @@ class Workload(NamedTuple):
     cohort: int
     batch: int
     rounds: int
+    rate: float = RATE
+
+    def columns(self) -> dict[str, np.ndarray]:
+        return fashion_mnist()
 
     def draw(self) -> tuple[np.ndarray, list[np.ndarray]]:
         """Each client's number of rows, and each round's clients."""
@@ -86,7 +94,7 @@ def loss(params, batch, convolve=lax_convolve, pool=lax_pool):
 class Char:
     """An LSTM that predicts Shakespeare's next character, with each speaker as a client.
 
-    It is used as a `Workload` is, but has its own `columns`, `loss` and `rate`.
+    It is used as a `Workload` is, but has its own `loss`.
     """
 
     embedding, hidden, cohort, batch, rounds, rate = 16, 128, 10, 8, 6, 1.0
@@ -95,9 +103,11 @@ class Char:
         from reproductions.shakespeare import by_speaker  # Late: FedJAX's side has no Fedweave.
 
         text = Path(data, "shakespeare/tinyshakespeare.txt").read_text("utf-8")
-        speakers, self.letters = by_speaker(text)
-        self.columns = {name: speakers.column(name).astype(np.int32) for name in "xy"}
-        self.sizes = np.asarray(speakers.sizes)
+        self.speakers, self.letters = by_speaker(text)
+        self.sizes = np.asarray(self.speakers.sizes)
+
+    def columns(self) -> dict[str, np.ndarray]:
+        return {name: self.speakers.column(name).astype(np.int32) for name in "xy"}
 
     def draw(self) -> tuple[np.ndarray, list[np.ndarray]]:
         rng, clients = np.random.default_rng(0), len(self.sizes)
@@ -132,3 +142,52 @@ class Char:
         _, hidden = lax.scan(advance, (zeros, zeros), table[batch["x"].T])
         chances = jax.nn.log_softmax(hidden @ w + b)
         return -jnp.take_along_axis(chances, batch["y"].T[..., None], 2)[..., 0].mean(0)
+
+
+class Silos:
+    """Eight clients of 40 to 99 rows, who all train in every round."""
+
+    rounds, rate = 6, 0.02
+    sizes = np.random.default_rng(0).integers(40, 100, 8)
+
+    def draw(self) -> tuple[np.ndarray, list[np.ndarray]]:
+        return self.sizes, [np.arange(len(self.sizes))] * self.rounds
+
+
+class Transformer(Silos):
+    """Pieces of 64 characters, and those that follow them. The text is a module of Python's own."""
+
+    batch = 8
+
+    def columns(self) -> dict[str, np.ndarray]:
+        text = np.frombuffer(Path(argparse.__file__).read_text("utf-8").encode("ascii"), np.uint8)
+        pieces = np.resize(text, (self.sizes.sum(), 65)).astype(np.int32)
+        return {"x": pieces[:, :-1].copy(), "y": pieces[:, 1:].copy()}
+
+
+class ResNet(Silos):
+    """ResNet-20 (He et al., 2016), on images padded to 32 by 32, with their one channel first."""
+
+    batch, widths = 32, (16, 16, 16, 32, 32, 32, 64, 64, 64)
+
+    def columns(self) -> dict[str, np.ndarray]:
+        x, y = (column[: self.sizes.sum()] for column in fashion_mnist().values())
+        return {"x": np.pad(x.reshape(-1, 1, 28, 28), [(0, 0), (0, 0), (2, 2), (2, 2)]), "y": y}
+
+    def params(self) -> list[tuple[np.ndarray, ...]]:
+        """The first convolution, each block's filters, and the head.
+
+        A block that widens has a third filter, for its shortcut, and halves the image.
+        Batch normalisation starts from scales of one and offsets of zero.
+        """
+        rng, blocks, before = np.random.default_rng(1), [], self.widths[0]
+
+        def weight(*shape):
+            return rng.standard_normal(shape, np.float32) / math.sqrt(math.prod(shape[:-1]))
+
+        for width in self.widths:
+            shortcut = [weight(1, 1, before, width)] if width != before else []
+            blocks.append((weight(3, 3, before, width), weight(3, 3, width, width), *shortcut))
+            before = width
+        first = weight(3, 3, 1, self.widths[0]), np.zeros(self.widths[0], "f4")
+        return [first, *blocks, (weight(before, 10), np.zeros(10, "f4"))]

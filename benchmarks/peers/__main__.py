@@ -14,10 +14,25 @@ import numpy as np
 from benchmarks import workloads
 from benchmarks.isolated import isolated
 from benchmarks.peers import job, limit
-from benchmarks.peers.comparison import RUNS_HEADER, TARGETS, VERDICTS_HEADER, Comparison, Run
+from benchmarks.peers.comparison import (
+    OURS,
+    RUNS_HEADER,
+    TARGETS,
+    VERDICTS_HEADER,
+    Comparison,
+    Run,
+    summary,
+)
 from benchmarks.peers.environments import FOLDER, RECIPES, ROOT, python_of
 
 PATIENCE = 600  # seconds for one contender on one workload
+IMAGES = {
+    "linear": workloads.LINEAR,
+    "mlp": workloads.MLP,
+    "mlp32": workloads.MLP._replace(batch=32),
+    "cnn": workloads.CNN,
+    "resnet": workloads.ResNet(),
+}
 
 
 def main() -> bool:
@@ -35,32 +50,29 @@ def main() -> bool:
         except FileNotFoundError as error:
             parser.error(str(error))
         peers = {peer: install(peer) for peer in options.peers or RECIPES}
-        pythons, rate, verdicts = {"fedweave": sys.executable} | peers, limit.best_rate(), []
+        pythons = dict.fromkeys(OURS, sys.executable) | peers
+        rate, comparisons = limit.best_rate(), []
         print(f"The best matrix rate is {2 * rate / 1e9:.0f} GFLOP/s.\n\n{RUNS_HEADER}")
         for name, folder in folders.items():
             ends = {who: contend(who, python, folder) for who, python in pythons.items()}
             runs = {who: end for who, end in ends.items() if isinstance(end, Run)}
             failures = {who: end for who, end in ends.items() if who not in runs}
-            comparison = Comparison(name, work[name] / rate, runs, failures)
-            print(*comparison.rows(), sep="\n", flush=True)
-            verdicts.append(comparison.verdict())
+            comparisons.append(Comparison(name, work[name] / rate, runs, failures))
+            print(*comparisons[-1].rows(), sep="\n", flush=True)
+    print("", "Seconds for a round:", "", *summary(comparisons, [*pythons]), sep="\n")
+    verdicts = [comparison.verdict() for comparison in comparisons]
     print("", VERDICTS_HEADER, *(row for _, row in verdicts), sep="\n")
     return all(passed for passed, _ in verdicts)
 
 
 def prepare(name: str, folder: Path, data: Path, rounds: int) -> np.ndarray:
     """Writes the job, and returns each round's multiplications."""
-    if name == "char":
-        workload = workloads.Char(data)
-        columns, rate = workload.columns, workload.rate
-    else:
-        workload = getattr(workloads, name.upper())
-        columns, rate = workloads.fashion_mnist(), workloads.RATE
-    (sizes, cohorts), params = workload.draw(), workload.params()
+    workload = workloads.Char(data) if name == "char" else IMAGES[name]
+    (sizes, cohorts), params, columns = workload.draw(), workload.params(), workload.columns()
     cohorts = np.array(cohorts[:rounds])
     folder.mkdir()
-    job.write(folder, columns, sizes, cohorts, params, workload.batch, rate)
-    return sizes[cohorts].sum(1) * limit.multiplications(params, columns)
+    job.write(folder, columns, sizes, cohorts, params, workload.batch, workload.rate)
+    return sizes[cohorts].sum(1) * limit.multiplications(name, params, columns)
 
 
 def install(peer: str) -> Path | None:

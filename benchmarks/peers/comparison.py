@@ -5,20 +5,23 @@ from typing import NamedTuple
 import numpy as np
 
 TITLES = {
-    "fedweave": "Fedweave",
-    "tff": "TFF",
-    "flower": "Flower",
-    "pfl": "pfl",
-    "fedjax": "FedJAX",
+    "fedweave": "Fedweave (JAX)",
+    "fedweave_torch": "Fedweave (PyTorch, compiled)",
+    "tff": "TFF (Keras)",
+    "flower": "Flower (PyTorch)",
+    "pfl": "pfl (PyTorch)",
+    "fedjax": "FedJAX (JAX)",
 }
-TARGETS = {"linear": 15, "mlp": 3, "cnn": 1.25, "char": 1.5}
+OURS = "fedweave", "fedweave_torch"
+# For our JAX over the fastest peer. Those with none are only reported.
+TARGETS = {"linear": 15, "mlp": 3, "mlp32": None, "cnn": 1.25, "char": 1.5, "resnet": None}
 TOLERANCE = 0.01
 RUNS_HEADER = """\
 | Workload | System | Round (s) | First round (s) | Peak (MB) | Share of limit | `bias_norm` |
 |---|---|--:|--:|--:|--:|--:|"""
 VERDICTS_HEADER = """\
-| Workload | Fastest peer | Fedweave's speed over it | Target | Verdict |
-|---|---|--:|--:|---|"""
+| Workload | Fastest peer | Our speed over it: PyTorch | JAX | Target for JAX | Verdict |
+|---|---|--:|--:|--:|---|"""
 
 
 class Run(NamedTuple):
@@ -47,20 +50,35 @@ class Comparison(NamedTuple):
 
     def verdict(self) -> tuple[bool, str]:
         """Whether all ran and did the same work, with the target met; and a row that says so."""
-        peers, target = dict(self.runs), TARGETS[self.name]
-        ours = peers.pop("fedweave", None)
+        peers = {who: run for who, run in self.runs.items() if who not in OURS}
+        (ours, compiled), target = map(self.runs.get, OURS), TARGETS[self.name]
         faults = [f"{TITLES[who]} {why}" for who, why in self.failures.items()]
         if not (ours and peers):
-            return False, self.row("", "", target, "; ".join(["nothing to compare", *faults]))
+            return False, self.row("", "", "", "", "; ".join(["nothing to compare", *faults]))
         faults += [
             f"{TITLES[who]} did DIFFERENT WORK"
-            for who, run in peers.items()
+            for who, run in self.runs.items()
             if not abs(run.bias_norm - ours.bias_norm) <= TOLERANCE * ours.bias_norm
         ]
         fastest = min(peers, key=lambda who: peers[who].round)
-        speed = peers[fastest].round / ours.round
-        words = "; ".join(["met" if speed >= target else "MISSED", *faults])
-        return words == "met", self.row(TITLES[fastest], f"{speed:.2f}", target, words)
+        speeds = [
+            f"{peers[fastest].round / run.round:.2f}" if run else "" for run in (compiled, ours)
+        ]
+        met = target is None or peers[fastest].round / ours.round >= target
+        words = "; ".join(["no target" if target is None else "met" if met else "MISSED", *faults])
+        return met and not faults, self.row(TITLES[fastest], *speeds, target or "", words)
 
     def row(self, *cells) -> str:
         return f"| `{self.name}` | {' | '.join(map(str, cells))} |"
+
+
+def summary(comparisons: list[Comparison], systems: list[str]) -> list[str]:
+    """A table of the seconds for a round, with a column for each system."""
+    lines = [
+        f"| Workload | {' | '.join(map(TITLES.get, systems))} |",
+        "|---|" + "--:|" * len(systems),
+    ]
+    for each in comparisons:
+        cells = {who: f"{run.round:.3g}" for who, run in each.runs.items()} | each.failures
+        lines.append(each.row(*(cells[who] for who in systems)))
+    return lines

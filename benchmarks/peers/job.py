@@ -24,15 +24,15 @@ def write(folder, columns, sizes, cohorts, params, batch, rate):
 class Job:
     def __init__(self, folder, mmap_mode=None):
         self.folder, self.laps = Path(folder), []
+        self.name = self.folder.name  # of the workload
         self.columns = {name: np.load(self.folder / f"{name}.npy", mmap_mode) for name in "xy"}
         with np.load(self.folder / "plan.npz") as plan:
             self.sizes, self.cohorts = plan["sizes"], plan["cohorts"]
             self.batch, self.rate = plan["batch"].item(), plan["rate"].item()
         self.ends = self.sizes.cumsum()
-        self.is_text = self.columns["y"].ndim == 2
 
     def params(self):
-        """The first weights, laid out as in `benchmarks.workloads`."""
+        """The initial parameters, laid out as in `benchmarks.workloads`."""
         layers = {}
         with np.load(self.folder / "params.npz") as weights:
             for name, weight in weights.items():

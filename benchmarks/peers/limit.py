@@ -18,14 +18,21 @@ def best_rate() -> float:
     return max(rates)
 
 
-def multiplications(params, columns) -> int:
+def multiplications(name: str, params, columns) -> int:
     """In the matrix products and convolutions that training on one row needs.
 
     Each is done forward, for its weights' gradient, and for its input's unless that is the data.
     """
-    if columns["y"].ndim == 2:  # Text. The embedding is a look-up, and has a gradient.
+    if name == "char":  # The embedding is a look-up, and has a gradient.
         matrices = [w for layer in params[1:] for w in layer if w.ndim == 2]
         return 3 * columns["y"].shape[1] * sum(w.size for w in matrices)
-    pixels = math.prod(columns["x"].shape[1:])  # Each pooling leaves a quarter of them.
-    forward = [w.size * (pixels // 4**k if w.ndim == 4 else 1) for k, (w, _) in enumerate(params)]
+    pixels = math.prod(columns["x"].shape[1:])
+    if name == "resnet":  # Twice the channels come with a quarter of the pixels.
+        (first, _), *blocks, (head, _) = params
+        filters = [first, *(w for block in blocks for w in block)]
+        forward = [w.size * pixels // (w.shape[-1] // first.shape[-1]) ** 2 for w in filters]
+        forward.append(head.size)
+    else:  # Each pooling leaves a quarter of the pixels.
+        weights = enumerate(w for w, _ in params)
+        forward = [w.size * (pixels // 4**k if w.ndim == 4 else 1) for k, w in weights]
     return 3 * sum(forward) - forward[0]
