@@ -7,6 +7,7 @@ unused call need not raise, so whatever can raise is part of the program's resul
 import dataclasses
 import random
 from collections import OrderedDict, namedtuple
+from functools import partial
 from typing import Any
 
 import jax
@@ -126,6 +127,10 @@ def _digest(value):
     return real + whole / 101, whole
 
 
+def _delayed(x):
+    return jax.lax.scan(lambda last, row: (row, last), jnp.ones(x.shape[1:], x.dtype), x)[1]
+
+
 def _member(value):
     return value.type_signature.member
 
@@ -230,9 +235,9 @@ class Builder:
         return lambda argument, *more: mix(argument, *more)
 
     def rowwise(self):
-        """A JAX function that keeps its argument's type, `?` included. A sort cannot be masked."""
-        change = self.pick([jnp.negative, jnp.abs, lambda x: jnp.sort(x, axis=0) if x.ndim else x])
-        return lambda argument: jax.tree.map(change, argument)
+        """A JAX function that keeps its argument's type, `?` included. A scan cannot be masked."""
+        change = self.pick([jnp.negative, jnp.abs, partial(jnp.sort, axis=0), _delayed])
+        return lambda argument: jax.tree.map(lambda x: change(x) if x.ndim else -x, argument)
 
     def tensors(self, value, scope):
         """`value`, with each sequence in it reduced."""

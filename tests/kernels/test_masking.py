@@ -1,5 +1,6 @@
 """Padded rows give the answer of the unpadded function, or are refused."""
 
+import itertools
 from functools import partial
 
 import jax
@@ -10,6 +11,7 @@ from jax import export, lax
 from jax.extend.core import jaxprs_in_params
 
 from fedweave.kernels.masking import RULES, Rows, Unmaskable
+from fedweave.kernels.padding import live_size, padded_size
 from fedweave.kernels.replay import replay
 
 CAPACITY = 7
@@ -80,6 +82,78 @@ def centred(x):
 
 
 centred.defvjp(lambda x: (centred(x), None), lambda _, g: (2 * g - g.mean(0),))
+
+
+def contrastive(x, y, w):
+    both = jnp.tanh(jnp.concatenate([x, jnp.cos(x)]) @ w)
+    scores = jax.nn.log_softmax(both @ both.T - 9 * jnp.eye(both.shape[0]))
+    first, second = jnp.split(scores, 2)
+    return jnp.diagonal(first[:, x.shape[0] :]) * jnp.diagonal(second[:, : x.shape[0]])
+
+
+def attention(x, y, w):
+    """With time first and the heads folded into the rows, as PyTorch has it."""
+    steps = x.reshape(-1, 3, 4).swapaxes(0, 1)
+    heads = (steps.reshape(-1, 4) @ w[:4]).reshape(3, 2 * x.shape[0], 2).swapaxes(0, 1)
+    weights = jax.nn.softmax(heads @ heads.mT)
+    weights *= jax.random.bernoulli(KEY, 0.8, weights.shape)
+    return (weights @ heads).swapaxes(0, 1).reshape(-1, 4).reshape(3, -1, 4).swapaxes(0, 1)
+
+
+def halves(x, y, w):
+    half = x.shape[0] // 2
+    return jnp.concatenate([x[half:] @ w, w[:2], 2 * x[:half] @ w, x[::2, :4], x[:3, :4]])
+
+
+MOVING = {
+    "two views": gradient(contrastive),
+    "attention": gradient(attention),
+    "halves": gradient(halves),
+    "neighbours": gradient(lambda x, y, w: jnp.concatenate([x[:1], x[1:] - 2 * x[:-1]]) @ w),
+    "roll": gradient(
+        lambda x, y, w: (x + 2 * jnp.roll(x, 1, 0) + jnp.roll(x, -3, 0) * jnp.roll(x, y[0], 0)) @ w
+    ),
+    "reverse": gradient(lambda x, y, w: (x + 2 * x[::-1] + jnp.flip(x)) @ w),
+    "shuffle": gradient(lambda x, y, w: x * x[jnp.argsort(jax.random.uniform(KEY, y.shape))]),
+    "sort": gradient(lambda x, y, w: jnp.sort(x @ w, 0)),
+    "sort with ties": lambda x, y: (jnp.argsort(y), jnp.argsort(y, descending=True)),
+    "top k": lambda x, y: [
+        lax.top_k(v, k)
+        for v in (x.T, y, jnp.where(y == 2, -jnp.nan, -jnp.inf))
+        for k in (1, y.size, jax.core.min_dim(3, y.size))
+    ],
+    "hardest rows": gradient(lambda x, y, w: lax.top_k((x @ w).T, (y.size + 1) // 2)[0]),
+    "pad and tile": lambda x, y: (
+        jnp.tile(x, (2, 2)),
+        jnp.tile(W[0], y.size),
+        lax.pad(x, 7.0, [(2, -1, 1), (1, 0, 0)]),
+        lax.pad(W[0], 7.0, [(y.size, 1, 0)]),
+        lax.slice(x, (y.size - 1, 1), (y.size, 5), (1, 2)),
+    ),
+    "windows of rows": lambda x, y: [
+        f(jnp.tile(x, (3, 1)), start)
+        for start in ((y[0], y[3]), (99, 99), (-99, -99))
+        for f in (
+            lambda z, start: lax.dynamic_slice(z, start, (y.size, 3)),
+            lambda z, start: lax.dynamic_update_slice(z, -x[:, :3], start),
+        )
+    ],
+    "interleaving": lambda x, y: (
+        x.T.reshape(-1),
+        x.reshape(12, -1),
+        (y[:, None] - 2 * y).reshape(-1),
+        lax.reshape(x, (6, 2 * y.size), (1, 0)),
+        x[1:].reshape(-1, 2, 6),
+        x[:, :0].T.reshape(y.size, 0),
+    ),
+    "draws with the rows inside": lambda x, y: (
+        jax.random.normal(KEY, (2, y.size, 3)),
+        jax.random.bits(KEY, (y.size, y.size + 1), jnp.uint8),
+        jax.random.key_data(jax.random.split(KEY, (2, y.size))),
+        jax.vmap(lambda key: jax.random.bits(key, (2, y.size)))(jax.random.split(KEY, y.size)),
+    ),
+    "other sizes": lambda x, y: (jnp.ones(y.size + 1).sum(), jnp.asarray(-y.size // 3 % 5)),
+}
 
 CASES = {
     "elementwise": lambda x, y: (jax.nn.gelu(x), jnp.where(x > 0, x**2, 1), y % 3, 5 // y, y << 1),
@@ -167,6 +241,7 @@ CASES = {
     "cond": gradient(lambda x, y, w: lax.cond(y.sum() > 2, lambda: centred(x), lambda: x) @ w),
     "platforms": lambda x, y: lax.platform_dependent(x, tpu=lambda x: x, default=centred),
     "while": lambda x, y: lax.while_loop(lambda x: abs(x).sum() < 99, lambda x: 2 * x, x),
+    **MOVING,
 }
 
 
@@ -216,7 +291,7 @@ def test_every_rule_has_a_case():
 
 
 @pytest.mark.parametrize("live", [1, CAPACITY])
-@pytest.mark.parametrize("name", ["label of each row", "one row"])
+@pytest.mark.parametrize("name", ["label of each row", "one row", "neighbours", "halves", "roll"])
 def test_one_live_row_and_no_padding(name, live):
     f = CASES[name]
     assert_live_part(jax.jit(masked(f))(*spoiled(live)), jax.jit(f)(X[:live], Y[:live]))
@@ -224,7 +299,7 @@ def test_one_live_row_and_no_padding(name, live):
 
 @pytest.mark.parametrize("wide", [False, True])
 def test_dtypes_are_those_of_the_trace(wide):
-    names = ["sizes", "label of each row", "counts", "dropout", "max pool"]
+    names = ["sizes", "label of each row", "counts", "dropout", "max pool", "windows of rows"]
 
     def f(x, y):
         return [CASES[name](x, y) for name in names]
@@ -246,9 +321,14 @@ def test_independent_symbols():
     assert_live_part(results, f(X[:2], X[:5]))
 
 
-def test_export_with_a_symbolic_capacity():
-    names = ["label of each row", "reshape", "convolution", "max pool", "dropout"]
-
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["label of each row", "reshape", "convolution", "max pool", "dropout"],
+        *(pytest.param([name], marks=pytest.mark.slow, id=name) for name in MOVING),
+    ],
+)
+def test_export_with_a_symbolic_capacity(names):
     def f(x, y):
         return [CASES[name](x, y) for name in names]
 
@@ -257,6 +337,15 @@ def test_export_with_a_symbolic_capacity():
     exporter = export.export(jax.jit(masked(f)), platforms=["cpu", "cuda"])
     exported = exporter(*[jax.ShapeDtypeStruct(*shape) for shape in shapes])
     assert_live_part(exported.call(*spoiled(4)), jax.jit(f)(X[:4], Y[:4]))
+
+
+def test_an_axis_is_long_enough_for_any_live_count():
+    sizes = [B - 1, B * B - B, -3 % B, B - -1 % B, B - B // 2, 9 // B, jax.core.min_dim(B, 3)]
+    for size, capacity in itertools.product(sizes, range(1, 9)):
+        rows = [{"b": Rows(capacity, live)} for live in range(1, capacity + 1)]
+        assert padded_size(size, rows[0]) >= max(1, *(live_size(size, each) for each in rows))
+    with pytest.raises(Unmaskable, match="an axis of size"):
+        padded_size(5 % (B - 1), rows[0])
 
 
 def test_symbols_are_left_alone_without_rows():
@@ -281,23 +370,11 @@ def unpartitioned_draw(x, y):
 
 
 REFUSALS = [
-    ("sort along the rows", lambda x, y: jnp.sort(y)),
-    ("rev along the rows", lambda x, y: jnp.flip(x, 0)),
-    ("top_k along the rows", lambda x, y: lax.top_k(y, 1)),
-    ("concatenate along the rows", lambda x, y: jnp.concatenate([x, x])),
-    ("tile along the rows", lambda x, y: jnp.tile(y, 2)),
-    ("pad along the rows", lambda x, y: lax.pad(y, 0, [(1, -1, 0)])),
-    ("pad along the rows", lambda x, y: lax.pad(W[0], 0.0, [(y.size, -y.size, 0)])),
-    ("slice along the rows", lambda x, y: lax.slice_in_dim(x, 1, None)),
-    ("gather along the rows", lambda x, y: x[1:]),
-    ("an axis of size b \\+ 1", lambda x, y: jnp.ones(y.size + 1)),
-    ("as a number", lambda x, y: jnp.asarray(y.size // 2)),
-    ("interleaves", lambda x, y: x.T.reshape(-1)),
-    ("interleaves", lambda x, y: x.reshape(12, -1)),
+    ("scatter along the rows", lambda x, y: x.at[1:].set(0.0)),
+    ("fft of an array with rows", lambda x, y: jnp.fft.fft(x)),
     ("reduce_window_sum along", lambda x, y: lax.reduce_window(y, 0, lax.add, [3], [1], [(1, 1)])),
     ("conv_general_dilated along", lambda x, y: convolve(images(x).swapaxes(0, 1), FILTER)),
     ("comparing complex64", lambda x, y: lax.complex(x, x).max()),
-    ("first axis", lambda x, y: jax.random.bits(KEY, x.T.shape)),
     ("threefry", lambda x, y: jax.random.bits(jax.random.key(0, impl="rbg"), x.shape)),
     ("jax_threefry_partitionable", unpartitioned_draw),
     ("scan along the rows", lambda x, y: lax.scan(lambda a, b: (a + b, a), 0, y)),

@@ -2,11 +2,12 @@
 
 If the live part of every operand is right, then so is the live part of every result, whatever the
 padding holds. Each rule keeps that true: it finds that rows do not mix, or it writes an identity
-over the padding where they do. Whatever has no rule is refused, so a new primitive is safe.
+over the padding where they do, or it moves the live rows to their places. Whatever has no rule is
+refused, so a new primitive is safe.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,109 +16,47 @@ import numpy as np
 from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn
 
-from fedweave.kernels import indexing
-from fedweave.kernels.padding import (
-    Operation,
-    Rows,
-    Shape,
-    Size,
-    Unmaskable,
-    factor,
-    padded_size,
-    row_axes,
-)
+from fedweave.kernels import indexing, movement
+from fedweave.kernels.padding import Operation, Rows, Unmaskable, has_symbol, multiple_of, row_axes
 
 __all__ = ["ELEMENTWISE", "RULES", "Rows", "Unmaskable", "has_symbol", "mask"]
 
 Rule = Callable[[Operation], None]
 
-# The parameters that may hold a symbol. Each is a size, and becomes the padded size.
-_SIZES = {"shape", "new_sizes", "slice_sizes", "limit_indices"}
-_SIZES |= {"feature_group_count", "batch_group_count"}
 
-
-def mask(
-    eqn: JaxprEqn, args: Sequence[Any], rows: Mapping[str, Rows]
-) -> tuple[list[Any], dict[str, Any]]:
-    """The operands and parameters with which an equation's primitive runs on padded rows."""
+def mask(eqn: JaxprEqn, args: Sequence[Any], rows: Mapping[str, Rows]) -> Operation:
+    """An equation on padded rows: its `results`, or else the operands and parameters to bind."""
     name = eqn.primitive.name
     if name not in ELEMENTWISE and name not in RULES:
         raise Unmaskable(f"{name} of an array with rows")
     shapes, out_shapes = ([v.aval.shape for v in vs] for vs in (eqn.invars, eqn.outvars))  # type: ignore[attr-defined]
-    op = Operation(name, list(args), dict(eqn.params), shapes, out_shapes, rows)
+    op = Operation(eqn.primitive, list(args), dict(eqn.params), shapes, out_shapes, rows)
+    op.padded(out_shapes)  # Refuses a size that has no padded form.
     if name in RULES:
         RULES[name](op)
-    for shape in out_shapes:
-        _pad(shape, rows)  # Refuses a size that has no padded form.
-    for key, value in eqn.params.items():
-        if has_symbol(value):
-            if key not in _SIZES:
-                raise op.refusal()
-            op.params[key] = _pad(value, rows)
-    return op.args, op.params
-
-
-def has_symbol(value: Any) -> bool:
-    if isinstance(value, tuple | list):
-        return any(map(has_symbol, value))
-    return is_symbolic_dim(value)
-
-
-def _pad(sizes: Size | Shape, rows: Mapping[str, Rows]) -> Size | Shape:
-    if isinstance(sizes, tuple | list):
-        return tuple(padded_size(size, rows) for size in sizes)
-    return padded_size(sizes, rows)
+    if op.results is None:
+        op.params = op.padded_params()
+    return op
 
 
 def _as_is(op: Operation) -> None:
     """Axes are added, dropped or reordered, and every row stays where it is."""
 
 
-def _along(axes: Callable[[Operation], Iterable[int]]) -> Rule:
-    """The rule for a primitive that moves data along some axes, none of which may be rows."""
-    return lambda op: op.require_fixed(axes(op), op.shapes + op.out_shapes)
-
-
 def _named(key: str) -> Callable[[Operation], list[int]]:
     return lambda op: np.ravel(op.params[key]).tolist()
 
 
-def _sliced(op: Operation) -> list[int]:
-    (shape,), params = op.shapes, op.params
-    strides = params["strides"] or [1] * len(shape)
-    cuts = zip(params["start_indices"], params["limit_indices"], strides, strict=True)
-    return [axis for axis, cut in enumerate(cuts) if cut != (0, shape[axis], 1)]
-
-
-def _padded(op: Operation) -> list[int]:
-    return [axis for axis, pad in enumerate(op.params["padding_config"]) if tuple(pad) != (0, 0, 0)]
-
-
-def _tiled(op: Operation) -> list[int]:
-    return [axis for axis, count in enumerate(op.params["reps"]) if count != 1]
-
-
-def _windowed(op: Operation) -> list[int]:
+def _windowed(op: Operation) -> None:
+    """No window may reach along the rows."""
     keys = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
     steps = [op.params[key] for key in keys if key in op.params]
-    return [
+    axes = [
         axis
         for axis, pad in enumerate(op.params["padding"])
         if tuple(pad) != (0, 0) or any(step[axis] != 1 for step in steps)
     ]
-
-
-def _reshape(op: Operation) -> None:
-    """The live rows stay a prefix as long as nothing moves into or out of the axes before them."""
-
-    def layout(shape: Shape) -> list[tuple[Size, str]]:
-        return [(math.prod(shape[:axis]), factor(shape[axis])[1]) for axis in row_axes(shape)]
-
-    (shape,), order = op.shapes, op.params["dimensions"]
-    if order is not None:
-        shape = tuple(shape[axis] for axis in order)
-    if layout(shape) != layout(op.out_shapes[0]):
-        raise Unmaskable("a reshape that interleaves the rows")
+    op.require_fixed(axes, op.shapes + op.out_shapes)
 
 
 def _combining(key: str, identity: Callable[[Any], Any]) -> Rule:
@@ -176,6 +115,8 @@ def _convolution(op: Operation) -> None:
         groups = op.params[key]
         if groups != 1 and has_symbol([lhs[axis] // groups, rhs[rhs_spec[0]] // groups]):
             raise op.refusal()
+        if is_symbolic_dim(groups) and not multiple_of(groups):
+            raise op.refusal()
     if is_symbolic_dim(rhs[rhs_spec[1]]):
         op.fill(0, [lhs_spec[1]], 0)
         op.fill(1, [rhs_spec[1]], 0)
@@ -195,7 +136,8 @@ def _random(op: Operation) -> None:
     if axes and not jax.threefry_partitionable.value:
         raise Unmaskable("random numbers for rows without jax_threefry_partitionable")
     if axes and math.prod(op.params["shape"][: axes[-1]]) != 1:
-        raise Unmaskable("random numbers whose first axis is not the rows")
+        op.params["shape"] = (count := math.prod(op.params["shape"]),)
+        op.results = [movement.reshaped(op, op.bind(), (*op.shapes[0], count), op.out_shapes[0])]
 
 
 # By name, since each version of JAX has only some of them.
@@ -220,20 +162,20 @@ RULES: Mapping[str, Rule] = {
     "stack": _as_is,
     "transpose": _as_is,
     "unstack": _as_is,
-    "reshape": _reshape,
-    "concatenate": _along(_named("dimension")),
-    "pad": _along(_padded),
-    "rev": _along(_named("dimensions")),
-    "slice": _along(_sliced),
-    "sort": _along(_named("dimension")),
-    "split": _along(_named("axis")),
-    "tile": _along(_tiled),
-    "top_k": _along(_named("axis")),
-    "reduce_window_max": _along(_windowed),
-    "reduce_window_min": _along(_windowed),
-    "reduce_window_sum": _along(_windowed),
-    "select_and_gather_add": _along(_windowed),
-    "select_and_scatter_add": _along(_windowed),
+    "concatenate": movement.concatenate,
+    "pad": movement.pad,
+    "reshape": movement.reshape,
+    "rev": movement.rev,
+    "slice": movement.slice_,
+    "sort": movement.sort,
+    "split": movement.split,
+    "tile": movement.tile,
+    "top_k": movement.top_k,
+    "reduce_window_max": _windowed,
+    "reduce_window_min": _windowed,
+    "reduce_window_sum": _windowed,
+    "select_and_gather_add": _windowed,
+    "select_and_scatter_add": _windowed,
     # A tie goes to the first index, which is live.
     "argmax": _combining("axes", _lowest),
     "argmin": _combining("axes", _highest),

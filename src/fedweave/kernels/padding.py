@@ -1,10 +1,10 @@
 """Arrays padded to a capacity, and one operation upon them.
 
-An axis that was traced with size `k*b` holds `k*capacity` entries, of which the first `k*live`
-are real. The rest may hold anything. No other symbolic size has a padded form.
+An axis that was traced with a symbolic size, such as `2*b`, starts with as many real entries as
+that size has at the live count. The rest may hold anything. The axis is long enough for any live
+count up to the capacity, and equal sizes are padded alike.
 """
 
-import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import max_dim
 from jax.export import is_symbolic_dim
+from jax.extend.core import InconclusiveDimensionOperation, Primitive
 
 from fedweave.errors import Location
+from fedweave.kernels.sizes import Shape, Size, computed, upper_bound
 
-# An int or a symbolic dimension, for which JAX has no public type.
-Size = Any
-Shape = tuple[Size, ...]
+# The parameters that may hold a symbol. Each is a size, and becomes the padded size.
+_SIZES = {"shape", "new_sizes", "slice_sizes", "k", "feature_group_count", "batch_group_count"}
 
 
 class Unmaskable(Exception):
@@ -40,59 +42,59 @@ class Rows(NamedTuple):
     live: jax.Array
 
 
+def has_symbol(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return any(map(has_symbol, value))
+    return is_symbolic_dim(value)
+
+
 def row_axes(shape: Shape) -> list[int]:
     return [axis for axis, size in enumerate(shape) if is_symbolic_dim(size)]
 
 
-def factor(size: Size) -> tuple[int, str]:
-    """Split `k*b` into `k` and the name of `b`. The printed form is all that JAX makes public."""
-    match = re.fullmatch(r"(?:(\d+)\*)?(\w+)", str(size))
-    if match is None:
-        raise Unmaskable(f"an axis of size {size}")
-    return int(match[1] or 1), match[2]
+def multiple_of(size: Size) -> str | None:
+    """The name of `b`, if `size` is `k*b`."""
+    match = re.fullmatch(r"(?:\d+\*)?([^\W\d]\w*)", str(size))
+    return match[1] if match else None
 
 
 def padded_size(size: Size, rows: Mapping[str, Rows]) -> Size:
+    """Never zero for a symbolic size, so that there is always an entry to read."""
     if not is_symbolic_dim(size):
         return size
-    multiple, symbol = factor(size)
-    if symbol not in rows:
-        raise Unmaskable(f"an axis of size {size}")
-    return multiple * rows[symbol].capacity
+    try:
+        return max_dim(upper_bound(size, {name: own.capacity for name, own in rows.items()}), 1)
+    except (KeyError, InconclusiveDimensionOperation):
+        raise Unmaskable(f"an axis of size {size}") from None
 
 
 def live_size(size: Size, rows: Mapping[str, Rows], dtype: Any = jnp.int32) -> jax.Array:
-    """The value of a polynomial in the symbols, such as `3*b - 1`, at the live counts."""
-
-    def power(text: str) -> Any:
-        base, _, exponent = text.partition("^")
-        if base.isdigit():
-            return int(base)
-        if base not in rows:
-            raise Unmaskable(f"the size {size} as a number")
-        return jnp.asarray(rows[base].live, dtype) ** int(exponent or 1)
-
-    terms = re.findall(r"(-?) ?([^-+ ]+)", str(size))
-    products = [(sign, math.prod(map(power, term.split("*")))) for sign, term in terms]
-    return jnp.asarray(sum(-x if sign else x for sign, x in products), dtype)
+    """The value of a size, such as `3*b - 1`, at the live counts."""
+    counts = {name: jnp.asarray(own.live, dtype) for name, own in rows.items()}
+    try:
+        return jnp.asarray(computed(size, counts), dtype)
+    except (KeyError, InconclusiveDimensionOperation):
+        raise Unmaskable(f"the size {size} as a number") from None
 
 
 @dataclass
 class Operation:
-    """A primitive about to run on padded operands. A rule edits `args` and `params`, or refuses.
+    """A primitive about to run on padded operands.
 
-    The shapes are those of the trace, so they tell which axes are rows.
+    A rule edits `args` and `params`, or works out the `results` itself, or refuses. The shapes are
+    those of the trace, so they tell which axes are rows.
     """
 
-    name: str
+    primitive: Primitive
     args: list[Any]
     params: dict[str, Any]
     shapes: list[Shape]
     out_shapes: list[Shape]
     rows: Mapping[str, Rows]
+    results: list[Any] | None = None
 
     def refusal(self) -> Unmaskable:
-        return Unmaskable(f"{self.name} along the rows")
+        return Unmaskable(f"{self.primitive.name} along the rows")
 
     def require_fixed(self, axes: Iterable[int], shapes: Iterable[Shape]) -> None:
         """Refuse if any of these axes is rows in any of these shapes."""
@@ -109,3 +111,22 @@ class Operation:
 
     def live(self, size: Size) -> jax.Array:
         return live_size(size, self.rows)
+
+    def padded(self, sizes: Size | Shape) -> Any:
+        if isinstance(sizes, tuple | list):
+            return tuple(map(self.padded, sizes))
+        return padded_size(sizes, self.rows)
+
+    def positions(self, size: Size) -> jax.Array:
+        """Numbers each entry of an axis of this size, padding included."""
+        return lax.iota(jnp.int32, self.padded(size))
+
+    def padded_params(self) -> dict[str, Any]:
+        symbolic = {key for key, value in self.params.items() if has_symbol(value)}
+        if symbolic - _SIZES:
+            raise self.refusal()
+        return self.params | {key: self.padded(self.params[key]) for key in symbolic}
+
+    def bind(self) -> Any:
+        """Runs the primitive as it now stands, for a rule that has more to do afterwards."""
+        return self.primitive.bind(*self.args, **self.padded_params())

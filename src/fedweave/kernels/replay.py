@@ -1,8 +1,9 @@
 """An interpreter that runs a jaxpr again, on padded rows and with the CPU's slow spots rewritten.
 
-An equation is opened only if something in it mentions a symbol or has a rewrite. Any other is
-bound as it stands, so every jaxpr without rows is accepted. Opened calls are inlined and lose
-their custom derivatives: differentiate before tracing, and not after replaying.
+An equation is opened only if something in it mentions a symbol, has a rewrite or holds constants,
+which so become those of the outer trace. Any other is bound as it stands, so every jaxpr without
+rows is accepted. Opened calls are inlined and lose their custom derivatives: differentiate before
+tracing, and not after replaying.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -88,7 +89,9 @@ def _equation(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows], once: set[V
             return [live_size(params["dim"], rows, _avals(eqn.outvars)[0].dtype)]
         if _inside(_mentions_symbol, eqn):
             raise Unmaskable(f"{primitive.name} of a function of the rows")
-        args, params = mask(eqn, args, rows)
+        if (op := mask(eqn, args, rows)).results is not None:
+            return op.results
+        args, params = op.args, op.params
     if primitive.name in REWRITES:
         choose = products.fusable if eqn.outvars[0] in once else REWRITES[primitive.name]
         return [rewrite(primitive, args, params, choose)]
@@ -116,11 +119,13 @@ def _mentions_symbol(eqn: JaxprEqn) -> bool:
 
 
 def _worth_opening(eqn: JaxprEqn) -> bool:
-    """Whether there is a rewrite inside. Control flow over mutable references cannot be rebuilt."""
+    """Whether a rewrite or a constant is inside. Control flow over references cannot be rebuilt."""
     plain = all(isinstance(aval, ShapedArray) for aval in _avals(eqn.invars))
 
     def gains(each: JaxprEqn) -> bool:
         name = each.primitive.name
+        if any(isinstance(inner, ClosedJaxpr) and inner.consts for inner in each.params.values()):
+            return True
         return name in _SLOW or (name == "scan" and any(hoisting.sums(each, {})))
 
     return plain and _anywhere(gains, eqn)
@@ -198,7 +203,7 @@ def _scan(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows]) -> Values:
         for k, each in enumerate(sums):
             results[each.carry], pair = carry[each.carry], results[made + 2 * k :][:2]
             masked = bool(rows) and _mentions_symbol(each.product)
-            pairs.append(mask(each.product, pair, rows)[0] if masked else pair)
+            pairs.append(mask(each.product, pair, rows).args if masked else pair)
         return results[:carried], (results[carried:made], pairs)
 
     options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, InconclusiveDimensionOperation
 
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, Location
 from fedweave.kernels import stablehlo, symbols
@@ -175,6 +175,8 @@ def _masked(function: JaxFunction) -> Module | str:
         return _exported(function.jaxpr, names)
     except Unmaskable as refusal:
         return str(refusal)
+    except InconclusiveDimensionOperation:
+        return "a size that cannot be padded for every capacity"
 
 
 def _exported(closed: ClosedJaxpr, masked: Sequence[str]) -> Module:
