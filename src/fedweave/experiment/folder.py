@@ -6,6 +6,7 @@ Only the ledger and `metrics.jsonl` are appended to. Every other file is replace
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ import msgspec
 from fedweave.errors import FedweaveRuntimeError, FedweaveTypeError, FedweaveValueError, adopted
 from fedweave.experiment.details import Details
 from fedweave.files import write_atomically
+from fedweave.kernels.fingerprints import Fingerprint
 
 FORMAT = 1
 MANIFEST, CONFIG, METRICS, SUMMARY = "run.json", "config.toml", "metrics.jsonl", "summary.json"
@@ -37,7 +39,7 @@ class _Versioned(msgspec.Struct):
 
 
 class Manifest(_Versioned):
-    """What a resumed run must share with the first; `program` only under equal `software`."""
+    """What a resumed run must share with the first; its code only under equal `software`."""
 
     settings: dict[str, Any]
     data: str
@@ -45,6 +47,7 @@ class Manifest(_Versioned):
     software: str
     warm: bool = False  # whether the first round began from given weights
     counts: dict[str, int] = {}  # of the data, to say how it changed
+    kernels: dict[str, Fingerprint] = {}  # of the host kernels, whose code `program` does not see
 
     def changes_from(self, first: "Manifest") -> list[str]:
         old, new = first.settings, self.settings
@@ -61,9 +64,21 @@ class Manifest(_Versioned):
                 if self.counts.get(what, count) != count
             ]
             changes += counts or ["the data's clients, columns or values differ"]
-        if not changes and self.software == first.software and self.program != first.program:
-            changes.append("the round's program differs: its model, algorithm or a constant")
-        return changes
+        if changes or self.software != first.software:
+            return changes
+        parts = {part for new, old in self._kernels_beside(first) for part in new.changes_from(old)}
+        if not parts and self.program != first.program:
+            return ["the round's program differs: its model, algorithm or a constant"]
+        return [f"the round's program differs in {', '.join(sorted(parts))}"] if parts else []
+
+    def doubts_about(self, first: "Manifest") -> list[str]:
+        """What has changed around the host kernels' code, and may or may not matter."""
+        return sorted(
+            {x for new, old in self._kernels_beside(first) for x in new.doubts_about(old)}
+        )
+
+    def _kernels_beside(self, first: "Manifest") -> list[tuple[Fingerprint, Fingerprint]]:
+        return [(self.kernels[n], old) for n, old in first.kernels.items() if n in self.kernels]
 
 
 def _value(setting: Any) -> str:
@@ -177,12 +192,8 @@ def writing(
         require_usable(path, resume)
     with _locked(path):
         require_usable(path, resume)
-        if (path / MANIFEST).exists() and (
-            changes := manifest.changes_from(RunFolder(path).manifest)
-        ):
-            raise FedweaveValueError(
-                f"Cannot resume {path}: {'; '.join(changes)}. Only the number of rounds may change."
-            )
+        if (path / MANIFEST).exists():
+            _require_same_run(path, manifest)
         for leftover in [*path.glob(_PARTIAL), *path.glob(f"{CHECKPOINTS}/{_PARTIAL}")]:
             leftover.unlink()
         if not (path / MANIFEST).exists():
@@ -190,6 +201,20 @@ def writing(
             write_atomically(path / METRICS, [])
             _write_json(path / MANIFEST, manifest)
         yield RunFolder(path)
+
+
+def _require_same_run(path: Path, manifest: Manifest) -> None:
+    first = RunFolder(path).manifest
+    if changes := manifest.changes_from(first):
+        raise FedweaveValueError(
+            f"Cannot resume {path}: {'; '.join(changes)}. Only the number of rounds may change."
+        )
+    if doubts := manifest.doubts_about(first):
+        warnings.warn(
+            f"Resuming {path}, though these numbers have changed: {', '.join(doubts)}. "
+            "If they affect training, the run will differ from an unbroken one.",
+            stacklevel=2,
+        )
 
 
 @contextlib.contextmanager

@@ -13,6 +13,9 @@ from fedweave.data.remote import Data, RemoteData
 from fedweave.data.samplers import Sampler
 from fedweave.experiment.folder import FORMAT, Manifest, Row, flattened
 from fedweave.experiment.rounds import Rounds
+from fedweave.ir.expressions import Kernel, walk
+from fedweave.kernels.fingerprints import Fingerprint
+from fedweave.kernels.host_function import HostFunction
 from fedweave.privacy.nests import private_layer
 
 
@@ -57,7 +60,14 @@ def manifest(
     stored = msgspec.json.decode(msgspec.json.encode(declared | flattened(settings, "loop.")))
     software = ", ".join(f"{name} {version(name)}" for name in ("fedweave", "jax", "optax"))
     counts = {} if "noise_multiplier" in settings else _counts(rounds.data, test)
-    return Manifest(FORMAT, stored, data, program, software, warm, counts)
+    kernels = _host_kernels(rounds.process.next)
+    return Manifest(FORMAT, stored, data, program, software, warm, counts, kernels)
+
+
+def _host_kernels(one_round: fw.Computation) -> dict[str, Fingerprint]:
+    used = (each.function for each in walk(one_round._expression) if isinstance(each, Kernel))
+    hosts = dict.fromkeys(each for each in used if isinstance(each, HostFunction))
+    return {f"{number} {each.name}": each.fingerprint() for number, each in enumerate(hosts)}
 
 
 def _counts(data: Data, test: Data | None) -> dict[str, int]:

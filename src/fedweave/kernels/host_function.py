@@ -11,6 +11,7 @@ import numpy as np
 
 from fedweave.errors import FedweaveError, FedweaveTypeError, Location, adopted, user_line
 from fedweave.kernels.base import LocalFunction, inside_kernel
+from fedweave.kernels.fingerprints import Fingerprint, Fingerprinted, settings_of
 from fedweave.types import (
     AbstractType,
     FederatedType,
@@ -44,6 +45,12 @@ class HostFunction(LocalFunction):
                     f"{name} is a Python computation, and cannot take or return {side}. "
                     "Apply it to placed values with federated_map."
                 )
+
+    def fingerprint(self) -> Fingerprint:
+        """What is known of the code, which a program's hash leaves out."""
+        if isinstance(self.original, Fingerprinted):
+            return self.original.fingerprint()
+        return Fingerprint(settings=settings_of(self.original))
 
     def run(self, leaves: Leaves, location: Location | None = None) -> Leaves:
         given = []
