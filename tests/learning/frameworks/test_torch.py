@@ -61,6 +61,8 @@ def tensors(batch):
         ("fed_avg", {"client_schedule": lambda number: 0.5**number}),
         ("fed_prox", {"proximal_strength": 0.7}),
         ("scaffold", {"num_clients": 7}),
+        ("fed_nova", {}),
+        ("mime_lite", {}),
     ],
 )
 def test_a_torch_optimizer_follows_the_jax_model(algorithm, options):
@@ -73,6 +75,11 @@ def test_a_torch_optimizer_follows_the_jax_model(algorithm, options):
     assert_close(own, metrics)
     assert not optimizer.state
     assert_close(module.bias.detach().numpy(), PARAMS["b"], atol=0)
+
+
+def test_metrics_see_the_weights_of_their_own_step():
+    _, metrics = trained(fed_avg(model_of(linear(), metrics={"again": loss}), optax.sgd(0.5)), ONE)
+    assert_close(metrics["again"], metrics["loss"])
 
 
 @pytest.mark.parametrize(
@@ -138,6 +145,21 @@ def test_tied_frozen_and_unused_weights_and_buffers(backend):
     assert moved == {"first.bias", "first.weight", "second.bias", "second.weight", "seen"}
     assert moved | {"unused"} == {*model.to_arrays(weights)}
     assert_close(model.from_arrays(module.state_dict()), weights, atol=0)
+
+
+def test_large_weights_leave_a_replica_without_being_overwritten():
+    module = network(nn.Linear(8, 2**15), nn.Linear(2**15, 8))  # of a megabyte each
+    model, cohort = model_of(module), DATA.select([*"23"]).batches(100)
+    with fw.using(fw.backends.Compiled(1)):
+        found = trained(fed_avg(model, lambda params: torch.optim.SGD(params, 0.01)), cohort)
+        assert_close(found, trained(fed_avg(model, optax.sgd(0.01)), cohort))
+    [replica] = model._replicas._idle
+    assert all(x.grad is None for x in replica.module.parameters())
+    start = {name: np.asarray(x) for name, x in model.params.items()}
+    replica.begin(start, ())
+    taken = replica.take_params(start)
+    replica.begin({name: x + 1 for name, x in start.items()}, ())
+    assert_close(taken, start, atol=0)
 
 
 def test_frozen_buffers_are_constants_and_a_frozen_batch_norm_uses_them():
@@ -209,8 +231,9 @@ def test_there_is_a_module_for_each_worker_and_not_for_each_client():
     seen, both = set(), threading.Barrier(2, timeout=60)
 
     def meeting(module, batch):
-        seen.add((id(module), torch.get_num_threads()))
-        both.wait()
+        if not batch["x"].eq(1).all():  # the made-up batch
+            seen.add((id(module), torch.get_num_threads()))
+            both.wait()
         return loss(module, batch)
 
     threads = torch.get_num_threads()
@@ -343,15 +366,16 @@ def unfinished(module, dataset, number):
         (lambda: model_of(linear(), frozen="head"), "matches no array"),
         (lambda: model_of(linear(), dataset=Items()), "one column of positions"),
         (lambda: run(optax.sgd(1), nn.CrossEntropyLoss()), r"function of \(module, batch\)"),
-        (lambda: run(optax.sgd(1), lambda m, b: loss(m, b).mean()), "one number for each example"),
+        (lambda: run(optax.sgd(1), lambda m, b: m(b["x"])), "one number for each example"),
         (lambda: run(optax.sgd(1), lambda m, b: m(b["x"].T)), r"(?s)shapes.*test_torch.py.*client"),
         (lambda: run(optax.lbfgs()), "evaluates the loss itself"),
         (lambda: run(torch.optim.SGD(linear().parameters())), "not the module's"),
         (lambda: run(0.1), "must be an optax optimizer, or"),
         (lambda: run(unfinished), "give fw.learning.local_training"),
         (lambda: run(local_training(unfinished)), "Name any other metric"),
-        (lambda: run(torch.optim.SGD, algorithm=fw.learning.mime_lite), "must be an optax"),
-        (lambda: run(torch.optim.SGD, algorithm=fw.learning.fed_nova), "must be an optax"),
+        (lambda: run(torch.optim.NAdam, algorithm=fw.learning.mime_lite), "cannot be translated"),
+        (lambda: run(local_training(unfinished), loss, fw.learning.fed_nova), "only with fed_avg"),
+        (lambda: model_of(linear(), collate="pad"), "collate must be a function"),
         (
             lambda: run(
                 local_training(unfinished), loss, fw.learning.fed_prox, proximal_strength=1

@@ -1,6 +1,8 @@
 """The language's batches as PyTorch code expects them: tensors, or the items of a `Dataset`."""
 
-from collections.abc import Sequence
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
 import jax
@@ -17,8 +19,19 @@ from fedweave.types import TEXT, values
 class Batches:
     """With a `dataset`, a batch is one column of positions in it."""
 
-    def __init__(self, batch_type: fw.Type, dataset: Any, device: torch.device) -> None:
+    def __init__(
+        self,
+        batch_type: fw.Type,
+        dataset: Any,
+        device: torch.device,
+        collate: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
         self._type, self._dataset, self._device = batch_type, dataset, device
+        self._collate = collate
+        if collate is not None and not callable(collate):
+            raise FedweaveTypeError(
+                f"collate must be a function from a list of items to a batch, found {collate!r}."
+            )
         leaves: Any = batch_type.leaves
         if dataset is None:
             return
@@ -33,10 +46,16 @@ class Batches:
     def given(self, batch: Any) -> tuple[Any, int]:
         """What the user's functions get, and how many examples it holds."""
         columns = leaves_of(batch, self._type)
-        if self._dataset is None:
-            return values.unflatten(self._type, map(self._tensor, columns)), len(columns[0])
-        items = data.default_collate([self._dataset[row] for row in self._rows(columns[0])])
-        return jax.tree.map(self._moved, items), len(columns[0])
+        rows = len(columns[0])
+        if self._dataset is not None:
+            items = [self._dataset[row] for row in self._rows(columns[0])]
+        elif self._collate is not None:
+            items = [*map(_Rows(self._type, [*map(_tensor, columns)]).__getitem__, range(rows))]
+        else:
+            return values.unflatten(self._type, map(self._placed, columns)), rows
+        if self._collate is None:
+            return jax.tree.map(self._moved, data.default_collate(items)), rows
+        return self._moved(self._collate(items)), rows
 
     def together(self, batches: Sequence[Any]) -> "data.Dataset[Any]":
         """A client's rows, in the order of its batches."""
@@ -44,7 +63,7 @@ class Batches:
         columns = [np.concatenate(piece) for piece in pieces]
         if self._dataset is not None:
             return data.Subset(self._dataset, self._rows(columns[0]))
-        return _Rows(self._type, [*map(self._tensor, columns)])
+        return _Rows(self._type, [*map(self._placed, columns)])
 
     def example(self) -> Any:
         """A batch of two rows that nearly any model can read."""
@@ -66,16 +85,34 @@ class Batches:
             raise FedweaveIndexError(f"There is no item {outside[0]} in a dataset of {size}.")
         return positions.tolist()
 
-    def _tensor(self, column: Any) -> Any:
-        """A copy, since the user's code may write to it. Text stays a list, as in a DataLoader."""
-        column = np.asarray(column)
-        if column.dtype.kind in "OTU":
-            return column.tolist()
-        dtype = np.int64 if column.dtype == np.int32 else column.dtype
-        return self._moved(torch.from_numpy(column.astype(dtype)))
+    def _placed(self, column: Any) -> Any:
+        tensor = _tensor(column)
+        return tensor if isinstance(tensor, list) else tensor.to(self._device)
 
-    def _moved(self, item: Any) -> Any:
-        return item.to(self._device) if isinstance(item, torch.Tensor) else item
+    def _moved(self, batch: Any) -> Any:
+        """On the module's device, in the same containers and the same order."""
+        if callable(getattr(batch, "to", None)):  # a tensor, or a batch such as a BatchEncoding
+            return batch.to(self._device)
+        if isinstance(batch, list | tuple):
+            build = getattr(batch, "_make", type(batch))
+            return build(map(self._moved, batch))
+        if isinstance(batch, MutableMapping):
+            batch = copy.copy(batch)
+            for key in [*batch]:
+                batch[key] = self._moved(batch[key])
+        elif dataclasses.is_dataclass(batch):
+            batch = copy.copy(batch)
+            for field in dataclasses.fields(batch):
+                object.__setattr__(batch, field.name, self._moved(getattr(batch, field.name)))
+        return batch
+
+
+def _tensor(column: Any) -> Any:
+    """A copy, since the user's code may write to it. Text stays a list, as in a DataLoader."""
+    column = np.asarray(column)
+    if column.dtype.kind in "OTU":
+        return column.tolist()
+    return torch.from_numpy(column.astype(np.int64 if column.dtype == np.int32 else column.dtype))
 
 
 class _Rows(data.Dataset[Any]):  # type: ignore[misc]

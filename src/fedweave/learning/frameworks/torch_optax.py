@@ -18,12 +18,9 @@ import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from fedweave.errors import FedweaveTypeError
-from fedweave.learning.frameworks.torch_given_optimizer import (
-    has_scheduler,
-    is_optax,
-    torch_optimizer,
-)
+from fedweave.learning.frameworks.torch_optimizers import has_scheduler, torch_optimizer
 from fedweave.learning.frameworks.torch_tensors import array_of
+from fedweave.learning.optimizers import is_optax
 
 Slots = dict[str, Any]
 # From a gradient, its parameter and its slots, to the update and the next slots.

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,25 +10,26 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedweave.errors import FedweaveTypeError
+from fedweave.learning.frameworks import torch_guards
 from fedweave.learning.frameworks.torch_tensors import (
     ModuleTensors,
-    Roles,
     Tensors,
     array_of,
     roles_of,
     tensor_of,
 )
 from fedweave.learning.weights import Choice
+from fedweave.types import Array
 
-__all__ = ["Replica", "Replicas", "array_of", "tensor_of"]
+_LARGE_BYTES = 1 << 20  # a smaller tensor is quicker to copy than to replace
 
 
 class Replica(ModuleTensors):
-    """A copy of the module, for one client at a time."""
+    """A copy of the user's module, for one client at a time."""
 
-    def __init__(self, module: torch.nn.Module, roles: Roles, held: Tensors) -> None:
-        super().__init__(module, roles)
-        self._held = held  # frozen buffers, which every client finds as they are here
+    def __init__(self, module: torch.nn.Module, original: ModuleTensors) -> None:
+        super().__init__(module, original.roles)
+        self.original = original
         self.kept: dict[object, Any] = {}  # what an optimizer has made for this copy
         self._training: bool | None = None
 
@@ -52,42 +54,93 @@ class Replica(ModuleTensors):
                 hooks.enter_context(layer.register_forward_pre_hook(check))
             yield
 
-    def load(self, params: Mapping[str, Any], state: Any = ()) -> None:
-        super().load(params, state)
+    def begin(self, params: Mapping[str, Any], state: Any) -> None:
+        """Makes it ready for a client, which also finds the frozen buffers as they were given."""
+        self.load(params, state)
         with torch.no_grad():
-            for name, tensor in self._held.items():
-                self.module.get_buffer(name).copy_(tensor)
+            for name in self.roles.frozen_buffers:
+                self.module.get_buffer(name).copy_(self.original.module.get_buffer(name))
+
+    def backward(self, loss: torch.Tensor) -> None:
+        before = torch_guards.gradient_marks(self.original)
+        loss.backward()
+        torch_guards.require_own_gradients(self, self.original, before)
+
+    def drop_gradients(self) -> None:
+        for tensor in self.trained.values():
+            tensor.grad = None
+
+    def params_from(self, start: Mapping[str, Any]) -> dict[str, Array]:
+        """Where training has taken `start`. The arrays may be views, good until the next step."""
+        return _moved(self.trained, start, copied=False)
+
+    def take_params(self, start: Mapping[str, Any]) -> dict[str, Array]:
+        """The same, to keep. Large tensors give up their memory, so `begin` must come next."""
+        large = {n: x for n, x in self.trained.items() if x.is_cpu and x.nbytes >= _LARGE_BYTES}
+        small = {name: x for name, x in self.trained.items() if name not in large}
+        arrays = _moved(small, start, copied=True) | _moved(large, start, copied=False)
+        for tensor in large.values():
+            tensor.data = torch.empty_like(tensor)
+        return {name: arrays[name] for name in self.trained}
+
+    def state_from(self, start: Any) -> Any:
+        return _moved(self.buffers, start, copied=True) or ()
 
 
 class Replicas:
     """Lends out copies of `module`, and makes one only when all the others are in use."""
 
     def __init__(self, module: torch.nn.Module, frozen: Choice) -> None:
-        self.original = Replica(module, roles_of(module, frozen), {})
-        self.device, self.aliases = self.original.device, self.original.aliases
-        self._idle = [self._copy()]
+        self.original = ModuleTensors(module, roles_of(module, frozen))
+        # The layers as they are now, around the user's own tensors. It is never run.
+        tensors = itertools.chain(module.parameters(), module.buffers())
+        self._pattern = _copy_of(module, {id(tensor): tensor for tensor in tensors})
+        self._idle: list[Replica] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A Ray worker makes its own copies."""
+        return vars(self) | {"_idle": []}
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[Replica]:
         try:
             replica = self._idle.pop()
         except IndexError:
-            replica = self._copy()
+            replica = self.fresh()
         try:
             yield replica
         finally:
+            replica.drop_gradients()
             self._idle.append(replica)
 
-    def _copy(self) -> Replica:
-        module, roles = self.original.module, self.original.roles
-        shared: dict[int, Any] = {
-            id(tensor): torch.nn.Parameter(tensor.detach(), requires_grad=False)
-            for tensor in map(module.get_parameter, roles.frozen)
-        }
-        try:
-            twin = copy.deepcopy(module, shared)
-        except (RuntimeError, TypeError) as error:
-            raise FedweaveTypeError(
-                f"Each worker needs a copy of the module, and copy.deepcopy fails on it: {error}"
-            ) from None
-        return Replica(twin, roles, {n: module.get_buffer(n) for n in roles.frozen_buffers})
+    def fresh(self) -> Replica:
+        """A copy that no code has had yet."""
+        frozen = {name: self._pattern.get_parameter(name) for name in self.original.roles.frozen}
+        with torch.inference_mode(False):
+            shared = {id(x): torch_guards.untrainable(name, x) for name, x in frozen.items()}
+            replica = Replica(_copy_of(self._pattern, shared), self.original)
+        for tensor in replica.trained.values():
+            tensor.requires_grad_(True)
+        return replica
+
+
+def _copy_of(module: torch.nn.Module, shared: dict[int, Any]) -> torch.nn.Module:
+    try:
+        return copy.deepcopy(module, shared)
+    except (RuntimeError, TypeError) as error:
+        raise FedweaveTypeError(
+            f"Each worker needs a copy of the module, and copy.deepcopy fails on it: {error}"
+        ) from None
+
+
+def _moved(tensors: Tensors, start: Mapping[str, Any], copied: bool) -> dict[str, Array]:
+    """A 16-bit tensor began at a rounding of `start`, which is no part of its update."""
+
+    def array(name: str, tensor: torch.Tensor) -> Array:
+        if not tensor.is_floating_point() or tensor.itemsize >= 4:
+            return array_of(tensor, copied)
+        first = tensor_of(start[name]).to(tensor.device)
+        change = tensor.detach().float() - first.to(tensor.dtype).float()
+        return array_of(change.add_(first), copied=False)
+
+    return {name: array(name, tensor) for name, tensor in tensors.items()}

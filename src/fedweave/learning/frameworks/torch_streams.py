@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from fedweave.errors import FedweaveValueError
 from fedweave.kernels.base import side_by_side
 from fedweave.types import Array
 
@@ -52,6 +53,8 @@ class Streams:
 
     def __reduce__(self) -> Any:
         """A Ray worker has its own number of threads."""
+        if torch.is_autocast_enabled(self._device.type):
+            raise _autocast_outside()
         return Streams, (self._device, self._draws)
 
     def run(self, work: Callable[[], T], entropy: Array) -> T:
@@ -73,11 +76,25 @@ class Streams:
 
     @contextlib.contextmanager
     def _using(self, threads: int) -> Iterator[None]:
-        """PyTorch keeps this setting for each thread."""
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
-        try:
-            yield
-        finally:
+        """PyTorch keeps these settings for each thread, and the caller's is one of the workers."""
+        with contextlib.ExitStack() as stack:
+            if torch.is_autocast_enabled(self._device.type):
+                if side_by_side.get() > 1:
+                    raise _autocast_outside()
+                # Or each weight's first cast would serve for every later step, and every client.
+                stack.enter_context(torch.autocast(self._device.type, cache_enabled=False))
+            if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():
+                stack.enter_context(torch.inference_mode(False))
+                stack.enter_context(torch.enable_grad())
+            if torch.get_num_threads() != threads:
+                torch.set_num_threads(threads)
             if threads != self._threads:
-                torch.set_num_threads(self._threads)
+                stack.callback(torch.set_num_threads, self._threads)
+            yield
+
+
+def _autocast_outside() -> FedweaveValueError:
+    return FedweaveValueError(
+        "torch.autocast around a run holds only in your own thread, so other workers' clients "
+        "would miss it. Put `with torch.autocast(...)` inside the loss, or your training function."
+    )
