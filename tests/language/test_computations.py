@@ -216,19 +216,6 @@ def test_an_unknown_size_is_a_number_to_jax(backend):
     assert rows([1, 2, 6]) == (3, 3)
 
 
-@pytest.mark.parametrize(
-    "fn", [lambda x: x if x.shape[0] > 2 else -x, lambda x: x / len(x), lambda x: range(x.shape[0])]
-)
-def test_python_control_flow_cannot_depend_on_an_unknown_size(fn):
-    with refused(TypeError, "A `?` size is unknown while tracing", line="lambda x"):
-        fw.jax_computation(fn, "float32[?]")
-
-
-def test_nor_can_a_shuffle():
-    with refused(TypeError, "declare a fixed size", line="permutation"):
-        fw.jax_computation(lambda x: jax.random.permutation(jax.random.key(0), x), "float32[?]")
-
-
 def test_64_bit_values_are_never_narrowed_and_no_setting_changes(backend):
     def wide(counts, weights):
         more = fw.federated_map(lambda n: n + 1, counts)

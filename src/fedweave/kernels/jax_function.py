@@ -1,26 +1,35 @@
 """A user's JAX function as a kernel.
 
-It is typed by one trace with symbolic sizes. Compiled code replays traces: that one where it
-fits, and otherwise a new one for the shapes at hand. Everything around the function runs with
-64-bit types enabled, so that nothing is narrowed; the function itself sees them enabled only if
-its parameter has one, since the setting changes the default dtype of the arrays that it makes.
+It is typed by one trace with symbolic sizes or, if it needs exact ones, by traces at a few sizes.
+Every backend runs its traces, and `traces.py` keeps them to one meaning. Everything around the
+function runs with 64-bit types enabled, so that nothing is narrowed; the function itself sees them
+enabled only if its parameter has one, since the setting changes the default dtype of its arrays.
 """
 
+import contextlib
 import functools
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, InconclusiveDimensionOperation, Jaxpr, jaxprs_in_params
+from jax.extend.core import (
+    ClosedJaxpr,
+    InconclusiveDimensionOperation,
+    Jaxpr,
+    jaxpr_as_fun,
+    jaxprs_in_params,
+)
 
 from fedweave.errors import FedweaveError, FedweaveTypeError, Location, ill_typed, user_line
-from fedweave.kernels import symbols
+from fedweave.kernels import jaxprs, symbols
 from fedweave.kernels.base import Check, Traceable, inside_kernel
 from fedweave.kernels.padding import Unmaskable
 from fedweave.kernels.replay import replay
+from fedweave.kernels.traces import NEEDS_SIZES, Traces
 from fedweave.types import TEXT, FunctionType, Leaves, TensorType, Type, require_assignable, values
 from fedweave.types.inference import infer_at
 
@@ -33,6 +42,11 @@ _MISTAKES = (
     InconclusiveDimensionOperation,
 )
 _WIDE = {"int64", "uint64", "float64", "complex128"}
+_TRIAL_SIZES = 8, 24, 96, 160  # for a `?`, until two have worked. Many reshapes divide them.
+_ABOUT_SYMBOLS = re.compile(r"_DimExpr|constant size|(?i:symbolic|polymorphi)")
+
+# True while a function runs on real arrays, for the sake of its `print` and `pdb`.
+_showing: ContextVar[bool] = ContextVar("showing", default=False)
 
 
 class JaxFunction(Traceable):
@@ -48,97 +62,141 @@ class JaxFunction(Traceable):
         self.name, self.checks = name, tuple(map(Check, checks))
         self._function, self._parameter = function, parameter
         self._result: Type | None = None
+        self._typed = False
         _require_arrays(name, parameter, "take")
         self._wide = jax.config.jax_enable_x64 or any(  # type: ignore[attr-defined]
             leaf.dtype.name in _WIDE for leaf in symbols.tensors(parameter)
         )
-        self._retrace = functools.lru_cache(maxsize=4)(self.trace)
-        self.signature, self.jaxpr = self._first_trace()
-        self.type = FunctionType(parameter, self._result)
-        self.cost = _cost(self.jaxpr.jaxpr)
+        self.signature, self.traces = self._first_trace()
+        self.type, self._typed = FunctionType(parameter, self._result), True
+        self.cost = math.inf if self.traces.obstacle else _cost(self.traces.first.jaxpr)
 
     def run(self, leaves: Leaves, location: Location | None = None) -> Leaves:
         with jax.enable_x64(True):
             arrays = [jnp.asarray(leaf) for leaf in leaves]
-            shapes = [array.shape for array in arrays]
+            shapes = tuple(array.shape for array in arrays)
             symbols.require_ties(self.name, self._parameter, self.signature, shapes, location)
-            results, held = self._split(self._call(*arrays))
+            results, held = self._split(self._shown(self.traces.at(shapes), arrays))
         self.enforce(held, location)
         return results
 
     def stage(self, leaves: Leaves) -> tuple[Leaves, Sequence[jax.Array]]:
-        arrays, shapes, rows = symbols.unpad(leaves)
+        arrays, shapes, given = symbols.unpad(leaves)
         symbols.require_ties(self.name, self._parameter, self.signature, shapes)
-        if tuple(shapes) == self.signature:
-            jaxpr = self.jaxpr
-        elif not rows:
-            jaxpr = self._retrace(tuple(shapes))
+        sizes = symbols.solved(self.signature, shapes)
+        rows = {name: given[size] for name, size in sizes.items() if isinstance(size, str)}
+        if rows:
+            jaxpr = self.traces.partly({n: size for n, size in sizes.items() if n not in rows})
+        elif given:
+            raise Unmaskable("short rows where a fixed number is declared")
         else:
-            try:
-                jaxpr = self._retrace(tuple(shapes))
-            except FedweaveError as error:
-                raise Unmaskable(error.message, error.location) from None
+            jaxpr = self.traces.at(tuple(shapes))
         outputs = zip(replay(jaxpr, arrays, rows), jaxpr.out_avals, strict=True)
         return self._split([symbols.repad(array, aval.shape, rows) for array, aval in outputs])
 
     def inline(self, leaves: Leaves) -> Leaves:
-        # The function itself, since a replay has lost its custom derivatives.
         with jax.enable_x64(True):
-            return self._call(*leaves)
+            closed = self.traces.inlined(tuple(leaf.shape for leaf in leaves))
+            return self._shown(closed, leaves) if _showing.get() else _evaluated(closed, leaves)
+
+    def _shown(self, closed: ClosedJaxpr, arrays: Leaves) -> Leaves:
+        """Evaluates a trace, after running the Python for whatever it prints."""
+        if closed.effects and jaxprs.acts(closed.jaxpr):  # It must not do so twice.
+            return _evaluated(closed, arrays)
+        token = _showing.set(True)
+        try:
+            self._invoke(arrays)
+        except Exception:
+            _showing.set(False)
+            if self.traces.unchanged():
+                raise
+        finally:
+            _showing.reset(token)
+        return _evaluated(jaxprs.Silencer()(closed) if closed.effects else closed, arrays)
 
     def _split(self, outputs: Leaves) -> tuple[Leaves, Leaves]:
         count = len(outputs) - len(self.checks)
         return outputs[:count], outputs[count:]
 
-    def _first_trace(self) -> tuple[symbols.Signature, ClosedJaxpr]:
-        *looser, tightest = symbols.candidates(self._parameter)
-        for signature in looser:
+    def _first_trace(self) -> tuple[symbols.Signature, Traces]:
+        trace = functools.partial(Traces, self.name, self._call, self._parameter)
+        for signature in (signatures := symbols.candidates(self._parameter)):
             try:
-                return signature, self.trace(signature)
-            except Exception:  # Whatever is not a matter of ties is raised by the last try.
+                self._result = None
+                traces = trace(signature)
+            except Exception as error:  # What is not a matter of ties comes again in the last try.
+                failure = error
                 continue
-        return tightest, self.trace(tightest)
+            if traces.obstacle:  # Another branch may give other sizes.
+                with contextlib.suppress(Exception):
+                    self._exact_trace(traces.obstacle.location)
+            return signature, traces
+        if not symbols.solved(signature, signature):
+            raise failure
+        line = failure.location if isinstance(failure, FedweaveError) else user_line(failure)
+        try:
+            self._result = None
+            return signatures[0], self._exact_trace(line)
+        except Exception as error:
+            # Where the symbols were all that stood in the way, this is the user's own mistake.
+            at = error.location if isinstance(error, FedweaveError) else user_line(error)
+            failure = error if at != line or _ABOUT_SYMBOLS.search(str(failure)) else failure
+        raise failure
 
-    def trace(self, shapes: Sequence[Sequence[Any]]) -> ClosedJaxpr:
-        """Its trace at these shapes, in which a symbolic size is given as text."""
-        with jax.enable_x64(True):
-            # A new lambda, since JAX's own cache of traces would keep this kernel's alive.
-            return jax.make_jaxpr(lambda *arrays: self._call(*arrays))(
-                *symbols.specs(shapes, self._parameter)
-            )
+    def _exact_trace(self, line: Location | None) -> Traces:
+        """Tries a few sizes. The result's type gets a `?` wherever they show a difference."""
+
+        def trace(size: int) -> Traces:
+            shapes, obstacle = symbols.filled(self._parameter, size), Unmaskable(NEEDS_SIZES, line)
+            return Traces(self.name, self._call, self._parameter, shapes, obstacle)
+
+        found, errors = [], []
+        for size in _TRIAL_SIZES:
+            try:
+                found.append(trace(size))
+            except Exception as error:
+                errors.append(error)
+            if len(found) == 2:
+                with contextlib.suppress(Exception):  # One row shows the effect of min(2, rows).
+                    trace(1)
+                return found[0]
+        raise errors[0]
 
     def _call(self, *arrays: jax.Array) -> list[jax.Array]:
+        token = _showing.set(False)
+        try:
+            result, held = self._invoke(arrays) if self.checks else (self._invoke(arrays), ())
+        finally:
+            _showing.reset(token)
+        path = f"the result of {self.name}"
+        found, known = infer_at(result, path), self._result
+        if known is None:
+            _require_arrays(self.name, known := found, "return")
+        elif not self._typed:
+            known = symbols.joined(known, found)
+        require_assignable(known, found, path)
+        self._result = known
+        return [*values.flatten(result, known, path, to_array), *held]
+
+    def _invoke(self, arrays: Leaves) -> Any:
         arguments = [] if self._parameter is None else [values.unflatten(self._parameter, arrays)]
         token = inside_kernel.set(True)
         try:
             with jax.enable_x64(self._wide):
-                result = self._function(*arguments)
+                return self._function(*arguments)
         except FedweaveError:
             raise
         except _MISTAKES as error:
-            raise self._explained(error) from error
+            message = f"{self.name} fails on {self._parameter or 'no argument'}: {error}"
+            raise ill_typed(type(error))(message, user_line(error)) from error
         finally:
             inside_kernel.reset(token)
-        result, held = result if self.checks else (result, ())
-        path = f"the result of {self.name}"
-        found = infer_at(result, path)
-        if self._result is None:
-            _require_arrays(self.name, found, "return")
-            self._result = found
-        require_assignable(self._result, found, path)
-        return [*values.flatten(result, self._result, path, to_array), *held]
 
-    def _explained(self, error: Exception) -> FedweaveError:
-        message = f"{self.name} fails on {self._parameter or 'no argument'}: {error}"
-        if isinstance(error, InconclusiveDimensionOperation) or re.search(
-            "_DimExpr|constant size", str(error)
-        ):
-            message += (
-                "\nA `?` size is unknown while tracing, so Python's own control flow, len() and "
-                "a few JAX functions cannot use it. Use x.shape[0] in JAX operations, such as "
-                "jnp.where, or declare a fixed size."
-            )
-        return ill_typed(type(error))(message, user_line(error))
+
+def _evaluated(closed: ClosedJaxpr, arrays: Leaves) -> Leaves:
+    """One primitive after another, with no rewrite."""
+    outputs = jaxpr_as_fun(closed)(*arrays)
+    return [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs]
 
 
 def _cost(jaxpr: Jaxpr) -> float:

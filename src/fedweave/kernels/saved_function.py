@@ -128,6 +128,14 @@ def leading(signature: Sequence[Sequence[int | str]]) -> list[str]:
 
 
 def saved(function: JaxFunction) -> SavedFunction:
+    if obstacle := function.traces.obstacle:
+        raise FedweaveTypeError(
+            f"{function.name} cannot be saved, since this line needs the exact size of a `?`, and "
+            "a saved program must take any size. Write x.shape[0] for len(x), jnp.where for an "
+            "`if` on a size, and jnp.argsort of random numbers for a permutation, or declare a "
+            "fixed size.",
+            obstacle.location,
+        )
     try:
         modules = _exact(function), _masked(function)
         result = SavedFunction(
@@ -151,7 +159,7 @@ def saved(function: JaxFunction) -> SavedFunction:
 def _exact(function: JaxFunction) -> Module:
     # A symbol is at least 1. Where the function allows it, `n - 1` admits empty arrays too.
     def from_zero(names: Container[str]) -> ClosedJaxpr:
-        return function.trace(
+        return function.traces.again(
             [[f"{n} - 1" if n in names else n for n in shape] for shape in function.signature]
         )
 
@@ -159,7 +167,7 @@ def _exact(function: JaxFunction) -> Module:
     if names:
         with contextlib.suppress(Exception):
             return _exported(from_zero(names), [])
-    allowed, module = list[str](), _exported(function.jaxpr, [])
+    allowed, module = list[str](), _exported(function.traces.first, [])
     for name in names if len(names) > 1 else ():
         with contextlib.suppress(Exception):
             module = _exported(from_zero([*allowed, name]), [])
@@ -172,7 +180,7 @@ def _masked(function: JaxFunction) -> Module | str:
     if not names or any(isinstance(size, str) for s in function.signature for size in s[1:]):
         return "a `?` that is not a leading size"
     try:
-        return _exported(function.jaxpr, names)
+        return _exported(function.traces.first, names)
     except Unmaskable as refusal:
         return str(refusal)
     except InconclusiveDimensionOperation:

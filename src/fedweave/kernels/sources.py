@@ -1,4 +1,4 @@
-"""The line of the user's code that an equation of a jaxpr came from."""
+"""Which of the code that a jaxpr came from is the user's."""
 
 import sys
 from types import ModuleType
@@ -8,14 +8,21 @@ from jax.extend.core import JaxprEqn
 from fedweave.errors import _LIBRARIES, Location
 
 
-def line_of(eqn: JaxprEqn) -> Location | None:
-    """The innermost line outside our libraries, chosen as `errors.user_line` chooses it."""
-    libraries = {
+def is_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES
+
+
+def library_files() -> set[str | None]:
+    return {
         vars(module).get("__file__")
         for name, module in list(sys.modules.items())
-        if name.partition(".")[0] in _LIBRARIES and type(module) is ModuleType
+        if type(module) is ModuleType and is_library(name)
     }
-    traceback = eqn.source_info.traceback
+
+
+def line_of(eqn: JaxprEqn) -> Location | None:
+    """The innermost line outside our libraries, chosen as `errors.user_line` chooses it."""
+    libraries, traceback = library_files(), eqn.source_info.traceback
     lines = [
         Location(frame.file_name, frame.line_num)
         for frame in (traceback.frames if traceback else ())

@@ -4,6 +4,7 @@ A signature gives each leaf's shape, with a name in place of each unknown size. 
 the same name are *tied*: the function relies on their being equal.
 """
 
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import jax
 from fedweave.errors import FedweaveValueError, Location
 from fedweave.kernels.base import Padded
 from fedweave.kernels.padding import Rows, Unmaskable
+from fedweave.kernels.sizes import Shape, Size
 from fedweave.types import Leaves, StructType, TensorType, Type, leaf_paths
 
 Signature = tuple[tuple[int | str, ...], ...]
@@ -59,6 +61,31 @@ def specs(shapes: Sequence[Sequence[Any]], parameter: Type | None) -> list[jax.S
         jax.ShapeDtypeStruct(tuple(map(size, shape)), leaf.dtype)
         for shape, leaf in zip(shapes, tensors(parameter), strict=True)
     ]
+
+
+def solved(signature: Sequence[Shape], shapes: Sequence[Shape]) -> dict[str, Size]:
+    """The size that each name in `signature` has in `shapes`."""
+    pairs = zip(itertools.chain(*signature), itertools.chain(*shapes), strict=True)
+    return {name: size for name, size in pairs if isinstance(name, str)}
+
+
+def filled(parameter: Type | None, size: int) -> tuple[Shape, ...]:
+    """The shapes of its leaves, with `size` for every `?`."""
+    return tuple(tuple(size if n is None else n for n in leaf.shape) for leaf in tensors(parameter))
+
+
+def shown(shapes: Sequence[Shape]) -> str:
+    return ", ".join(str(list(shape)) for shape in dict.fromkeys(shapes) if shape)
+
+
+def joined(a: Type, b: Type) -> Type:
+    """`a`, with a `?` for each size that differs in `b`. Any other difference is left."""
+    if isinstance(a, StructType) and isinstance(b, StructType) and len(a) == len(b):
+        return a.with_children(map(joined, a, b))
+    if isinstance(a, TensorType) and isinstance(b, TensorType) and len(a.shape) == len(b.shape):
+        sizes = zip(a.shape, b.shape, strict=True)
+        return TensorType(a.dtype, [m if m == n else None for m, n in sizes])
+    return a
 
 
 def unpad(leaves: Leaves) -> tuple[list[Any], list[tuple[Any, ...]], dict[str, Rows]]:

@@ -9,7 +9,6 @@ from fedweave.errors import FedweaveTypeError, Location
 from fedweave.ir.expressions import Expression, Kernel
 from fedweave.kernels.host_function import HostFunction
 from fedweave.kernels.jax_function import JaxFunction
-from fedweave.kernels.pinning import pinned
 from fedweave.language.computation import Computation, Polymorphic
 from fedweave.language.fitting import lift, name_of
 from fedweave.language.packing import Packing, packing_for, signature_of
@@ -118,7 +117,7 @@ def on_data(fn: Function, packing: Packing) -> Function:
 
 def _jax(fn: Function, packing: Packing) -> Expression:
     try:
-        return Kernel(JaxFunction(on_data(pinned(fn), packing), packing.parameter, name_of(fn)))
+        return Kernel(JaxFunction(on_data(fn, packing), packing.parameter, name_of(fn)))
     except FedweaveTypeError as error:
         # JAX refuses a Value in many ways, and in some the Value has no say.
         if CLOSED_OVER not in error.message and _closes_over_a_value(fn):
