@@ -1,12 +1,14 @@
 """Edits and comparisons of whole jaxprs, which trace nothing and so run none of the user's code."""
 
 import hashlib
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.export import is_symbolic_dim
@@ -134,7 +136,7 @@ class Freezer(Editor):
             return value
         if not value.ndim:
             return value.copy()
-        content = hashlib.sha256(np.ascontiguousarray(value).view(np.uint8)).digest()
+        content = hashlib.sha256(value.tobytes()).digest()
         key = content, value.shape, value.dtype, getattr(value, "weak_type", None)
         return _copies.setdefault(key, value.copy()) if (copy := _copies.get(key)) is None else copy
 
@@ -174,7 +176,7 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 
 def same(a: ClosedJaxpr, b: ClosedJaxpr) -> bool:
     """Whether they do the same steps on the same constants. Callbacks are not looked into."""
-    return list(_tokens(a, {})) == list(_tokens(b, {}))
+    return all(itertools.starmap(_equal, itertools.zip_longest(_tokens(a, {}), _tokens(b, {}))))
 
 
 def _tokens(item: Any, numbers: dict[Var, int]) -> Iterator[Any]:
@@ -182,13 +184,13 @@ def _tokens(item: Any, numbers: dict[Var, int]) -> Iterator[Any]:
     if isinstance(item, Var):
         yield numbers.setdefault(item, len(numbers)), str(item.aval)
     elif isinstance(item, Literal):
-        yield _content(item.val), str(item.aval)
+        yield from (np.asarray(item.val), str(item.aval))
     elif isinstance(item, JaxprEqn):
         parts = item.primitive.name, item.invars, item.outvars, sorted(item.params.items())
     elif isinstance(item, Jaxpr):
         parts, numbers = (item.constvars, item.invars, item.eqns, item.outvars), {}
     elif isinstance(item, ClosedJaxpr):
-        yield [*map(_content, item.consts)]
+        yield from item.consts
         parts = (item.jaxpr,)
     elif isinstance(item, tuple | list):
         yield len(parts := item)
@@ -198,10 +200,15 @@ def _tokens(item: Any, numbers: dict[Var, int]) -> Iterator[Any]:
         yield from _tokens(part, numbers)
 
 
-def _content(value: Any) -> Any:
-    if isinstance(value, jax.core.Tracer) or not isinstance(value, jax.Array | np.ndarray):
-        return id(value) if hasattr(value, "aval") and not np.isscalar(value) else repr(value)
+def _equal(a: Any, b: Any) -> bool:
+    if a is b or any(isinstance(x, jax.core.Tracer) for x in (a, b)):
+        return a is b
+    if all(isinstance(x, jax.Array | np.ndarray) for x in (a, b)):
+        return _bits(a) == _bits(b)
+    return type(a) is type(b) and a == b
+
+
+def _bits(array: Any) -> bytes:
     with jax.ensure_compile_time_eval():
-        keys = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-        array = np.asarray(jax.random.key_data(value) if keys else value)
-    return hashlib.sha256(np.ascontiguousarray(array).view(np.uint8)).digest()
+        keys = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+        return np.asarray(jax.random.key_data(array) if keys else array).tobytes()

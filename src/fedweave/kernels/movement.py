@@ -68,7 +68,8 @@ def pad(op: Operation) -> None:
     edited = [axis for axis, own in enumerate(config) if tuple(own) != (0, 0, 0)]
     moved = [axis for axis in edited if has_symbol([config[axis], shape[axis]])]
     # Each such axis gains one entry of the padding value, at its end, for the gaps to read.
-    x = lax.pad(*op.args, [(0, 1, 0) if a in moved else own for a, own in enumerate(config)])
+    x, value = op.args
+    x = lax.pad(x, value, [(0, 1, 0) if a in moved else own for a, own in enumerate(config)])
     for axis in moved:
         low, _, interior = config[axis]
         places, offset = divmod(op.positions(out[axis]) - op.live(low), op.live(interior + 1))

@@ -160,7 +160,7 @@ def _exact(function: JaxFunction) -> Module:
     # A symbol is at least 1. Where the function allows it, `n - 1` admits empty arrays too.
     def from_zero(names: Container[str]) -> ClosedJaxpr:
         return function.traces.again(
-            [[f"{n} - 1" if n in names else n for n in shape] for shape in function.signature]
+            [tuple(f"{n} - 1" if n in names else n for n in shape) for shape in function.signature]
         )
 
     names = dict.fromkeys(n for shape in function.signature for n in shape if isinstance(n, str))

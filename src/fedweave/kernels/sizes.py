@@ -35,7 +35,7 @@ def substituted(size: Size, sizes: Mapping[str, Size]) -> Size:
 
 def computed(size: Size, values: Mapping[str, Any]) -> Any:
     """The value of `size` at run time, from an array for each of its symbols."""
-    functions = {**_ON_SIZES, "min": jnp.minimum, "max": jnp.maximum}
+    functions: Functions = {**_ON_SIZES, "min": jnp.minimum, "max": jnp.maximum}
     return _fold(size, lambda leaf: values[leaf] if isinstance(leaf, str) else leaf, functions)
 
 

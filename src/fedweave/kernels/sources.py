@@ -23,9 +23,10 @@ def library_files() -> set[str | None]:
 def line_of(eqn: JaxprEqn) -> Location | None:
     """The innermost line outside our libraries, chosen as `errors.user_line` chooses it."""
     libraries, traceback = library_files(), eqn.source_info.traceback
+    frames = traceback.frames if traceback else []
     lines = [
         Location(frame.file_name, frame.line_num)
-        for frame in (traceback.frames if traceback else ())
+        for frame in frames
         if frame.file_name not in libraries and not frame.file_name.startswith("<frozen")
     ]
     return min(lines, key=lambda line: "-packages" in line.file, default=None)
