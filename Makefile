@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 # Installing compiles no bytecode, since most of it is never imported. So keep what is.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo federation test bench bench-peers reproduce
+.PHONY: setup demo federation lint check test bench bench-gpu bench-peers reproduce
 
 setup: $(INSTALLED)
 
@@ -17,16 +17,25 @@ demo: $(BASE)
 federation: setup
 	$(BIN)/python examples/federation/launch.py $(DATA)
 
-test: setup
+lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Before each commit. tests/conftest.py says which tests are slow.
+check: lint
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+
+test: lint
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # `make bench NAMES="rounds chains"` runs only those.
 bench: setup
 	$(BIN)/python -m benchmarks $(NAMES)
+
+bench-gpu: setup
+	$(BIN)/python -m benchmarks.gpu
 
 # `make bench-peers NAMES="mlp char" PEERS="pfl fedjax"` runs only those.
 bench-peers: setup

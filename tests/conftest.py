@@ -7,14 +7,31 @@ from hypothesis import HealthCheck, settings
 
 import fedweave as fw
 
+TESTS = Path(__file__).parent
+# `make check` leaves out these folders and files, and each test that is marked `slow`.
+SLOW = [
+    # Real processes, Ray, a browser, and the manual's examples.
+    *("cli", "cluster/test_ray.py", "deploy/test_processes.py", "test_docs.py"),
+    *("experiment/test_report_in_a_browser.py", "test_peer_comparison.py"),
+    # Frameworks that take seconds to import, and real models.
+    *("language/test_tf_computation.py", "kernels/torch", "learning/frameworks"),
+    "learning/test_real_models.py",
+    # Hundreds of compilations each.
+    *("backends/test_random_programs.py", "compiler/test_random_programs.py"),
+    "backends/test_large_programs.py",
+]
+
 # The tests compile thousands of small programs, and run each a few times. So XLA compiles each in
 # one piece, and keeps it. JAX, which is not imported yet, reads these settings as it starts.
 flags = ["--xla_cpu_parallel_codegen_split_count=1", "--xla_force_host_platform_device_count=2"]
 if version("jaxlib").startswith("0.10."):  # Its older emitters take a third less time.
     flags.append("--xla_cpu_use_fusion_emitters=false")
-os.environ.setdefault("XLA_FLAGS", " ".join(flags))
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".xla_cache"))
-os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+COMPILING = {
+    "XLA_FLAGS": " ".join(flags),
+    "JAX_COMPILATION_CACHE_DIR": str(TESTS.parent / ".xla_cache"),
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+}
+os.environ.update(COMPILING | dict(os.environ))
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # or the workers' threads spin, waiting for cores
 # Keras reads this as it is first imported, which TensorFlow may do.
 os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -27,6 +44,19 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(item.path.is_relative_to(TESTS / path) for path in SLOW):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture
+def users_environment():
+    """For a child process that compiles as users' code does: with no flags, and no cache."""
+    return {name: value for name, value in os.environ.items() if name not in COMPILING}
 
 
 @pytest.fixture(params=["reference", "compiled"])

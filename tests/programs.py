@@ -16,6 +16,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 import fedweave as fw
+from fedweave.ir.sequences import UNSTACK
+from fedweave.language.tracing import bind
 from fedweave.types import containers, values
 
 FLOAT, VECTOR, INT, ROWS = map(fw.to_type, ["float32", "float32[3]", "int32", "float32[?]"])
@@ -73,8 +75,10 @@ def programs(one_round=False, without=(), max_steps=10):
     return st.builds(program, seeds, steps, st.just(one_round), st.just(tuple(without)))
 
 
-def program(seed, steps, one_round=False, without=()):
+def program(seed, steps, one_round=False, without=(), also=()):
+    """`also` names the moves to add to `Builder.MOVES`."""
     builder = Builder(random.Random(seed), one_round, without)
+    builder.moves += also
     count = builder.pick([0, 1, 2, 3, 3, 5, 5, 8])
     state = builder.type([FLOAT, VECTOR, INT])
     data = builder.type([FLOAT, VECTOR, INT, ROWS, BATCHES, BATCHES, fw.SequenceType(FLOAT)])
@@ -90,7 +94,7 @@ def program(seed, steps, one_round=False, without=()):
 
     body, arity = (a_round, 2) if one_round else (anything, 3)
     computation = fw.federated_computation(body, *types[:arity])
-    origin = f"program({seed}, {steps}, {one_round}, {without})"
+    origin = f"program({seed}, {steps}, {one_round}, {without}, {also})"
     return Program(computation, arguments[:arity], count, origin)
 
 
@@ -386,6 +390,17 @@ class Builder:
         self.clients.append(found := fw.federated_select(keys, limit, table, find))
         total = fw.federated_map(self.function(_member(found), FLOAT, []), found)
         self.arrive(fw.federated_sum(total))
+
+    def stack(self):
+        """Takes a vector apart, as only lowerings otherwise do, and stacks what its parts give."""
+        pool, element = self.pick([self.server, self.clients]), self.type([FLOAT, VECTOR, INT], 1)
+
+        @fw.federated_computation(VECTOR)
+        def restack(vector):
+            parts = fw.Value(bind(UNSTACK(vector._expression)))
+            return fw.sequence_stack(fw.sequence_map(self.function(FLOAT, element, []), parts))
+
+        pool.append(fw.federated_map(restack, self.made(VECTOR, pool)))
 
     def secure(self):
         placed = self.made(self.type([INT, fw.to_type("int32[2]")], 1), self.clients)
