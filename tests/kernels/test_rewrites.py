@@ -70,6 +70,8 @@ CONVOLUTIONS = {
     "no spatial axes": (convolution((), layout=None), (2, 3), (4, 3)),
     "1-D": (convolution((2,), layout=None), (2, 3, 9), (4, 3, 3)),
     "3-D": (convolution((1, 2, 1), layout=None), (2, 3, 4, 5, 4), (4, 3, 2, 2, 2)),
+    "few weights": (convolution(), (2, 7, 6, 3), (3, 3, 3, 8)),
+    "few weights, dilated": (convolution((2, 3), **UNEVEN), IMAGES, (3, 2, 4, 9)),
     "no images": (convolution(), (0, 7, 6, 4), (3, 2, 4, 5)),
 }
 
@@ -96,6 +98,17 @@ def test_convolutions_keep_their_element_type(name):
     f, lhs, rhs = CONVOLUTIONS[name]
     args = [(30 * normal(*shape)).astype(np.int8) for shape in (lhs, rhs)]
     assert_same(partial(f, preferred_element_type=jnp.int32), *args, tolerance=0)
+
+
+@pytest.mark.parametrize("padding", [[(2, 2), (2, -1)], [(-1, 1), (1, -1)], [(0, -2), (-1, 3)]])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_negative_padding_crops(padding, stride):
+    """Against an explicit crop, since XLA's own routine misreads some of these."""
+    x, w = normal(1, 7, 8, 32) / 8, normal(5, 5, 32, 32) / 8
+    cropped = lax.pad(x, np.float32(0), [(0, 0, 0), *((*each, 0) for each in padding), (0, 0, 0)])
+    f = convolution((stride, stride), padding, precision="highest")
+    expected = convolution((stride, stride), "VALID")(cropped, w)
+    np.testing.assert_allclose(replayed(f, x, w)(x, w)[0], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", POOLS)
@@ -169,45 +182,92 @@ def test_only_the_cpu_is_rewritten(name):
     }
 
 
-WIDE = {
-    "5 by 5": (convolution(), (2, 7, 6, 32), (5, 5, 32, 28), 18),
-    "uneven": (convolution((1, 2), [(3, 0), (1, 2)]), (1, 12, 9, 40), (4, 4, 40, 40), 15),
-    "3 by 3": (convolution(padding="VALID"), (1, 8, 8, 72), (3, 3, 72, 72), 12),
-    "cropped": (convolution(padding=[(2, 2), (2, -1)]), (1, 7, 8, 32), (5, 5, 32, 28), 8),
-    "a precision": (convolution(precision="highest"), (2, 7, 6, 32), (5, 5, 32, 28), 3),
+LINES, VOLUMES = ("NHC", "HIO", "NHC"), ("NHWDC", "HWDIO", "NHWDC")
+# The last number counts those that keep the plain sum, of the convolution and its two gradients.
+TILED = {
+    "3 by 3": (convolution(), (5, 12, 12, 24), (3, 3, 24, 32), 0),
+    "5 by 5": (convolution(), (4, 9, 10, 64), (5, 5, 64, 72), 0),
+    "uneven": (convolution(padding=[(3, 0), (1, 2)]), (3, 14, 11, 48), (4, 3, 48, 40), 0),
+    "channels first": (
+        convolution(padding="VALID", layout=None),
+        (3, 32, 18, 14),
+        (40, 32, 3, 3),
+        0,
+    ),
+    "cropped": (convolution(padding=[(1, 1), (3, -1)]), (3, 16, 16, 32), (3, 3, 32, 32), 0),
+    "1-D": (convolution((1,), layout=LINES), (3, 64, 96), (3, 96, 96), 0),
+    "3-D": (convolution((1, 1, 1), layout=VOLUMES), (5, 8, 8, 8, 16), (3, 3, 3, 16, 16), 3),
+    "strided": (convolution((1, 2)), (5, 12, 12, 24), (3, 3, 24, 32), 3),
+    "one small image": (convolution(), (1, 4, 4, 32), (3, 3, 32, 32), 3),
+    "a precision": (convolution(precision="highest"), (5, 12, 12, 24), (3, 3, 24, 32), 3),
 }
 
 
-@pytest.mark.parametrize("name", WIDE)
+def assert_close(result, expected):
+    np.testing.assert_allclose(result, expected, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name if name == "3 by 3" else pytest.param(name, marks=pytest.mark.slow) for name in TILED],
+)
 def test_a_wide_convolution_is_taken_by_minimal_filtering(name):
-    f, images, filters, products = WIDE[name]
-    f, args = with_gradients(f), (normal(*images) / 8, normal(*filters) / 8)
-    assert_same(f, *args)
-    assert replayed(f, *args).lower(*args).as_text().count("stablehlo.convolution") == products
+    f, images, filters, plain = TILED[name]
+    f, args = with_gradients(f), (normal(*images), normal(*filters))
+    lowered = replayed(f, *args).lower(*args)
+    assert lowered.as_text().count("stablehlo.convolution") == plain
+    with jax.enable_x64(True):
+        exact = jax.tree.leaves(jax.jit(f)(*(x.astype(float) for x in args)))
+    for result, expected in zip(lowered.compile()(*args), exact, strict=True):
+        assert_close(result, np.asarray(expected))
 
 
-def test_minimal_filtering_reads_nothing_outside_a_window():
-    """So a blank stays exactly zero, which matters to a ReLU, and a NaN spreads no further."""
-    x, w = np.zeros((1, 12, 6, 32), np.float32), normal(5, 5, 32, 32)
-    x[0, 0], x[0, 9] = 1, np.nan
-    [out] = replayed(convolution(), x, w)(x, w)
-    assert np.isfinite(out[0, :3]).all() and (out[0, 3:7] == 0).all() and np.isnan(out[0, 7:]).all()
+@pytest.mark.parametrize(
+    ("size", "blank", "spoilt"), [(5, slice(3, 15), 16), (3, slice(2, 17), 20)]
+)
+def test_minimal_filtering_keeps_a_blank_at_zero_and_a_nan_within_its_tiles(size, blank, spoilt):
+    """A ReLU's gradient tells zero from a rounding error."""
+    x, w = np.zeros((1, 24, 16, 64), np.float32), normal(size, size, 64, 64)
+    x[0, 0], x[0, 17 + (size == 3)], x[0, 23] = 1, 1, np.nan
+    again = replayed(convolution(), x, w)
+    [out] = again(x, w)
+    assert "stablehlo.convolution" not in again.lower(x, w).as_text()
+    assert (out[0, blank] == 0).all() and np.isnan(out[0, 23]).all()
+    assert_close(out[0, :spoilt], convolution()(x, w)[0, :spoilt])
 
 
-def test_minimal_filtering_of_a_short_batch_in_an_exported_step():
-    def gradient(w, x):
-        return jax.grad(lambda w: jnp.tanh(convolution()(x, w)).mean())(w)
+def test_other_platforms_keep_the_plain_convolution():
+    f, images, filters, _ = TILED["3 by 3"]
+    f, args = with_gradients(f), (normal(*images), normal(*filters))
+    text = export.export(replayed(f, *args), platforms=["cuda"])(*args).mlir_module()
+    assert text.count("stablehlo.convolution") == 3 and "stablehlo.while" not in text
 
-    def masked(w, x, live):
-        return replay(closed, [w, x], {"b": Rows(x.shape[0], live)})
 
-    w, x = normal(5, 5, 32, 32) / 30, normal(3, 6, 5, 32)
-    traced = jax.ShapeDtypeStruct(export.symbolic_shape("b, 6, 5, 32"), x.dtype)
-    closed, expected = jax.make_jaxpr(gradient)(w, traced), gradient(w, x[:2].copy())
-    x[2] = np.nan
-    exported = export.export(jax.jit(masked))(w, traced, np.int32(0))
-    np.testing.assert_allclose(exported.call(w, x, np.int32(2))[0], expected, atol=1e-7)
-    assert exported.mlir_module().count("stablehlo.convolution") == 12
+@pytest.mark.slow
+@pytest.mark.parametrize(("exported", "capacity"), [(False, 9), (True, 9), (True, 2)])
+def test_convolutions_of_a_short_batch(exported, capacity):
+    """A chunk has four of these images. The first layer is unrolled, and the second is tiled."""
+
+    def gradient(filters, x):
+        def loss(filters):
+            return jnp.tanh(convolution()(convolution()(x, filters[0]), filters[1])).mean()
+
+        return jax.grad(loss)(filters)
+
+    def masked(filters, x, live):
+        return replay(closed, [*filters, x], {"b": Rows(x.shape[0], live)})
+
+    filters, x = (normal(3, 3, 1, 24) / 3, normal(3, 3, 24, 32) / 15), normal(capacity, 12, 12, 1)
+    traced = jax.ShapeDtypeStruct(export.symbolic_shape("b, 12, 12, 1"), x.dtype)
+    closed, call = jax.make_jaxpr(gradient)(filters, traced), jax.jit(masked)
+    if exported:
+        call = jax.jit(export.export(call)(filters, traced, np.int32(0)).call)
+    assert call.lower(filters, x, np.int32(1)).as_text().count("stablehlo.convolution") == 1
+    for live in {1, capacity // 2 + 1, capacity}:
+        padded = np.concatenate([x[:live], np.nan * x[live:]])
+        results = call(filters, padded, np.int32(live))
+        for result, expected in zip(results, gradient(filters, x[:live]), strict=True):
+            assert_close(result, expected)
 
 
 def test_symbolic_image_sizes():

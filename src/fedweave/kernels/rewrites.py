@@ -5,7 +5,6 @@ operands' memory. A pool breaks ties as the primitive does. The choice is made w
 lowered, so other platforms keep the primitive, also in a program that is exported for several.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, reduce
@@ -15,17 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.export import is_symbolic_dim
 from jax.extend.core import Primitive, primitives
 
-from fedweave.kernels import products, winograd
+from fedweave.kernels import convolutions, products
 from fedweave.kernels.fences import fenced
 from fedweave.kernels.products import Form, Params
+from fedweave.kernels.windows import taps, unrollable
 
 Choice = Callable[..., Form | None]  # from a primitive's parameters and operands
-
-# A window is unrolled, position by position, up to this size. Beyond it, compiling costs too much.
-_MAX_TAPS = 49
 
 
 def rewrite(primitive: Primitive, args: Sequence[Any], params: Params, choose: Choice) -> jax.Array:
@@ -42,62 +38,7 @@ def rewrite(primitive: Primitive, args: Sequence[Any], params: Params, choose: C
 
 
 def _choose_convolution(params: Params, lhs: jax.Array, rhs: jax.Array) -> Form:
-    return _convolution
-
-
-def _convolution(params: Params, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-    """Convolve with the channels last.
-
-    XLA's fast routine takes only that layout, and XLA arranges it only outside of loops. Inside,
-    a gradient, whose layout is always another, falls back to code that is tens of times slower.
-    """
-    lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
-    lhs, rhs = fenced(lhs, rhs)
-    lhs = lhs.transpose(lhs_spec[0], *lhs_spec[2:], lhs_spec[1])
-    rhs = rhs.transpose(*rhs_spec[2:], rhs_spec[1], rhs_spec[0])
-    out = _channels_last(params, lhs, rhs)
-    return out.transpose(np.argsort([out_spec[0], *out_spec[2:], out_spec[1]]))
-
-
-def _channels_last(params: Params, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-    groups = params["feature_group_count"]
-    if params["batch_group_count"] != 1:
-        # The fast routine knows groups of features only.
-        groups = params["batch_group_count"]
-        lhs = jnp.moveaxis(lhs.reshape(groups, lhs.shape[0] // groups, *lhs.shape[1:]), 0, -2)
-        lhs = lax.collapse(lhs, lhs.ndim - 2)
-    last, spatial = lhs.ndim - 1, range(lhs.ndim - 2)
-    image = (0, last, *(axis + 1 for axis in spatial))
-    layout = lax.ConvDimensionNumbers(image, (last, last - 1, *spatial), image)
-    changes = {"dimension_numbers": layout, "feature_group_count": groups, "batch_group_count": 1}
-    params = {**params, **changes}
-    convolve = partial(primitives.conv_general_dilated_p.bind, **params)
-    out = jax.eval_shape(convolve, lhs, rhs)
-    if winograd.suits(params, lhs, rhs, out):
-        return winograd.convolve(convolve, params["padding"], lhs, rhs)
-    # That routine takes one group at a time, which is wasteful when each is a single channel.
-    if (
-        groups != 1
-        and rhs.shape[-2:] == (1, groups)
-        and lhs.dtype == out.dtype in (jnp.float32, jnp.float64)
-        and _unrollable(rhs.shape[:-2], lhs.shape[1:-1])
-        and out.size != 0
-    ):
-        return _depthwise(params, lhs, rhs, out.shape)
-    return convolve(lhs, rhs)
-
-
-def _depthwise(params: Params, lhs: jax.Array, rhs: jax.Array, shape: Sequence[int]) -> jax.Array:
-    edges = zip(params["padding"], params["lhs_dilation"], strict=True)
-    config = [(0, 0, 0), *((low, high, gap - 1) for (low, high), gap in edges), (0, 0, 0)]
-    lhs = lax.pad(lhs, np.zeros((), lhs.dtype), config)
-    window, strides, dilation = (
-        (1, *sizes, 1)
-        for sizes in (rhs.shape[:-2], params["window_strides"], params["rhs_dilation"])
-    )
-    weights = rhs.reshape(math.prod(window), rhs.shape[-1])
-    taps = _taps(lhs, window, strides, dilation, shape)
-    return reduce(lax.add, (x * lax.broadcast(weights[i], shape[:-1]) for i, x in enumerate(taps)))
+    return convolutions.convolve
 
 
 def _choose_max_pool(params: Params, x: jax.Array) -> Form | None:
@@ -155,7 +96,7 @@ def _poolable(params: Params, x: jax.Array) -> bool:
     pooled = [size for size, *steps, edges in axes if (*steps, *edges) != (1, 1, 0, 0)]
     return (
         x.dtype in (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
-        and _unrollable(window, [*pooled, *strides])
+        and unrollable(window, [*pooled, *strides])
         and all(edge >= 0 for edges in params["padding"] for edge in edges)
         and 0 not in _pooled_shape(params, x)
     )
@@ -170,25 +111,7 @@ def _pool_taps(params: Params, x: jax.Array) -> Iterator[jax.Array]:
     padded = lax.pad(x, np.array(-np.inf, x.dtype), [(lo, hi, 0) for lo, hi in params["padding"]])
     window, strides = params["window_dimensions"], params["window_strides"]
     dilation = params.get("window_dilation", [1] * x.ndim)
-    return _taps(padded, window, strides, dilation, _pooled_shape(params, x))
-
-
-def _unrollable(window: Sequence[int], sizes: Sequence[int]) -> bool:
-    return not any(map(is_symbolic_dim, [*window, *sizes])) and math.prod(window) <= _MAX_TAPS
-
-
-def _taps(
-    x: jax.Array,
-    window: Sequence[int],
-    strides: Sequence[int],
-    dilation: Sequence[int],
-    counts: Sequence[int],
-) -> Iterator[jax.Array]:
-    """For each position in a window, in row-major order, what all of the windows hold there."""
-    offsets = [range(0, size * gap, gap) for size, gap in zip(window, dilation, strict=True)]
-    for start in itertools.product(*offsets):
-        limit = [i + (n - 1) * step + 1 for i, n, step in zip(start, counts, strides, strict=True)]
-        yield lax.slice(x, start, limit, strides)
+    return taps(padded, window, strides, dilation, _pooled_shape(params, x))
 
 
 REWRITES: Mapping[str, Choice] = {

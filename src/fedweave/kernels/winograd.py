@@ -1,14 +1,16 @@
 """Convolutions with fewer multiplications, by Winograd's minimal filtering (Lavin and Gray, 2016).
 
-Along one axis, two neighbouring outputs of a window of 5 take 6 products in place of 10. A filter's
-gradient has a long window and few outputs, and there two neighbouring taps are taken together.
-The error is a few times that of the plain sum, and an infinity may come out as NaN.
+The images are cut into tiles of 6 along each axis, which give 4 outputs of a window of 3, or 2 of
+a window of 5. Once tile and filter are transformed, each of the tile's points is a matrix product
+over the channels: 36 of them for 4 by 4 outputs, in place of 144.
+
+The error is a few times that of the plain sum, and a NaN or an infinity may spoil its whole tile.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
-from typing import Any
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,73 +18,138 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
+from fedweave.kernels import chunks
 from fedweave.kernels.fences import fenced
+from fedweave.kernels.padding import Size
+from fedweave.kernels.windows import taps
 from fedweave.types import Array
 
-# With 0 and infinity among them, each of a pair of outputs reads nothing outside its own window.
-_POINTS = 0, 1, -1, 0.5, -2
-_SIZES = range(3, len(_POINTS) + 1)
-_TERMS = 640  # With fewer in each sum, transforming the images takes back what is saved.
+_POINTS = 0, 1, -1, 0.5, -2  # and infinity
+_TILE = len(_POINTS) + 1
+_WINDOWS = range(3, _TILE)
+_CHUNK = 32  # tiles, which are the rows of each product
+_MOST_AXES = 2  # Each axis multiplies the error, and the memory that a chunk needs.
+_TRANSFORM = 16  # multiplications in a matrix product, in the time that a point is transformed
 
 
-def suits(params: Mapping[str, Any], lhs: jax.Array, rhs: jax.Array, out: Any) -> bool:
-    """The operands have their channels last. Asking for a `precision` keeps the plain sum."""
-    steps = {params[key][:1] for key in ("window_strides", "lhs_dilation", "rhs_dilation")}
-    window, image = rhs.shape[:-2], out.shape[1:-1]
-    if not (
-        steps == {(1,)}
-        and params["feature_group_count"] == 1
-        and params["precision"] is None
-        and lhs.dtype == rhs.dtype == out.dtype == jnp.float32
-        and not any(map(is_symbolic_dim, window + image + lhs.shape[1:-1]))
-        and np.min(params["padding"]) >= 0  # XLA's routine misreads some negative padding.
-    ):
-        return False
-    channels = lhs.shape[-1], out.shape[-1]
-    if window[0] > image[0]:  # as in a filter's gradient, where the input's channels come first
-        window, image, channels = image, window, (lhs.shape[0], out.shape[-1])
-    return (
-        window[0] in _SIZES
-        and not any(map(is_symbolic_dim, channels))
-        and min(channels) * math.prod(window) >= _TERMS
-        and max(channels) <= 2 * math.prod(image)  # or the filters take too long to transform
-    )
+class Tiling(NamedTuple):
+    """Each field has an entry for each spatial axis. `padding` is never negative."""
+
+    window: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    outputs: tuple[int, ...]
+
+    @property
+    def strides(self) -> list[int]:
+        return [_TILE + 1 - size for size in self.window]
+
+    @property
+    def counts(self) -> list[int]:
+        return [-(-n // stride) for n, stride in zip(self.outputs, self.strides, strict=True)]
+
+    @property
+    def rows(self) -> int:
+        """The images in a chunk."""
+        return -(-_CHUNK // math.prod(self.counts))
+
+    def pays(self, images: Size, inputs: int, outputs: int) -> bool:
+        """Whether it is the faster for a batch, between these numbers of channels."""
+        points, size = _TILE ** len(self.window), math.prod(self.window)
+        if not set(self.window) <= {*_WINDOWS} or len(self.window) > _MOST_AXES:
+            return False
+        rows = self.rows if is_symbolic_dim(images) else min(images, self.rows)
+        tile = inputs * outputs + _TRANSFORM * (inputs + outputs)
+        filters = inputs * outputs * (size + _TRANSFORM)
+        plain = rows * math.prod(self.outputs) * size * inputs * outputs
+        return points * (rows * math.prod(self.counts) * tile + filters) < plain
 
 
-def convolve(
-    plain: Callable[..., jax.Array], padding: Sequence[Any], lhs: jax.Array, rhs: jax.Array
-) -> jax.Array:
-    """`plain(lhs, rhs, padding=...)` is the convolution itself."""
-    lhs, rhs = fenced(lhs, rhs)
-    window, (low, high) = len(rhs), padding[0]
-    length = lhs.shape[1] + low + high - window + 1
-    taps, outputs = (window, 2) if window <= length else (2, length)
-    points, pairs = taps + outputs - 1, -(-max(window, length) // 2)
-    lhs, rhs = _padded(lhs, 1, low, high + 1), _padded(rhs, 0, 0, -window % taps)
-    rows = [lax.slice_in_dim(lhs, k, k + 2 * pairs - 1, 2, axis=1) for k in range(points)]
-    rows = _mixed(np.linalg.inv(_powers(points, points)).T, rows)
-    filters = _mixed(
-        _powers(points, taps), [lax.slice_in_dim(rhs, k, None, taps) for k in range(taps)]
-    )
-    rest = (0, 0), *padding[1:]
-    products = [plain(x, w, padding=rest) for x, w in zip(rows, filters, strict=True)]
-    out = jnp.stack(_mixed(_powers(points, outputs).T, products), 2)
-    return fenced(lax.collapse(out, 1, 3)[:, :length])[0]
+@partial(jax.jit, static_argnums=0)
+def convolve(tiling: Tiling, images: jax.Array, filters: jax.Array, live: Any) -> jax.Array:
+    """The channels come last. Only the first `live` images are sure to be convolved."""
+    rank, (inputs, outputs) = len(tiling.window), filters.shape[-2:]
+    filters = _of_filters(tiling) @ filters.reshape(-1, inputs * outputs)
+    filters = filters.reshape(-1, inputs, outputs)
+
+    def chunk(images: jax.Array) -> jax.Array:
+        rows = images.shape[0]
+        out = _of_images(tiling, images) @ filters
+        out = out.reshape(*[_TILE] * rank, rows, *tiling.counts, outputs)
+        for axis in reversed(range(rank)):
+            points = [lax.index_in_dim(out, k, axis, False) for k in range(_TILE)]
+            out = _mixed(_powers(tiling.strides[axis]).T, points, 2 * axis + 2)
+            out = lax.collapse(out, 2 * axis + 1, 2 * axis + 3)
+            [out] = fenced(out) if axis else [out]
+        out = out[:, *map(slice, tiling.outputs)]
+        # A pair of outputs reads only its own windows, but more share their rounding errors.
+        return out if max(tiling.strides) == 2 else jnp.where(_blank(tiling, images), 0, out)
+
+    return chunks.mapped(chunk, images, tiling.rows, live)
 
 
-def _powers(points: int, terms: int) -> Array:
-    """It evaluates a polynomial of that many terms at each point, the last of which is infinity."""
-    return np.vstack([np.vander(_POINTS[: points - 1], terms, True), np.eye(terms)[-1]])
+@partial(jax.jit, static_argnums=0)
+def filter_gradient(tiling: Tiling, images: jax.Array, errors: jax.Array, live: Any) -> jax.Array:
+    """From the gradient of the outputs, which is zero after the first `live` images."""
+    rank, inputs, outputs = len(tiling.window), images.shape[-1], errors.shape[-1]
+
+    def chunk(images: jax.Array, errors: jax.Array) -> jax.Array:
+        rows, cuts = images.shape[0], [*zip(tiling.counts, tiling.strides, strict=True)]
+        errors = _padded(errors, [0] * rank, [count * stride for count, stride in cuts])
+        errors = errors.reshape(rows, *(size for cut in cuts for size in cut), outputs)
+        # The place in a tile, the channel, and then the tile.
+        errors = errors.transpose(*range(2, 2 * rank + 1, 2), -1, 0, *range(1, 2 * rank, 2))
+        for axis, stride in enumerate(tiling.strides):
+            errors = lax.collapse(*fenced(errors), rank)
+            places = [lax.index_in_dim(errors, k, axis, False) for k in range(stride)]
+            errors = _mixed(_powers(stride), places, axis)
+        errors = errors.reshape(_TILE**rank, outputs, rows * math.prod(tiling.counts))
+        return errors @ _of_images(tiling, images)
+
+    total = chunks.summed(chunk, images, errors, tiling.rows, live)
+    total = _of_filters(tiling).T @ total.reshape(-1, outputs * inputs)
+    return total.reshape(*tiling.window, outputs, inputs).mT
 
 
-def _mixed(matrix: Array, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """Each row's weighted sum of the arrays, without those whose weight is zero."""
-    return [
-        reduce(lax.add, (x * np.float32(c) for c, x in zip(row, arrays, strict=True) if c))
-        for row in matrix.round(12)
-    ]
+def _of_images(tiling: Tiling, images: jax.Array) -> jax.Array:
+    """The transformed tiles, by point, tile and channel."""
+    rows, rank, channels = images.shape[0], len(tiling.window), images.shape[-1]
+    lasts = [(n - 1) * stride for n, stride in zip(tiling.counts, tiling.strides, strict=True)]
+    x = _padded(images, [low for low, _ in tiling.padding], [last + _TILE for last in lasts])
+    for axis, (last, stride) in enumerate(zip(lasts, tiling.strides, strict=True)):
+        [x] = fenced(x)
+        places = [lax.slice_in_dim(x, k, k + last + 1, stride, 2 * axis + 1) for k in range(_TILE)]
+        x = _mixed(np.linalg.inv(_powers(_TILE)).T, places, axis)
+    return x.reshape(_TILE**rank, rows * math.prod(tiling.counts), channels)
 
 
-def _padded(x: jax.Array, axis: int, low: int, high: int) -> jax.Array:
-    config = [(low, high, 0) if each == axis else (0, 0, 0) for each in range(x.ndim)]
-    return lax.pad(x, np.float32(0), config)
+def _of_filters(tiling: Tiling) -> Array:
+    """The transform, from a window's taps to a tile's points."""
+    return reduce(np.kron, map(_powers, tiling.window)).astype(np.float32)
+
+
+def _blank(tiling: Tiling, images: jax.Array) -> jax.Array:
+    """Where a window holds only zeros. There the output must be exact, for a ReLU's gradient."""
+    [marked] = fenced((images != 0).any(-1, keepdims=True))
+    sizes = np.add(tiling.outputs, tiling.window) - 1
+    marked = _padded(marked, [low for low, _ in tiling.padding], sizes.tolist())
+    ones, counts = [1] * images.ndim, (images.shape[0], *tiling.outputs, 1)
+    seen = reduce(lax.bitwise_or, taps(marked, (1, *tiling.window, 1), ones, ones, counts))
+    return fenced(~seen)[0]
+
+
+def _powers(terms: int) -> Array:
+    """It evaluates a polynomial of that many terms at each point."""
+    return np.vstack([np.vander(_POINTS, terms, True), np.eye(terms)[-1]])
+
+
+def _mixed(matrix: Array, arrays: Sequence[jax.Array], axis: int) -> jax.Array:
+    """Each row's weighted sum of the arrays, along a new axis."""
+    others = tuple(each for each in range(arrays[0].ndim + 1) if each != axis)
+    pairs = zip(matrix.T.round(12).astype(np.float32), arrays, strict=True)
+    return reduce(lax.add, (jnp.expand_dims(x, axis) * np.expand_dims(w, others) for w, x in pairs))
+
+
+def _padded(x: jax.Array, lows: Sequence[int], sizes: Sequence[int]) -> jax.Array:
+    """Images of these sizes, with that many zeros in front."""
+    edges = [(low, n - low - had, 0) for low, n, had in zip(lows, sizes, x.shape[1:], strict=False)]
+    return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
