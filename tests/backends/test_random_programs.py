@@ -23,8 +23,8 @@ def numbered(seed):
 
 
 def compare(seed):
-    """Every program runs on one worker and on several, and every third one under vmap too."""
-    backends = [fw.backends.Compiled(1), fw.backends.Compiled(2 + seed // 3 % 3)]
+    """Every program runs on one to four workers, and every third one under vmap too."""
+    backends = [*map(fw.backends.Compiled, (1, 2, 3, 4))]
     backends += [fw.backends.Compiled(1, strategy="vmap")] * (seed // 2 % 3 == 0)
     each = numbered(seed)
     expected = each.expected()

@@ -125,6 +125,11 @@ def test_the_reference_shows_real_arrays_and_prints_once(capsys):
     assert capsys.readouterr().out == "print [2 3]\ndebug [2 3]\n"
 
 
+def test_a_call_on_data_runs_inside_the_users_jit(backend):
+    double = fw.jax_computation(lambda x: 2 * x, "int32")
+    assert jax.jit(lambda x: x + double(3))(1) == 7
+
+
 def test_a_callback_acts_once(backend):
     seen = []
 

@@ -14,9 +14,10 @@ from fedweave.types import SERVER, Array, FederatedType, Leaves, Placement, Stru
 
 
 class Reference(Backend):
-    """Interprets a program as it was traced: no pass, no jit, and one client after another.
+    """Interprets a program as it was traced: no pass, no mask, and one client after another.
 
-    Local functions are called on real arrays, so `print` and `pdb` work inside them.
+    A JAX function gives what its first trace gives, as on every backend. Its Python is also called
+    on the real arrays, so `print` and `pdb` work inside it.
     """
 
     def run(self, program: Expression, arguments: Leaves, invocation: Invocation) -> Leaves:

@@ -14,7 +14,7 @@ from fedweave.kernels.base import Padded
 from fedweave.kernels.padding import Unmaskable
 from fedweave.types import SequenceType
 
-_ROWS = 8  # any capacity will do, since no rule of masking looks at it
+_ROWS = 8  # any capacity will do, since no rule of masking refuses one
 
 
 def strategy(work: ClientWork, backend: Backend) -> str:

@@ -29,7 +29,7 @@ from fedweave.kernels import jaxprs, symbols
 from fedweave.kernels.base import Check, Traceable, inside_kernel
 from fedweave.kernels.padding import Unmaskable
 from fedweave.kernels.replay import replay
-from fedweave.kernels.traces import NEEDS_SIZES, Traces
+from fedweave.kernels.traces import NEEDS_SIZES, Shapes, Traces
 from fedweave.types import TEXT, FunctionType, Leaves, TensorType, Type, require_assignable, values
 from fedweave.types.inference import infer_at
 
@@ -44,6 +44,9 @@ _MISTAKES = (
 _WIDE = {"int64", "uint64", "float64", "complex128"}
 _TRIAL_SIZES = 8, 24, 96, 160  # for a `?`, until two have worked. Many reshapes divide them.
 _ABOUT_SYMBOLS = re.compile(r"_DimExpr|constant size|(?i:symbolic|polymorphi)")
+_QUICK_TO_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):  # Its older emitters take a third less time.
+    _QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
 
 # True while a function runs on real arrays, for the sake of its `print` and `pdb`.
 _showing: ContextVar[bool] = ContextVar("showing", default=False)
@@ -69,14 +72,16 @@ class JaxFunction(Traceable):
         )
         self.signature, self.traces = self._first_trace()
         self.type, self._typed = FunctionType(parameter, self._result), True
+        self._runner = functools.lru_cache(maxsize=32)(self._compile)
         self.cost = math.inf if self.traces.obstacle else _cost(self.traces.first.jaxpr)
 
     def run(self, leaves: Leaves, location: Location | None = None) -> Leaves:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.core.eval_context():
             arrays = [jnp.asarray(leaf) for leaf in leaves]
             shapes = tuple(array.shape for array in arrays)
             symbols.require_ties(self.name, self._parameter, self.signature, shapes, location)
-            results, held = self._split(self._shown(self.traces.at(shapes), arrays))
+            self._show(self.traces.at(shapes), arrays)
+            results, held = self._split(self._runner(shapes)(*arrays))
         self.enforce(held, location)
         return results
 
@@ -97,22 +102,29 @@ class JaxFunction(Traceable):
     def inline(self, leaves: Leaves) -> Leaves:
         with jax.enable_x64(True):
             closed = self.traces.inlined(tuple(leaf.shape for leaf in leaves))
-            return self._shown(closed, leaves) if _showing.get() else _evaluated(closed, leaves)
+            if _showing.get():
+                self._show(closed, leaves)
+                closed = _quiet(closed)
+            return [jnp.asarray(x) for x in jaxpr_as_fun(closed)(*leaves)]
 
-    def _shown(self, closed: ClosedJaxpr, arrays: Leaves) -> Leaves:
-        """Evaluates a trace, after running the Python for whatever it prints."""
-        if closed.effects and jaxprs.acts(closed.jaxpr):  # It must not do so twice.
-            return _evaluated(closed, arrays)
+    def _compile(self, shapes: Shapes) -> Callable[..., Leaves]:
+        """Its trace, with no mask and no rewrite."""
+        closed = _quiet(self.traces.at(shapes))
+        steps = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
+        return functools.partial(jax.jit(steps, compiler_options=_QUICK_TO_COMPILE), closed.consts)
+
+    def _show(self, closed: ClosedJaxpr, arrays: Leaves) -> None:
+        """Runs the Python for what it prints, unless that would repeat some other effect."""
+        if jaxprs.acts(closed.jaxpr):
+            return
         token = _showing.set(True)
         try:
             self._invoke(arrays)
         except Exception:
-            _showing.set(False)
             if self.traces.unchanged():
                 raise
         finally:
             _showing.reset(token)
-        return _evaluated(jaxprs.Silencer()(closed) if closed.effects else closed, arrays)
 
     def _split(self, outputs: Leaves) -> tuple[Leaves, Leaves]:
         count = len(outputs) - len(self.checks)
@@ -193,10 +205,9 @@ class JaxFunction(Traceable):
             inside_kernel.reset(token)
 
 
-def _evaluated(closed: ClosedJaxpr, arrays: Leaves) -> Leaves:
-    """One primitive after another, with no rewrite."""
-    outputs = jaxpr_as_fun(closed)(*arrays)
-    return [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs]
+def _quiet(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """Without what `_show` has printed already."""
+    return jaxprs.Silencer()(closed) if closed.effects and not jaxprs.acts(closed.jaxpr) else closed
 
 
 def _cost(jaxpr: Jaxpr) -> float:

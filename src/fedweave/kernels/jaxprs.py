@@ -153,7 +153,7 @@ class Silencer(Editor):
 
 def acts(jaxpr: Jaxpr) -> bool:
     """Whether running it does something besides computing and printing."""
-    return any(
+    return bool(jaxpr.effects) and any(
         eqn.effects and not _only_prints(eqn) and not any(jaxprs_in_params(eqn.params))
         for eqn in equations(jaxpr)
     )
