@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import fedweave as fw
+from fedweave.aggregators import vectors
 from fedweave.aggregators.base import Aggregated, Aggregator, counted
 from fedweave.aggregators.mean import or_mean
 from fedweave.privacy.nests import require_accounted
@@ -39,6 +40,5 @@ class Finite:
 
 @fw.jax_computation
 def _keep_finite(value: Any, weight: jax.Array) -> Any:
-    good = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((value, weight))]).all()
-    kept = jax.tree.map(lambda x: jnp.where(good, x, jnp.zeros_like(x)), (value, weight))
-    return *kept, (~good).astype(jnp.int32)
+    good = vectors.is_finite(value) & jnp.isfinite(weight)
+    return vectors.kept_if(good, value), vectors.kept_if(good, weight), (~good).astype(jnp.int32)

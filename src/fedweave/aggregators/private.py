@@ -134,7 +134,7 @@ class Private:
 @fw.jax_computation
 def _clip_for_privacy(value: Any, weight: jax.Array, clip: jax.Array) -> Any:
     value, within = vectors.clip(value, clip)
-    value = jax.tree.map(lambda x: jnp.where(weight > 0, x, 0), value)
+    value = vectors.kept_if(weight > 0, value)
     return value, jnp.where(weight > 0, jnp.where(within, 1, -1), 0).astype(jnp.int32)
 
 

@@ -16,6 +16,9 @@ from fedweave.aggregators import vectors
 from fedweave.aggregators.base import Aggregated, Aggregator, Stateless, counted
 from fedweave.aggregators.quantile import require_norm
 from fedweave.errors import FedweaveValueError, require_count, require_number
+from fedweave.ir.totals import flat
+from fedweave.kernels.bundles import Bundles, bundled
+from fedweave.types import values
 
 _WEIGHT_LEVELS = 2**40
 _CLIENTS, _WEIGHT = "clients_up_to_max_clients", "weight_from_0_to_max_weight"
@@ -63,14 +66,15 @@ class Secure(Stateless):
                 allowed = (weight >= 0) & (weight <= limit)
                 share = jnp.where(allowed, weight.astype(jnp.float64) / self.max_weight, 0)
                 levels = jnp.round(jnp.minimum(share, 1) * _WEIGHT_LEVELS)
-                sent = self._encode(value, lambda x: jnp.round(x * (levels / _WEIGHT_LEVELS)))
+                sent = self._encode(value, type_, lambda x: jnp.round(x * (levels / _WEIGHT_LEVELS)))
                 sent[_WEIGHT] = jnp.where(allowed, levels, _WEIGHT_LEVELS + 1).astype(jnp.uint64)
-                within = jnp.all(jnp.abs(vectors.ravel(value)) <= self.bound)
+                wide = (x.astype(vectors.result_dtype(x.dtype)) for x in bundled(value))
+                within = jnp.array([jnp.all(jnp.abs(x) <= self.bound) for x in wide], bool).all()
             return sent, (~within & (weight > 0)).astype(jnp.int32)
 
         def dequantise(totals: Any) -> Any:
             share = totals[_WEIGHT].astype(jnp.float64) / _WEIGHT_LEVELS
-            return vectors.narrow(vectors.divide(self._decode(totals), share), type_)
+            return vectors.narrow(vectors.divide(self._decode(totals, type_), share), type_)
 
         sent, saturated = fw.federated_map(quantise, (value, weight))
         totals = fw.federated_secure_sum(sent, self._limits() | {_WEIGHT: _WEIGHT_LEVELS})
@@ -78,13 +82,18 @@ class Secure(Stateless):
         return state, result, counted(self, "num_saturated", saturated, {})
 
     def bounded_sum(self, value: fw.Value) -> fw.Value:
+        type_ = vectors.member(value)
+
+        def dequantise(totals: Any) -> Any:
+            return self._decode(totals, type_)
+
         def quantise(value: Any) -> Any:
             with jax.enable_x64(True):
-                return self._encode(value, jnp.trunc)  # towards zero, so that no length grows
+                return self._encode(value, type_, jnp.trunc)  # towards zero, so that no length grows
 
-        sent = fw.federated_map(fw.jax_computation(quantise, vectors.member(value)), value)
+        sent = fw.federated_map(fw.jax_computation(quantise, type_), value)
         totals = fw.federated_secure_sum(sent, self._limits())
-        return fw.federated_map(fw.jax_computation(self._decode, vectors.member(totals)), totals)
+        return fw.federated_map(fw.jax_computation(dequantise, vectors.member(totals)), totals)
 
     @property
     def _half(self) -> int:
@@ -98,21 +107,21 @@ class Secure(Stateless):
     def _limits(self) -> dict[str, int]:
         return {_CLIENTS: self._ticket, "value": 2 * self._half}
 
-    def _encode(self, value: Any, rounded: Any) -> dict[str, Any]:
+    def _encode(self, value: Any, type_: fw.Type, rounded: Any) -> dict[str, Any]:
         def levels(x: jax.Array) -> jax.Array:
             unit = jnp.clip(jnp.nan_to_num(x.astype(jnp.float64)) / self.bound, -1, 1)
             return (rounded(unit * self._half) + self._half).astype(self.dtype)
 
         return {
             _CLIENTS: jnp.asarray(np.uint64(self._ticket)),
-            "value": jax.tree.map(levels, value),
+            "value": [*map(levels, Bundles(type_.leaves).join(flat(value, type_)))],
         }
 
-    def _decode(self, totals: Any) -> Any:
+    def _decode(self, totals: Any, type_: fw.Type) -> Any:
         offset = totals[_CLIENTS] // np.uint64(self._ticket) * np.uint64(self._half)
 
         def number(total: jax.Array) -> jax.Array:
             signed = (total.astype(jnp.uint64) - offset).astype(jnp.int64)
             return signed.astype(jnp.float64) * (self.bound / self._half)
 
-        return jax.tree.map(number, totals["value"])
+        return values.unflatten(type_, Bundles(type_.leaves).split([*map(number, totals["value"])]))

@@ -9,9 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 import fedweave as fw
 from fedweave.errors import FedweaveTypeError
+from fedweave.kernels.bundles import bundled
+from fedweave.kernels.fences import fenced
 from fedweave.types import is_static, leaf_paths, values
 
 # Rounding to float32 lengthens a vector by at most 2**-24 of itself.
@@ -40,9 +43,19 @@ def narrow(tree: Any, type_: fw.Type) -> Any:
     return values.build(type_, lambda leaf: next(leaves).astype(result_dtype(leaf.dtype)))
 
 
+def is_finite(value: Any) -> jax.Array:
+    """Fenced, or XLA would gather the leaves' verdicts anew for each leaf that depends on them."""
+    return fenced(jnp.array([jnp.isfinite(x).all() for x in bundled(value)], bool).all())[0]
+
+
+def kept_if(keep: jax.Array, value: Any) -> Any:
+    """`value`, or else zeros."""
+    return jax.tree.map(lambda x: lax.select(keep, x, lax.full_like(x, 0)), value)
+
+
 def length(value: Any) -> jax.Array:
     """The L2 norm over all leaves. Call it with 64-bit types enabled."""
-    squares = (jnp.sum(jnp.abs(x).astype(jnp.float64) ** 2) for x in jax.tree.leaves(value))
+    squares = (jnp.sum(jnp.abs(x).astype(jnp.float64) ** 2) for x in bundled(value))
     return jnp.sqrt(sum(squares, jnp.float64(0)))
 
 
@@ -57,9 +70,8 @@ def clip(value: Any, limit: Any) -> tuple[Any, jax.Array]:
         value = jax.tree.map(lambda x: x.astype(result_dtype(x.dtype)), value)
         norm = length(value)
         factor = shrinkage(norm, limit)
-        return jax.tree.map(
-            lambda x: jnp.where(jnp.isfinite(norm), x * factor, 0).astype(x.dtype), value
-        ), norm <= limit
+        shortened = jax.tree.map(lambda x: (x * factor).astype(x.dtype), value)
+        return kept_if(jnp.isfinite(norm), shortened), norm <= limit
 
 
 def ravel(value: Any) -> jax.Array:
@@ -119,4 +131,5 @@ def decoded_mean(
 
 
 def divide(total: Any, weight: jax.Array) -> Any:
-    return jax.tree.map(lambda x: x / jnp.where(weight == 0, 1, weight), total)
+    divisor = jnp.where(weight == 0, 1, weight)
+    return jax.tree.map(lambda x: x / divisor, total)

@@ -96,8 +96,7 @@ class AdaptiveZeroed:
 
 def _zero(value: Any, norm: jax.Array) -> tuple[Any, jax.Array]:
     keep = _within(value, norm)
-    kept = jax.tree.map(lambda x: jnp.where(keep, x, jnp.zeros_like(x)), value)
-    return kept, (~keep).astype(jnp.int32)
+    return vectors.kept_if(keep, value), (~keep).astype(jnp.int32)
 
 
 def _within(value: Any, norm: jax.Array) -> jax.Array:

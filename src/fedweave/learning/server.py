@@ -16,6 +16,7 @@ import optax
 import fedweave as fw
 from fedweave.aggregators import Aggregator, finite, is_private, mean, side_sum
 from fedweave.aggregators.base import require_aggregator
+from fedweave.aggregators.vectors import is_finite, kept_if
 from fedweave.errors import FedweaveValueError
 from fedweave.language.learning_process import LearningProcess
 from fedweave.learning import optimizers
@@ -206,9 +207,9 @@ class Server:
             given["delta"], given["before"], given["after"], given.get("extra", ())
         )
         before, after = given.get("client_states", ((), ()))
-        good = _is_finite(upload)
+        good = is_finite(upload)
         if jax.tree.leaves(after):
-            good &= _is_finite(after)
+            good &= is_finite(after)
             upload = jax.tree.map(lambda x: jnp.where(good, x, jnp.nan), upload)  # to be counted
         examples = given["tally"]["num_examples"]
         weight = (jnp.minimum(examples, 1) if self._uniform else examples).astype(jnp.float32)
@@ -218,7 +219,7 @@ class Server:
         if counters or "counts" in given:
             weighed = jax.tree.map(lambda x: x * weight, (given.get("counts", ()), counters))
             side |= {"weighed": weighed, "weight": weight}
-        side = jax.tree.map(lambda x: jnp.where(good, x, jnp.zeros_like(x)), side)
+        side = kept_if(good, side)
         return upload, weight, side, _either(good & (examples > 0), after, before)
 
     def _pool(self, update: Any, totals: Any) -> Pooled:
@@ -257,10 +258,6 @@ class _Upload(NamedTuple):
 
 def cohort_type(model: Model) -> fw.Type:
     return fw.at_clients(fw.SequenceType(model.batch_type))
-
-
-def _is_finite(tree: Any) -> jax.Array:
-    return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
 
 
 def _either(first: jax.Array, this: Any, that: Any) -> Any:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 import fedweave as fw
 from fedweave.errors import FedweaveTypeError, require_number
+from fedweave.kernels.bundles import Bundles
 from fedweave.types import Placement, is_static, values
 
 
@@ -25,12 +26,13 @@ def gaussian_noise(type_: Any, stddev: Any, placement: Placement = fw.SERVER) ->
         raise FedweaveTypeError(f"Noise needs unplaced numbers of a known shape, found {type_}.")
     tensors: Any = type_.leaves
     bits = [fw.federated_entropy(placement, (2, math.prod(leaf.shape))) for leaf in tensors]
+    bundles = Bundles(tensors)
 
     def gaussian_noise(bits: Any, stddev: Any) -> Any:
         with jax.enable_x64(True):
-            drawn = (stddev * _standard_normal(*words) for words in bits)
-            shaped = [x.reshape(leaf.shape) for x, leaf in zip(drawn, tensors, strict=True)]
-        return values.unflatten(type_, shaped)
+            high, low = (bundles.join([words[k] for words in bits]) for k in range(2))
+            drawn = [stddev * _standard_normal(*words) for words in zip(high, low, strict=True)]
+            return values.unflatten(type_, bundles.split(drawn))
 
     if not isinstance(stddev, fw.Value):
         number = require_number("stddev", stddev, "[0, inf)")
