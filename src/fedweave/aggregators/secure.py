@@ -66,7 +66,9 @@ class Secure(Stateless):
                 allowed = (weight >= 0) & (weight <= limit)
                 share = jnp.where(allowed, weight.astype(jnp.float64) / self.max_weight, 0)
                 levels = jnp.round(jnp.minimum(share, 1) * _WEIGHT_LEVELS)
-                sent = self._encode(value, type_, lambda x: jnp.round(x * (levels / _WEIGHT_LEVELS)))
+                sent = self._encode(
+                    value, type_, lambda x: jnp.round(x * (levels / _WEIGHT_LEVELS))
+                )
                 sent[_WEIGHT] = jnp.where(allowed, levels, _WEIGHT_LEVELS + 1).astype(jnp.uint64)
                 wide = (x.astype(vectors.result_dtype(x.dtype)) for x in bundled(value))
                 within = jnp.array([jnp.all(jnp.abs(x) <= self.bound) for x in wide], bool).all()
@@ -89,7 +91,9 @@ class Secure(Stateless):
 
         def quantise(value: Any) -> Any:
             with jax.enable_x64(True):
-                return self._encode(value, type_, jnp.trunc)  # towards zero, so that no length grows
+                return self._encode(
+                    value, type_, jnp.trunc
+                )  # towards zero, so that no length grows
 
         sent = fw.federated_map(fw.jax_computation(quantise, type_), value)
         totals = fw.federated_secure_sum(sent, self._limits())

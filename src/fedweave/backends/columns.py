@@ -26,7 +26,7 @@ class CohortColumn:
     order: Sequence[int]
 
     def table(self, positions: Array) -> Table:
-        table = self.cohort.table(positions)
+        table = self.cohort.table(positions).orderable()
         return dataclasses.replace(table, columns=tuple(table.columns[i] for i in self.order))
 
     def __getitem__(self, position: int) -> Table:

@@ -93,6 +93,7 @@ class Compiled(Backend):
             finally:
                 side_by_side.reset(token)
 
+        work.tidy()
         partials = self._each(shard, len(parts))
         carries, captured = [p.carry for p in partials], [held[var] for var in phase.captured]
         totals = work.merged(carries or [[held[var] for var in phase.zero]], captured)

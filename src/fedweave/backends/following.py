@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fedweave.backends.accumulators import compact
 from fedweave.backends.columns import Collected, Deferred, Generated, repeated
 from fedweave.backends.entropy import Entropy
 from fedweave.backends.host import Host
@@ -29,6 +30,7 @@ class Executable:
         self.host, self._spent = Host(), _spent(plan)
         self.work = [ClientWork(phase, self.host) for phase in plan.phases]
         self._constant: dict[Routine, Leaves] = {}
+        self._zeros = {var for phase in plan.phases for var in phase.zero}
         graph = plan.graph
         read = {*graph.results, *(var for step in graph.steps for var in step.inputs)}
         self.draws = [(number, var) for number, var in enumerate(graph.draws) if var in read]
@@ -46,6 +48,7 @@ class Executable:
                 held[step.outputs[0]] = Collected(columns, invocation.num_clients)
             for var in self._spent[number]:
                 held.pop(var, None)
+            self.work[number].tidy()
         self.advance(self.plan.finish, held)
         return self.results(held, invocation)
 
@@ -73,7 +76,9 @@ class Executable:
     def advance(self, routine: Routine, held: Held) -> None:
         results = self._constant.get(routine)
         if results is None:
-            results = self.host.run(routine, [held[var] for var in routine.inputs])
+            found = self.host.run(routine, [held[var] for var in routine.inputs])
+            pairs = zip(routine.outputs, found, strict=True)
+            results = [compact(x) if var in self._zeros else x for var, x in pairs]
             if not routine.inputs and all(isinstance(s.op, Traceable) for s in routine.steps):
                 self._constant[routine] = results  # mostly the zeros that sums start from
         held.update(zip(routine.outputs, results, strict=True))

@@ -6,7 +6,9 @@ A chunk that the loop cannot take is driven from the host, client by client.
 """
 
 import contextlib
+import itertools
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
@@ -17,20 +19,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fedweave.backends import blocks, tables
+from fedweave.backends import accumulators, blocks, tables
 from fedweave.backends.blocks import Layout, Unbatchable
 from fedweave.backends.columns import CohortColumn, Column, column_of
 from fedweave.backends.devices import Target
 from fedweave.backends.host import Host
 from fedweave.backends.protocols import Invocation
 from fedweave.backends.staging import Stage, Staged, elements, obstacle, row, traced
-from fedweave.errors import FedweaveError
+from fedweave.errors import FedweaveError, Location
 from fedweave.ir.aggregating import AGGREGATE
-from fedweave.kernels.base import LocalFunction
+from fedweave.kernels.base import LocalFunction, Traceable
 from fedweave.kernels.padding import Unmaskable
-from fedweave.passes.routines import Var, Vars
+from fedweave.passes.routines import Routine, Var, Vars, routine
 from fedweave.passes.split import Phase, aggregation
-from fedweave.types import Array, Leaves, SequenceType, StructType, is_static
+from fedweave.types import Array, Leaves, SequenceType, StructType, TensorType, is_static
 
 _STACKED_BYTES = 1 << 20  # of the tensors that go into and out of one chunk
 _MOST_LANES = 256  # in a block: with more, its clients would differ too much in length
@@ -66,12 +68,19 @@ class ClientWork:
         self.obstacle = obstacle(phase.client, phase.accumulate) or next(
             (f"a result of type {v.type}" for v in phase.stored if not is_static(v.type)), None
         )
-        if not all(is_static(var.type) for var in phase.totals):
+        if not (static := all(is_static(var.type) for var in phase.totals)):
             self.obstacle = "an accumulator whose size changes"
         # Nothing says that a user's own merge is commutative.
         self.ordered = any(aggregation(s).operator == AGGREGATE.name for s in phase.aggregations)
         self._each, self._batchable = max(_bytes(self.stacked + phase.stored), 1), True
-        self.loop = Staged(self._loop)
+        self._in_place = static and _bytes(phase.totals) >= accumulators.IN_PLACE_BYTES
+        self._large = _bytes(phase.totals) >= accumulators.RELEASE_BYTES
+        self.loop = Staged(self._loop, self._in_place, self._large)
+        self._head, self._tail = _cut_before_last_kernels(phase.client)
+        self._adding = None
+        if static and _takes_arrays(self._tail, phase.accumulate):
+            self._adding = Staged(self._add, self._in_place)
+        self._left_at: set[Location] = set()
         steps = (*phase.client.all_steps(), *phase.accumulate.all_steps())
         kernels = (step.op for step in steps if isinstance(step.op, LocalFunction))
         self.cost = sum(getattr(kernel, "cost", math.inf) for kernel in kernels)
@@ -107,8 +116,14 @@ class ClientWork:
     def merged(self, carries: Sequence[Leaves], captured: Leaves) -> Leaves:
         total, *others = carries
         for carry in others:
+            self.tidy()
             total = self.host.run(self.phase.merge, [*total, *carry, *captured])
-        return total
+        return jax.block_until_ready(total) if self._large else total
+
+    def tidy(self) -> None:
+        """Call it between the parts of a round, each of which allocates in its own threads."""
+        if self._large:
+            accumulators.release_freed_memory()
 
     def _slots(self, room: int) -> int:
         return min(max(room // self._each, 1), tables.MAX_CLIENTS)
@@ -132,7 +147,7 @@ class ClientWork:
         layout: Layout,
     ) -> Partial:
         carry: Leaves = [held[var] for var in self.phase.zero]
-        stored = []
+        carry, stored = accumulators.owned(carry) if self._in_place else carry, []
         pending = list(self._chunks(positions, load, layout.slots))[::-1]
         while pending:
             chunk = pending.pop()
@@ -143,9 +158,21 @@ class ClientWork:
                 if isinstance(refusal, tables.Uneven) and len(chunk) > 1:
                     pending += [part for part in np.split(chunk, refusal.cuts)[::-1] if len(part)]
                     continue
+                self._warn(refusal)
                 carry, columns = self._driven(held, chunk, carry, invocation)
             stored.append((chunk, columns))
         return Partial(carry, stored)
+
+    def _warn(self, refusal: Unmaskable) -> None:
+        """Once for each line of the user's that needs exact shapes."""
+        if (line := refusal.location) and line not in self._left_at:
+            self._left_at.add(line)
+            warnings.warn_explicit(
+                f"This line cannot run on padded batches ({refusal}), so the clients' work leaves "
+                "the compiled loop, and is slower. Batches with drop_last=True need no padding.",
+                UserWarning,
+                *line,
+            )
 
     def _chunks(self, positions: Array, load: Load, slots: int) -> Iterator[Array]:
         filled, start = np.cumsum(load.fill[positions]), 0
@@ -190,17 +217,17 @@ class ClientWork:
         stacked = [
             tables.padded(_rows(held[var], chunk, var), layout.slots) for var in self.stacked
         ]
-        results = self.loop(np.int32(len(chunk)), list(carry), shared, stacked, packed, layout)
+        results = self.loop(list(carry), np.int32(len(chunk)), shared, stacked, packed, layout)
         # This waits, so that one chunk is in memory at a time.
-        results = [np.asarray(x) for x in results]
-        stored = [column[: len(chunk)].copy() for column in results[len(carry) :]]
+        jax.block_until_ready(results)
+        stored = [np.asarray(column)[: len(chunk)].copy() for column in results[len(carry) :]]
         return results[: len(carry)], stored
 
     def _loop(
         self,
         stage: Stage,
-        count: Any,
         carry: Leaves,
+        count: Any,
         shared: Leaves,
         stacked: Leaves,
         packed: Any,
@@ -247,17 +274,42 @@ class ClientWork:
         for slot, k in enumerate(chunk.tolist()):
             inputs = [
                 together[v].of(slot) if v in together else held[v][k] if v.per_client else held[v]
-                for v in phase.client.inputs
+                for v in self._head.inputs
             ]
             try:
-                outputs = self.host.run(phase.client, inputs)
-                sent = outputs[: len(phase.sent)]
-                carry = self.host.run(phase.accumulate, [*carry, *sent, *captured])
+                results = self._added(carry, self.host.run(self._head, inputs), captured)
             except FedweaveError as error:
                 invocation.blame(error, k)
                 raise
-            kept.append(outputs[len(phase.sent) :])
+            carry, own = results[: len(carry)], results[len(carry) :]
+            kept.append(own)
         return carry, [column_of(v.type, [o[i] for o in kept]) for i, v in enumerate(phase.stored)]
+
+    def _added(self, carry: Leaves, inputs: Leaves, captured: Leaves) -> Leaves:
+        """One compiled call if it can be, so that what a client sends is never stored."""
+        if self._adding is None:
+            return self._add(self.host, carry, inputs, captured)
+        results = self._adding(list(carry), list(inputs), captured)
+        # This waits, or the values of many clients would queue up.
+        return jax.block_until_ready(results) if self._in_place else results
+
+    def _add(self, runner: Stage | Host, carry: Leaves, inputs: Leaves, captured: Leaves) -> Leaves:
+        """The next accumulators, and then what the client stores."""
+        outputs, sent = runner.run(self._tail, inputs), len(self.phase.sent)
+        carry = runner.run(self.phase.accumulate, [*carry, *outputs[:sent], *captured])
+        return [*carry, *outputs[sent:]]
+
+
+def _cut_before_last_kernels(whole: Routine) -> tuple[Routine, Routine]:
+    """Two routines that do its work in turn. The second has only traceable kernels."""
+    last = [*itertools.takewhile(lambda step: isinstance(step.op, Traceable), whole.steps[::-1])]
+    tail = routine(last[::-1], whole.outputs)
+    return Routine(whole.inputs, whole.steps[: len(whole.steps) - len(last)], tail.inputs), tail
+
+
+def _takes_arrays(*routines: Routine) -> bool:
+    tensors = all(isinstance(var.type, TensorType) for each in routines for var in each.inputs)
+    return tensors and not obstacle(*routines)
 
 
 def _bytes(variables: Vars) -> int:

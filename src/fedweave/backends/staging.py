@@ -5,6 +5,8 @@ that form raises `Unmaskable`, and the caller then drives it from the host at ex
 A failed check is a number carried through every loop, and raised once the program has returned.
 """
 
+import itertools
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -13,7 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fedweave.backends.constants import Constant, hoisted
 from fedweave.backends.tables import Table, fits_table
+from fedweave.errors import Location
 from fedweave.kernels.base import Check, LocalFunction, Padded, Traceable
 from fedweave.kernels.padding import Unmaskable
 from fedweave.passes.fuse import MAX_FUSED, Fused
@@ -26,6 +30,12 @@ from fedweave.types.notation import quoted
 _OPTIONS = (
     {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
     if jax.__version_info__ < (0, 12)
+    else {}
+)
+# XLA's usual order of work keeps all of a step's gradients alive at once.
+_FRUGAL = (
+    {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+    if jax.__version_info__ < (0, 11)
     else {}
 )
 
@@ -47,15 +57,18 @@ def elements(table: Table, client: Any) -> Elements:
                 column, start, table.width, allow_negative_indices=False
             )
 
-        def batch(column: jax.Array) -> jax.Array | Padded:
-            if table.order is None:
-                array = rows(column)
-            else:
-                array = column.at[rows(table.order)].get(mode="promise_in_bounds")
-            return array if live is None else Padded(array, live)
+        def in_order() -> Leaves:
+            return [*map(rows, columns)]
 
+        def shuffled() -> Leaves:
+            order = rows(table.order)
+            return [column.at[order].get(mode="promise_in_bounds") for column in columns]
+
+        columns = [*itertools.compress(table.columns, table.batched)]
+        arrays = in_order() if table.order is None else lax.cond(table.shuffled, shuffled, in_order)
+        batches = (array if live is None else Padded(array, live) for array in arrays)
         pairs = zip(table.columns, table.batched, strict=True)
-        return [batch(column) if batched else row(column, j) for column, batched in pairs]
+        return [next(batches) if batched else row(column, j) for column, batched in pairs]
 
     return Elements(row(table.first, client), row(table.first, client + 1), at)
 
@@ -110,9 +123,10 @@ class Stage:
                 return [Elements(0, len(array), lambda j: [row(array, j)])]
         assert isinstance(step.op, Traceable)
         results, held = step.op.stage(inputs)
-        for check, passed in zip(step.op.checks, held, strict=True):
-            number = self.checks.setdefault(check, len(self.checks) + 1)
-            self.failure = jnp.where((self.failure == 0) & ~passed, number, self.failure)
+        if numbers := [self.checks.setdefault(c, len(self.checks) + 1) for c in step.op.checks]:
+            passed = jnp.stack(held)
+            first = jnp.where(passed.all(), 0, jnp.array(numbers, jnp.int32)[passed.argmin()])
+            self.failure = jnp.where(self.failure == 0, first, self.failure)
         return results
 
     def loop(
@@ -138,31 +152,52 @@ def _shapes(carry: Leaves) -> list[tuple[int, ...]]:
 
 
 class Staged:
-    """`function(stage, *arguments)`, compiled for each kind of arguments that it is called with."""
+    """`function(stage, *arguments)`, compiled for each kind of arguments that it is called with.
 
-    def __init__(self, function: Callable[..., Leaves]) -> None:
+    With `consumes`, the first argument's arrays are written over, and must not be used again.
+    With `frugal`, XLA orders the work so as to save memory.
+    """
+
+    def __init__(
+        self, function: Callable[..., Leaves], consumes: bool = False, frugal: bool = False
+    ) -> None:
+        self._function, self._donated = function, [1] * consumes
+        self._options = _OPTIONS | _FRUGAL if frugal else _OPTIONS
         self._checks: dict[Check, int] = {}
-        self._refusals: dict[Hashable, str] = {}
-
-        def staged(*arguments: Any) -> tuple[Leaves, Any]:
-            stage = Stage(self._checks)
-            results = function(stage, *arguments)
-            return results, stage.failure if self._checks else None
-
-        self.jitted = jax.jit(staged, compiler_options=_OPTIONS)
+        self._refusals: dict[Hashable, tuple[str, Location | None]] = {}
+        self._programs: dict[Hashable, tuple[Any, list[Constant]]] = {}
+        self._tracing = threading.Lock()
 
     def __call__(self, *arguments: Any) -> Leaves:
-        if self._refusals and (reason := self._refusals.get(jax.tree.structure(arguments))):
-            raise Unmaskable(reason)
-        try:
-            with jax.enable_x64(True):
-                results, failure = self.jitted(*arguments)
-        except Unmaskable as refusal:
-            self._refusals[jax.tree.structure(arguments)] = str(refusal)
-            raise
+        leaves, structure = jax.tree.flatten(arguments)
+        kind = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+        with jax.enable_x64(True):
+            program, constants = self._programs.get(kind) or self._traced(kind, arguments)
+            results, failure = program([each.placed() for each in constants], *arguments)
         if failure is not None and (number := np.asarray(failure).item()):
             raise list(self._checks)[number - 1].error()
         return results
+
+    def _traced(self, kind: tuple[Any, ...], arguments: Any) -> tuple[Any, list[Constant]]:
+        def staged(*arguments: Any) -> tuple[Leaves, Any]:
+            stage = Stage(self._checks)
+            results = self._function(stage, *arguments)
+            return results, stage.failure if self._checks else None
+
+        with self._tracing:
+            if refused := self._refusals.get(kind[0]):
+                raise Unmaskable(*refused)
+            if kind not in self._programs:
+                try:
+                    function, constants = hoisted(staged, *arguments)
+                except Unmaskable as refusal:
+                    self._refusals[kind[0]] = str(refusal), refusal.location
+                    raise
+                program = jax.jit(
+                    function, donate_argnums=self._donated, compiler_options=self._options
+                )
+                self._programs[kind] = program, constants
+            return self._programs[kind]
 
 
 def traced(value: Any) -> Any:

@@ -7,6 +7,7 @@ has at least `width` spare rows, since `dynamic_slice` would shift silently at i
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -40,8 +41,8 @@ class Table:
     """Client `k` has the elements `first[k]` up to `first[k + 1]`.
 
     In a `batched` column, element `j` is `sizes[j]` rows from `starts[j]`, or the rows that
-    `order` lists there. With no `sizes`, all have `width` rows. Any other column has a row for
-    each element. Iterating over a table gives the elements of its first client.
+    `order` lists there if it is `shuffled`. With no `sizes`, all have `width` rows. Any other
+    column has a row for each element. Iterating over a table gives its first client's elements.
     """
 
     columns: tuple[Any, ...]
@@ -49,6 +50,7 @@ class Table:
     starts: Any
     sizes: Any
     order: Any
+    shuffled: Any
     width: int = dataclasses.field(metadata={"static": True})
     batched: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
 
@@ -59,12 +61,18 @@ class Table:
         for j in range(self.first[0], self.first[1]):
             start = self.starts[j]
             rows = slice(start, start + (self.width if self.sizes is None else self.sizes[j]))
-            rows = rows if self.order is None else self.order[rows]
+            rows = self.order[rows] if self.shuffled else rows
             yield [c[rows if b else j] for c, b in zip(self.columns, self.batched, strict=True)]
 
     def of(self, client: int) -> "Table":
         """One client's part of it, with nothing copied."""
         return dataclasses.replace(self, first=self.first[client : client + 2])
+
+    def orderable(self) -> "Table":
+        """Itself, with an `order` even if it is unused, so that one compilation serves both."""
+        if self.order is not None:
+            return self
+        return dataclasses.replace(self, order=_no_order(_order_room(self.width)))
 
     def tight(self, clients: int) -> "Table":
         """Itself, narrowed if it is mostly padding. Raises if one long batch keeps it so."""
@@ -118,11 +126,21 @@ def table(
     first = np.zeros(MAX_CLIENTS + 1, np.int32)
     first[1 : len(lengths) + 1] = np.cumsum(lengths)
     if order is not None:
-        order = padded(order.astype(np.int32), capacity(len(order) + width, 2 * USUAL_ROWS, 4))
+        order = padded(order.astype(np.int32), _order_room(len(order) + width))
     if sizes is not None:
         sizes = padded(sizes.astype(np.int32), room)
     starts = padded(starts.astype(np.int32), room)
-    return Table(tuple(columns), first, starts, sizes, order, width, tuple(batched))
+    shuffled = np.bool_(order is not None)
+    return Table(tuple(columns), first, starts, sizes, order, shuffled, width, tuple(batched))
+
+
+def _order_room(rows: int) -> int:
+    return capacity(rows, 2 * USUAL_ROWS, 4)
+
+
+@functools.cache
+def _no_order(rows: int) -> Array:
+    return blank([rows], np.dtype(np.int32))
 
 
 def fits_table(element: Type) -> bool:

@@ -1,7 +1,6 @@
 """What the driver sends to its workers. The large things are put in Ray's object store once."""
 
 import copy
-import io
 import secrets
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +10,8 @@ import numpy as np
 from fedweave.backends.columns import CohortColumn, Column, Deferred, reassembled
 from fedweave.backends.entropy import Entropy
 from fedweave.backends.following import Executable, executable_of
-from fedweave.compiler import files
+from fedweave.compiler import files, records
+from fedweave.compiler.reader import Reader
 from fedweave.compiler.writer import Writer
 from fedweave.data.batching import BatchedCohort, Batching
 from fedweave.data.store import Store
@@ -46,21 +46,27 @@ class _Numbering(Writer):
 
 
 class Parcel(NamedTuple):
-    """A program's file, and its host kernels, which travel as Ray sends any function."""
+    """What a program's file holds, and its host kernels, which travel as Ray sends any function.
 
-    file: bytes
+    Its large blobs are arrays, which a node's workers share in the object store.
+    """
+
+    content: records.Program
+    blobs: list[bytes | Array]
     hosts: dict[str, HostFunction]
 
     @classmethod
     def of(cls, program: Expression) -> "Parcel":
-        sealed = files.seal(Computation(program), writer := _Numbering())
-        return cls(b"".join(sealed.pieces), writer.hosts)
+        content = files.record_of(Computation(program), writer := _Numbering())
+        blobs = [b if isinstance(b, bytes) else np.asarray(b) for b in writer.blobs.data]
+        return cls(content, blobs, writer.hosts)
 
     def executable(self) -> Executable:
         """The driver runs this too, so that every process derives the same plan."""
         with screening.trusted():
-            loaded = files.opened(io.BytesIO(self.file), lambda name, _: self.hosts[name])
-        return executable_of(loaded.program._expression)
+            reader = Reader(self.content, [*self.blobs], lambda name, _: self.hosts[name])
+            loaded: Any = files.program_of(self.content, reader)
+        return executable_of(loaded._expression)
 
 
 @dataclass(frozen=True)

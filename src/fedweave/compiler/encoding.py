@@ -1,13 +1,16 @@
 """Types and values, as records and blobs."""
 
+import hashlib
 import io
 import itertools
 import json
 import math
+import weakref
 from typing import Any
 
 import numpy as np
 
+from fedweave.backends import tables
 from fedweave.backends.arguments import Arguments, to_result
 from fedweave.compiler import envelope, records
 from fedweave.errors import FedweaveError, FedweaveTypeError, FedweaveValueError
@@ -33,6 +36,10 @@ from fedweave.types import (
 )
 
 _NO_VALUES = {FunctionType, AbstractType, PlacementType}
+_LARGE = 1 << 16  # bytes of a blob that is worth not copying
+
+# The large constants of every program that is loaded, by their hashes.
+_constants = weakref.WeakValueDictionary[bytes, Array]()
 
 
 def encode_value(value: Any, type_spec: Any = None) -> bytes:
@@ -106,9 +113,9 @@ def read_type(record: records.Type) -> Type:
 class Blobs:
     """The bytes that records point to. Equal tensors are stored once, and read once."""
 
-    def __init__(self, data: list[bytes] | None = None) -> None:
+    def __init__(self, data: list[Any] | None = None) -> None:
         self.data = data or []
-        self._numbers: dict[bytes, int] = {}
+        self._numbers: dict[Any, int] = {}
         self._texts: dict[int, Array] = {}
 
     def put(self, type_: Type, leaf: Any) -> Any:
@@ -117,10 +124,16 @@ class Blobs:
         assert isinstance(type_, TensorType)
         text = type_.dtype == TEXT
         array = np.asarray(leaf, object if text else type_.dtype.newbyteorder("<"))
-        blob = json.dumps(array.ravel().tolist()).encode() if text else array.tobytes()
-        if blob not in self._numbers:
-            self._numbers[blob] = self.add(blob)
-        return records.Tensor(list(array.shape), type_.dtype_name, self._numbers[blob])
+        blob: Any
+        key: Any
+        if text or array.nbytes < _LARGE:
+            key = blob = json.dumps(array.ravel().tolist()).encode() if text else array.tobytes()
+        else:
+            blob = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data.toreadonly()
+            key = len(blob), hashlib.sha256(blob).digest()
+        if key not in self._numbers:
+            self._numbers[key] = self.add(blob)
+        return records.Tensor(list(array.shape), type_.dtype_name, self._numbers[key])
 
     def put_all(self, element: Type, elements: Any) -> records.Sequence:
         return records.Sequence([list(map(self.put, element.leaves, each)) for each in elements])
@@ -154,6 +167,16 @@ class Blobs:
             return flat.reshape(record.shape)
         except (ValueError, RecursionError) as error:
             raise FedweaveValueError(f"a blob does not hold a {type_} ({error})") from None
+
+    def constant(self, record: records.Tensor) -> Array:
+        """A kernel's tensor. A large one is held once in a process, where XLA can read it."""
+        blob = item(self.data, record.blob, "blob")
+        if isinstance(blob, bytes) and len(blob) >= _LARGE:
+            if (shared := _constants.get(key := hashlib.sha256(blob).digest())) is None:
+                shared = _constants[key] = tables.blank([len(blob)], np.dtype(np.uint8))
+                shared[:], shared.flags.writeable = np.frombuffer(blob, np.uint8), False
+            self.data[record.blob] = shared.data
+        return self.tensor(record)
 
     def _text(self, number: int) -> Array:
         if number not in self._texts:

@@ -85,14 +85,19 @@ def _parts(program: Program) -> tuple[Any, dict[str, Computation]]:
     return kind, {name: part for name in _PARTS[kind] if (part := getattr(program, name))}
 
 
-def seal(program: Program, writer: Writer | None = None) -> envelope.Sealed:
-    writer, (kind, parts) = writer or Writer(), _parts(program)
+def record_of(program: Program, writer: Writer) -> records.Program:
+    """A file's header. Its blobs are the writer's."""
+    kind, parts = _parts(program)
     written = {name: writer.computation(part) for name, part in parts.items()}
-    content = records.Program(kind, written, writer.types, writer.kernels)
+    return records.Program(kind, written, writer.types, writer.kernels)
+
+
+def seal(program: Program) -> envelope.Sealed:
+    content = record_of(program, writer := Writer())
     try:
         sealed = envelope.seal(content, writer.blobs.data)
         # A file that is past one of the reader's limits is refused now, and not when it is needed.
-        _program(content, Reader(content, writer.blobs.data, absent_host))
+        program_of(content, Reader(content, writer.blobs.data, absent_host))
     except FedweaveError as error:
         raise FedweaveValueError(f"Cannot save the program: {error.message.rstrip('.')}.") from None
     return sealed
@@ -111,10 +116,10 @@ def read(path: PathLike, hosts: Hosts) -> Loaded:
 def opened(file: BinaryIO, hosts: Hosts) -> Loaded:
     found = envelope.unseal(file, records.Program)
     reader = Reader(found.content, found.blobs, hosts)
-    return Loaded(_program(found.content, reader), found.hash, reader.custom_calls)
+    return Loaded(program_of(found.content, reader), found.hash, reader.custom_calls)
 
 
-def _program(content: records.Program, reader: Reader) -> Program:
+def program_of(content: records.Program, reader: Reader) -> Program:
     expected, found = set(_PARTS[content.kind]), set(content.computations)
     if not expected - {"initialize_client"} <= found <= expected:
         raise FedweaveValueError(f"it has the parts {sorted(found)}, and not {sorted(expected)}")

@@ -172,7 +172,7 @@ class Reader:
 
         return Module(
             item(self._blobs.data, record.blob, "blob"),
-            list(map(self._blobs.tensor, record.constants)),
+            list(map(self._blobs.constant, record.constants)),
             specs(record.inputs),
             specs(record.outputs),
             record.kept,

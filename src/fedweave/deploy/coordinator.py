@@ -21,7 +21,8 @@ from fedweave.deploy.attempts import Attempt, Failed, Rules
 from fedweave.deploy.hub import ABSENT, BUSY, LATE, READY, Hub
 from fedweave.deploy.identities import Identity, PathLike
 from fedweave.deploy.manifest import Manifest, Source, Table
-from fedweave.deploy.messages import Finish, Offer, Work
+from fedweave.deploy.messages import Finish, Work
+from fedweave.deploy.offers import Offering
 from fedweave.deploy.programs import Program, types_of
 from fedweave.deploy.references import AtSites, SiteCohort, SiteData
 from fedweave.deploy.roster import Roster
@@ -156,21 +157,20 @@ class Coordinator(Backend):
     ) -> str:
         if not (isinstance(run, str) and run):
             raise FedweaveTypeError(f"A run's name is text, found {run!r}.")
-        offered = {}
+        offered, distinct = {}, {}
         for each in programs:
             own = (
                 each.next
                 if isinstance(each, IterativeProcess)
                 else require_computation("A program", each)
             )
-            offered[own._expression] = Program(
-                b"".join(files.seal(own).pieces), files.supplier(own)
-            )
-        distinct = {program.hash: program.file for program in offered.values()}
+            sealed = files.seal(own)
+            offered[own._expression] = Program(b"".join(sealed.pieces), files.supplier(own))
+            distinct[sealed.hash] = sealed.pieces
         rounds = require_count("rounds", rounds, 1)
         self._manifest = Manifest(run, [*distinct], _sources(cohorts), rounds, table)
         self._programs = offered
-        self._hub.offer(Offer(self._manifest, [*distinct.values()]))
+        self._hub.offer(Offering(self._manifest, [*distinct.values()]))
         return self._manifest.hash
 
     def _finish(self, model: bytes, scoring: Any, argument: Any) -> None:

@@ -24,12 +24,12 @@ from fedweave.deploy.messages import (
     Body,
     Hello,
     Message,
-    Offer,
     Ready,
     Refused,
     Status,
     Violation,
 )
+from fedweave.deploy.offers import HOLDS, NOTHING, Offering
 from fedweave.deploy.roster import Roster
 from fedweave.errors import FedweaveError, FedweaveValueError
 from fedweave.names import printable, quoted
@@ -48,6 +48,7 @@ _Code = grpc.StatusCode
 @dataclass(eq=False)
 class _Link:
     certificate: Certificate
+    holds: str | None  # the manifest that it ran when it dialled, if it is a site that says
     name: str | None = None  # once it has said hello
     purpose: str = "join"
     offered: str = ""
@@ -63,7 +64,8 @@ class Hub:
         self._identity, self._roster = identity, roster
         self._changed = threading.Condition()
         self._links: dict[str, _Link] = {}
-        self._offer: Message | None = None
+        self._offer: Offering | None = None
+        self._ticket = ""  # the offer's
         self._requests: dict[str, Message] = {}
         self._answers: dict[str, Body | Violation] = {}
         self._refused = collections.deque[str](maxlen=20)
@@ -97,9 +99,9 @@ class Hub:
             self._changed.notify_all()
         self._server.stop(2).wait()
 
-    def offer(self, offer: Offer) -> None:
+    def offer(self, offer: Offering) -> None:
         with self._changed:
-            self._offer = Message(offer.manifest.hash, offer)
+            self._offer, self._ticket = offer, offer.manifest.hash
             self._changed.notify_all()
 
     def states(self, names: Collection[str]) -> dict[str, str]:
@@ -109,7 +111,7 @@ class Hub:
 
     def status(self) -> Status:
         with self._changed:
-            run = self._offer.body.manifest.run if self._offer else ""  # type: ignore[union-attr]
+            run = self._offer.manifest.run if self._offer else ""
             states = self.states(self._roster.sites)
             return Status(run, self.activity, self.calls, states, [*self._refused])
 
@@ -185,7 +187,7 @@ class Hub:
             return "not in the roster"
         if link is None:
             return ABSENT
-        state = link.state if self._offer and link.offered == self._offer.ticket else _Link.state
+        state = link.state if self._offer and link.offered == self._ticket else _Link.state
         if link.end:  # A site that refuses the manifest says why, and leaves.
             return state if state.startswith("refused") else ABSENT
         return BUSY if state == READY and link.owes and not self._is_open(link) else state
@@ -201,7 +203,8 @@ class Hub:
         return own or (known is not None and known.pem == link.certificate.pem)
 
     def _stream(self, chunks: Iterator[bytes], context: Any) -> Iterator[bytes]:
-        link = _Link(Certificate(context.auth_context()["x509_pem_cert"][0]))
+        certificate = Certificate(context.auth_context()["x509_pem_cert"][0])
+        link = _Link(certificate, dict(context.invocation_metadata()).get(HOLDS))
         threading.Thread(target=self._listen, args=(link, chunks), daemon=True).start()
         if not context.add_callback(lambda: self._end(link, _Code.CANCELLED, "")):
             return
@@ -223,9 +226,10 @@ class Hub:
             return None
         if link.purpose == "status":
             return Message("", self.status())
-        if self._offer and link.offered != self._offer.ticket:
-            link.offered, link.state = self._offer.ticket, _Link.state
-            return self._offer
+        if self._offer and link.offered != self._ticket:
+            link.offered, link.state = self._ticket, _Link.state
+            holds, link.holds = link.holds, link.holds and NOTHING
+            return Message(self._ticket, self._offer.for_site(holds))
         request = self._requests.get(link.name)
         if request and not link.owes and link.state == READY:
             link.asked, link.owes = request.ticket, True

@@ -60,6 +60,14 @@ class Offer(_Tagged, frozen=True):
     programs: list[bytes]
 
 
+class PiecedOffer(_Tagged, frozen=True):
+    """Each program's file is the `pieces` that it lists, joined."""
+
+    manifest: Manifest
+    pieces: list[bytes]
+    programs: list[list[Count]]
+
+
 class Ready(_Tagged, frozen=True):
     pass
 
@@ -153,7 +161,7 @@ class Finish(_Tagged, frozen=True):
 
 
 Body = (
-    Hello | Status | Offer | Ready | Refused | Work | Upload | Finish
+    Hello | Status | Offer | PiecedOffer | Ready | Refused | Work | Upload | Finish
     | Keys | AllKeys | Shares | Masked | Survivors | Consent | Unmask | Revealed
 )  # fmt: skip
 

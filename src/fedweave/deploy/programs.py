@@ -50,7 +50,7 @@ class Program:
         loaded = files.opened(io.BytesIO(file), hosts)
         if not isinstance(loaded.program, Computation):
             raise FedweaveValueError("it holds a process, and not one computation")
-        self.file, self.hash, self.custom_calls = file, loaded.hash, loaded.custom_calls
+        self.hash, self.custom_calls = loaded.hash, loaded.custom_calls
         self.computation, self.explanation = loaded.program, explain(loaded.program)
         self.executable = executable_of(loaded.program._expression)
         self.graph = graph = self.executable.plan.graph

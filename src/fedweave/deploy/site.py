@@ -34,6 +34,7 @@ from fedweave.deploy.messages import (
     Violation,
     Work,
 )
+from fedweave.deploy.offers import NOTHING
 from fedweave.deploy.policy import Policy
 from fedweave.deploy.programs import FAILED, types_of
 from fedweave.deploy.review import Review, reviewed
@@ -129,8 +130,9 @@ class Site:
 
     def _dialled(self, purpose: str) -> Any:
         limit = int(self._policy.max_download_mb * 1e6)
+        holds = self._setting.manifest.hash if self._setting and purpose == "join" else NOTHING
         return transport.dialled(
-            self._address, self._identity, self._roster, purpose, limit, self._idle
+            self._address, self._identity, self._roster, purpose, limit, self._idle, holds
         )
 
     def _answer(self, request: Message) -> Message:

@@ -11,7 +11,16 @@ import grpc
 
 from fedweave.deploy import messages
 from fedweave.deploy.identities import TLS_NAME, Identity
-from fedweave.deploy.messages import CHUNK_BYTES, METHOD, PROTOCOL, Hello, Message, Status
+from fedweave.deploy.messages import (
+    CHUNK_BYTES,
+    METHOD,
+    PROTOCOL,
+    Hello,
+    Message,
+    PiecedOffer,
+    Status,
+)
+from fedweave.deploy.offers import HOLDS, NOTHING, assembled
 from fedweave.deploy.roster import Roster
 from fedweave.errors import FedweaveRuntimeError, FedweaveValueError, require_number
 
@@ -69,10 +78,11 @@ def require_address(address: object) -> str:
 class Connection:
     """One stream to the coordinator. Iterating gives its messages, until the stream ends."""
 
-    def __init__(self, channel: Any, limit: int) -> None:
+    def __init__(self, channel: Any, limit: int, holds: str) -> None:
         self._outbox = queue.SimpleQueue[bytes | None]()
         chunks = (c for data in iter(self._outbox.get, None) for c in messages.chunks(data))
-        self._stream, self._limit = channel.stream_stream(METHOD)(chunks), limit
+        self._stream = channel.stream_stream(METHOD)(chunks, metadata=[(HOLDS, holds)])
+        self._limit = limit
 
     def send(self, data: bytes) -> None:
         self._outbox.put(data)
@@ -89,12 +99,17 @@ class Connection:
 
     def __iter__(self) -> Iterator[Message]:
         try:
-            yield from messages.received(self._stream, lambda: self._limit)
+            yield from map(self._whole, messages.received(self._stream, lambda: self._limit))
         except grpc.RpcError as error:
             details = (error.details() or "")[:300]
             if error.code() in _FINAL:
                 raise FedweaveRuntimeError(f"The coordinator refuses: {details}") from None
             raise Disconnected(_explained(details)) from None
+
+    def _whole(self, message: Message) -> Message:
+        if isinstance(message.body, PiecedOffer):
+            return Message(message.ticket, assembled(message.body, self._limit))
+        return message
 
 
 def _explained(details: str) -> str:
@@ -118,6 +133,7 @@ def dialled(
     purpose: Any,
     limit: int = 1 << 30,
     idle: float = 60,
+    holds: str = NOTHING,
 ) -> Iterator[Connection]:
     """Only the roster's coordinator is trusted, whatever the address."""
     trust = grpc.ssl_channel_credentials(
@@ -129,7 +145,7 @@ def dialled(
         grpc.secure_channel(
             f"dns:///{require_address(address)}", trust, [*options(idle), *own]
         ) as channel,
-        contextlib.closing(Connection(channel, limit)) as connection,
+        contextlib.closing(Connection(channel, limit, holds)) as connection,
     ):
         connection.send(messages.encode(Message("", Hello(PROTOCOL, identity.name, purpose))))
         yield connection

@@ -8,6 +8,8 @@ takes the type that it is given to.
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from fedweave.errors import FedweaveTypeError
 from fedweave.ir.expressions import Call, Expression, Literal, Struct, select, signature
 from fedweave.ir.placing import MAP, MAP_ALL_EQUAL, ZIP
@@ -59,7 +61,8 @@ def fit(value: Any, target: Type, path: str) -> Expression:
             values.flatten(value, target, path, values.to_tensor)
         return _struct(target, lambda index, type_, where: fit(children[index], type_, where), path)
     if isinstance(target, TensorType):
-        array = values.to_tensor(value, target, path).copy()
+        array = values.to_tensor(value, target, path)
+        array = array if isinstance(value, jax.Array) else array.copy()  # JAX's cannot change
         array.flags.writeable = False  # a result may be this very array
         return Literal(array, TensorType(target.dtype, array.shape))
     return convert(lift(value, path), target, path)

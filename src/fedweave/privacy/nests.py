@@ -15,6 +15,8 @@ import numpy as np
 
 import fedweave as fw
 from fedweave.errors import FedweaveValueError
+from fedweave.passes.pipeline import plan_of
+from fedweave.passes.split import aggregation
 from fedweave.types import values
 
 
@@ -107,4 +109,5 @@ def _probe(aggregator: Any, type_: fw.Type) -> fw.Computation:
 
 
 def _uploads(program: fw.Computation) -> Counter[str]:
-    return Counter(sent.operator for phase in fw.explain(program).phases for sent in phase.uploads)
+    phases = plan_of(program._expression).phases
+    return Counter(aggregation(step).operator for phase in phases for step in phase.aggregations)
