@@ -61,7 +61,6 @@ OPTIMIZERS = {
     ),
     "injected": optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(0.5, 0.1, 3)),
     "accumulated": optax.MultiSteps(optax.sgd(0.3), 2),
-    "noisy": optax.noisy_sgd(0.1, key=0),
 }
 
 
@@ -69,6 +68,7 @@ OPTIMIZERS = {
     ("client", "server"),
     [
         *(pytest.param(both, both, id=name) for name, both in OPTIMIZERS.items()),
+        pytest.param(optax.sgd(0.1), optax.noisy_sgd(0.1, key=0), id="noisy at the server"),
         pytest.param(optax.polyak_sgd(0.5), optax.sgd(1.0), id="given the loss"),
         pytest.param(
             optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(5)),

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 import fedweave as fw
 from fedweave.aggregators import vectors
-from fedweave.aggregators.base import Aggregated, Aggregator, Stateless
+from fedweave.aggregators.base import Aggregator
+from fedweave.aggregators.lossy import Lossy
 from fedweave.errors import require_count, require_number
 from fedweave.types import values
 
@@ -26,12 +27,12 @@ def quantised(bits: int = 8) -> Aggregator:
 
 
 @dataclass(frozen=True)
-class Quantised(Stateless):
+class Quantised(Lossy):
     bits: int
 
-    def aggregate(self, state: fw.Value, value: fw.Value, weight: fw.Value) -> Aggregated:
+    def compressed_mean(self, value: fw.Value, weight: fw.Value) -> tuple[Any, dict[str, Any]]:
         type_, message = vectors.member(value), self._send(value, bounded=False)
-        return state, vectors.decoded_mean(message, weight, self._decoder(type_), type_), {}
+        return vectors.decoded_mean(message, weight, self._decoder(type_), type_), {}
 
     def bounded_sum(self, value: fw.Value) -> fw.Value:
         decode = self._decoder(vectors.member(value))

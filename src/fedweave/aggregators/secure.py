@@ -13,7 +13,8 @@ import numpy as np
 
 import fedweave as fw
 from fedweave.aggregators import vectors
-from fedweave.aggregators.base import Aggregated, Aggregator, Stateless, counted
+from fedweave.aggregators.base import Aggregator, counted
+from fedweave.aggregators.lossy import Lossy
 from fedweave.aggregators.quantile import require_norm
 from fedweave.errors import FedweaveValueError, require_count, require_number
 from fedweave.ir.totals import flat
@@ -49,7 +50,7 @@ def secure(
 
 
 @dataclass(frozen=True)
-class Secure(Stateless):
+class Secure(Lossy):
     bound: float
     bits: int
     max_weight: float
@@ -57,7 +58,7 @@ class Secure(Stateless):
     dtype: str
     secure: ClassVar[bool] = True
 
-    def aggregate(self, state: fw.Value, value: fw.Value, weight: fw.Value) -> Aggregated:
+    def compressed_mean(self, value: fw.Value, weight: fw.Value) -> tuple[Any, dict[str, Any]]:
         type_ = vectors.member(value)
 
         def quantise(value: Any, weight: jax.Array) -> Any:
@@ -81,7 +82,7 @@ class Secure(Stateless):
         sent, saturated = fw.federated_map(quantise, (value, weight))
         totals = fw.federated_secure_sum(sent, self._limits() | {_WEIGHT: _WEIGHT_LEVELS})
         result = fw.federated_map(fw.jax_computation(dequantise, vectors.member(totals)), totals)
-        return state, result, counted(self, "num_saturated", saturated, {})
+        return result, counted(self, "num_saturated", saturated, {})
 
     def bounded_sum(self, value: fw.Value) -> fw.Value:
         type_ = vectors.member(value)

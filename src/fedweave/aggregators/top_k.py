@@ -9,7 +9,8 @@ import numpy as np
 
 import fedweave as fw
 from fedweave.aggregators import vectors
-from fedweave.aggregators.base import Aggregated, Aggregator, Stateless
+from fedweave.aggregators.base import Aggregator
+from fedweave.aggregators.lossy import Lossy
 from fedweave.errors import require_number
 
 
@@ -23,12 +24,12 @@ def top_k(fraction: float) -> Aggregator:
 
 
 @dataclass(frozen=True)
-class TopK(Stateless):
+class TopK(Lossy):
     fraction: float
 
-    def aggregate(self, state: fw.Value, value: fw.Value, weight: fw.Value) -> Aggregated:
+    def compressed_mean(self, value: fw.Value, weight: fw.Value) -> tuple[Any, dict[str, Any]]:
         message, decode = self._send(value)
-        return state, vectors.decoded_mean(message, weight, decode, vectors.member(value)), {}
+        return vectors.decoded_mean(message, weight, decode, vectors.member(value)), {}
 
     def bounded_sum(self, value: fw.Value) -> fw.Value:
         return vectors.decoded_sum(*self._send(value))

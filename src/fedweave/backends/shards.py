@@ -161,17 +161,16 @@ class ClientWork:
                 self._warn(refusal)
                 carry, columns = self._driven(held, chunk, carry, invocation)
             stored.append((chunk, columns))
-        return Partial(carry, stored)
+        return Partial(portable(carry), stored)
 
     def _warn(self, refusal: Unmaskable) -> None:
         """Once for each line of the user's that needs exact shapes."""
         if (line := refusal.location) and line not in self._left_at:
             self._left_at.add(line)
-            warnings.warn_explicit(
-                f"This line cannot run on padded batches ({refusal}), so the clients' work leaves "
-                "the compiled loop, and is slower. Batches with drop_last=True need no padding.",
-                UserWarning,
-                *line,
+            warnings.warn(
+                f"The clients' work leaves the compiled loop, and is slower, because of {refusal}. "
+                f"Full batches, as with drop_last=True, stay in it.\n  at {line}",
+                stacklevel=1,
             )
 
     def _chunks(self, positions: Array, load: Load, slots: int) -> Iterator[Array]:
@@ -298,6 +297,11 @@ class ClientWork:
         outputs, sent = runner.run(self._tail, inputs), len(self.phase.sent)
         carry = runner.run(self.phase.accumulate, [*carry, *outputs[:sent], *captured])
         return [*carry, *outputs[sent:]]
+
+
+def portable(leaves: Leaves) -> list[Any]:
+    """NumPy's arrays belong to no device, and go through Ray's object store with no copy."""
+    return [np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
 
 
 def _cut_before_last_kernels(whole: Routine) -> tuple[Routine, Routine]:

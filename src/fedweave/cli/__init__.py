@@ -7,6 +7,7 @@ import sys
 
 import typer
 
+from fedweave.cli import compilation_cache
 from fedweave.cli.demo import demo
 from fedweave.cli.evaluate import evaluate
 from fedweave.cli.explain import explain
@@ -44,6 +45,7 @@ app.add_typer(identity, name="identity")
 @app.callback()
 def _about() -> None:
     """Federated learning and analytics, as typed programs."""
+    compilation_cache.enable()
 
 
 def main(args: list[str] | None = None) -> None:

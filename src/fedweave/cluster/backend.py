@@ -18,9 +18,10 @@ from fedweave.backends.columns import CohortColumn, Generated
 from fedweave.backends.compiled import Compiled, shards
 from fedweave.backends.following import Executable, Held, executable_of
 from fedweave.backends.protocols import Backend, Invocation
+from fedweave.backends.shards import portable
 from fedweave.cluster.crew import Crew
 from fedweave.cluster.parcels import Job, Left, Parcel, Piece, Rows, Shipped, nameless
-from fedweave.cluster.worker import own_of, portable, shared_of
+from fedweave.cluster.worker import own_of, shared_of
 from fedweave.data.batching import BatchedCohort
 from fedweave.errors import FedweaveError, FedweaveRuntimeError, FedweaveValueError, require_count
 from fedweave.ir.expressions import Expression

@@ -4,12 +4,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import numpy as np
-
 from fedweave.backends.compiled import Compiled
 from fedweave.backends.following import Executable
 from fedweave.backends.protocols import Invocation
+from fedweave.backends.shards import portable
 from fedweave.cluster.parcels import Job, Parcel, Piece, Rows, Shipped
 from fedweave.errors import FedweaveError
 from fedweave.passes.routines import Var, Vars
@@ -23,11 +21,6 @@ def shared_of(phase: Phase) -> Vars:
 
 def own_of(phase: Phase) -> list[Var]:
     return [var for var in phase.client.inputs if var.per_client]
-
-
-def portable(leaves: Leaves) -> list[Any]:
-    """NumPy's arrays go through the object store with no copy."""
-    return [np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
 
 
 class Worker:

@@ -39,7 +39,7 @@ _NO_VALUES = {FunctionType, AbstractType, PlacementType}
 _LARGE = 1 << 16  # bytes of a blob that is worth not copying
 
 # The large constants of every program that is loaded, by their hashes.
-_constants = weakref.WeakValueDictionary[bytes, Array]()
+_constants = weakref.WeakValueDictionary[Any, Array]()
 
 
 def encode_value(value: Any, type_spec: Any = None) -> bytes:
@@ -170,13 +170,14 @@ class Blobs:
 
     def constant(self, record: records.Tensor) -> Array:
         """A kernel's tensor. A large one is held once in a process, where XLA can read it."""
-        blob = item(self.data, record.blob, "blob")
-        if isinstance(blob, bytes) and len(blob) >= _LARGE:
-            if (shared := _constants.get(key := hashlib.sha256(blob).digest())) is None:
-                shared = _constants[key] = tables.blank([len(blob)], np.dtype(np.uint8))
-                shared[:], shared.flags.writeable = np.frombuffer(blob, np.uint8), False
-            self.data[record.blob] = shared.data
-        return self.tensor(record)
+        array, blob = self.tensor(record), self.data[record.blob]
+        if not isinstance(blob, bytes) or len(blob) < _LARGE or array.dtype == TEXT:
+            return array
+        key = hashlib.sha256(blob).digest(), array.dtype, array.shape
+        if (shared := _constants.get(key)) is None:
+            shared = _constants[key] = tables.blank(array.shape, array.dtype)
+            shared[...], shared.flags.writeable = array, False
+        return shared
 
     def _text(self, number: int) -> Array:
         if number not in self._texts:

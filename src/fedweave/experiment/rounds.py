@@ -15,10 +15,12 @@ from typing import Any
 import numpy as np
 
 import fedweave as fw
+from fedweave.aggregators import is_private, is_secure
 from fedweave.data import ClientData
 from fedweave.data.remote import Data, RemoteData
 from fedweave.errors import FedweaveTypeError
 from fedweave.experiment.checkpoints import Checkpoint
+from fedweave.experiment.divergence import Recount
 from fedweave.experiment.folder import Row
 from fedweave.experiment.weights import load_weights
 from fedweave.language.process import fits
@@ -86,25 +88,39 @@ class Rounds:
         arrays = () if self.client_states is None else self.client_states.to_arrays()
         return Checkpoint(self.state, history, ledger_lines, arrays)
 
-    def advance(self, number: int, ids: Sequence[str]) -> Row:
-        batching, store = self.batching, self.client_states
+    def advance(self, number: int, ids: Sequence[str]) -> tuple[Row, Recount | None]:
+        """The round's metrics and, if single clients may be looked at, a way to run it again."""
         order = secrets.randbits(63) if self.seed is None else self._derived("shuffle", number)
+        before, store = self.state, self.client_states
+        with self.seeded("round", number):
+            result = self._next(before, ids, order)
+        if self._state_alone:
+            self.state = result
+            return {}, None
+        self.state, metrics, *after = containers.unpack(result)[2]  # type: ignore[index]
+        if store is not None:
+            store.put(ids, after[0])  # A client that was left out has kept its state.
+
+        def recount(some: Sequence[str]) -> int:
+            with fw.using(seed=0):  # so that the run's own draws stay as they are
+                again = containers.unpack(self._next(before, some, order))[2]  # type: ignore[index]
+            return row_of(again[1])["num_non_finite"]
+
+        aggregator = getattr(self.process, "aggregator", None)
+        hidden = (
+            isinstance(self.data, RemoteData) or is_secure(aggregator) or is_private(aggregator)
+        )
+        return row_of(metrics), None if hidden else recount
+
+    def _next(self, state: Any, ids: Sequence[str], order: int | None) -> Any:
+        batching, store = self.batching, self.client_states
         cohort = self.data.select(ids).batches(
             batching.batch_size,
             batching.epochs,
             batching.steps,
             order if batching.shuffle else None,
         )
-        own = [] if store is None else [store.get(ids)]
-        with self.seeded("round", number):
-            result = self.process.next(self.state, cohort, *own)
-        if self._state_alone:
-            self.state = result
-            return {}
-        self.state, metrics, *after = containers.unpack(result)[2]  # type: ignore[index]
-        if store is not None:
-            store.put(ids, after[0])
-        return row_of(metrics)
+        return self.process.next(state, cohort, *([] if store is None else [store.get(ids)]))
 
     def evaluated(self, evaluate: Evaluate, number: int) -> Row:
         params = self.params

@@ -6,7 +6,6 @@ the evaluation that only a last round gets, so a run that is extended equals one
 """
 
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from fedweave.errors import FedweaveValueError
 from fedweave.experiment import folder as files
 from fedweave.experiment.accounts import Account
 from fedweave.experiment.checkpoints import Checkpoints
+from fedweave.experiment.divergence import Divergence
 from fedweave.experiment.folder import Row, RunFolder
 from fedweave.experiment.progress import Show
 from fedweave.experiment.rounds import Evaluate, Rounds
@@ -24,7 +24,6 @@ from fedweave.experiment.weights import save_weights
 from fedweave.files import append
 
 _CHECKPOINT_SHARE = 0.1  # of a run's time, at most, unless each round must be kept
-_DIVERGED = "No client's update was finite. Lower the learning rate, or look for NaN in the data."
 
 
 class Run:
@@ -35,7 +34,7 @@ class Run:
         self.account: Account | None = None
         self.shows: list[Show] = []
         self._checkpoints: Checkpoints | None = None
-        self._due = 0.0
+        self._due, self._divergence = 0.0, Divergence()
 
     def begin(self, folder: RunFolder, last: int, warm_start: Any) -> None:
         """Goes on from the folder's newest checkpoint, or makes its first."""
@@ -68,15 +67,16 @@ class Run:
         if self.account:
             self.account.charge(number, cohort, len(self.rounds.data))
         data, row = self.rounds.data, dict[str, Any](round=number)
-        row |= self.rounds.advance(number, cohort) | row
+        metrics, recount = self.rounds.advance(number, cohort)
+        row |= metrics | row
+        self._divergence.check(row, cohort, recount)
+        del recount  # which holds the last round's state
         if self.account is None:  # Under DP, not even the size of a cohort is released.
             row["clients"] = data.counted() if isinstance(data, RemoteData) else len(cohort)
         elif number.bit_count() == 1:  # Accounting takes longer than most rounds.
             row |= self._spend(number)
         if self._evaluate and number % self._every == 0:
             row |= self.rounds.evaluated(self._evaluate, number)
-        if row.get("num_non_finite") and not row.get("num_examples"):
-            warnings.warn(_DIVERGED, stacklevel=3)
         self.history.append(row)
         unseeded_noise = self.account is not None and self.rounds.seed is None
         costly_to_redo = unseeded_noise or isinstance(data, RemoteData)

@@ -16,6 +16,7 @@ import optax
 import fedweave as fw
 from fedweave.aggregators import Aggregator, finite, is_private, mean, side_sum
 from fedweave.aggregators.base import require_aggregator
+from fedweave.aggregators.lossy import Update
 from fedweave.aggregators.vectors import is_finite, kept_if
 from fedweave.errors import FedweaveValueError
 from fedweave.language.learning_process import LearningProcess
@@ -199,7 +200,7 @@ class Server:
         new, old = self._shared_state(after), self._shared_state(before)
         statistics = {name: old[name] - x for name, x in new.items() if is_float(x)}
         parts = widened(self._shared(delta)), widened(statistics), widened(extra)
-        return _Upload(*parts) if jax.tree.leaves(parts[1:]) else parts[0]
+        return Update(*parts) if jax.tree.leaves(parts[1:]) else parts[0]
 
     def _prepare(self, given: dict[str, Any]) -> Any:
         """At a client: its upload and weight, its side sum, and the state that it keeps."""
@@ -223,7 +224,7 @@ class Server:
         return upload, weight, side, _either(good & (examples > 0), after, before)
 
     def _pool(self, update: Any, totals: Any) -> Pooled:
-        delta, statistics, extra = update if isinstance(update, _Upload) else (update, {}, ())
+        delta, statistics, extra = update if isinstance(update, Update) else (update, {}, ())
         totals = totals or {}
         weight = totals.get("weight", ())
         counts, counters = jax.tree.map(
@@ -248,12 +249,6 @@ class Server:
         )
         kept = state._replace(aggregator=())
         return _either(pooled.empty, kept, moved)._replace(aggregator=pooled.aggregator)
-
-
-class _Upload(NamedTuple):
-    delta: Any
-    state: Any
-    extra: Any
 
 
 def cohort_type(model: Model) -> fw.Type:

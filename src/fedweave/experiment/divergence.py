@@ -1,0 +1,62 @@
+"""Warns of clients that a round left out because their updates were not finite.
+
+A round only counts them. Where the server may see single clients and their data is here, they are
+found by running the round again on halves of its cohort.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+
+from fedweave.errors import FedweaveError
+from fedweave.experiment.folder import Row
+from fedweave.names import listed
+
+_MOST_NAMED = 5  # in a run, since each costs up to two more rounds
+_ADVICE = "Lower the learning rate, or look for NaN in the data."
+
+Recount = Callable[[Sequence[str]], int]
+
+
+class Divergence:
+    """Each client is named once, and so is each other kind of trouble."""
+
+    def __init__(self) -> None:
+        self._named: list[str] = []
+        self._searching = True
+
+    def check(self, row: Row, cohort: Sequence[str], recount: Recount | None) -> None:
+        """`recount(clients)` runs the round on those alone, and gives how many it left out."""
+        if not (count := row.get("num_non_finite")):
+            return
+        if not row.get("num_examples"):
+            warnings.warn(f"No client's update was finite. {_ADVICE}", stacklevel=4)
+            return
+        others = [client for client in cohort if client not in self._named]
+        unexplained = count - (len(cohort) - len(others))
+        if not self._searching or unexplained <= 0:
+            return
+        found: list[str] = []
+        with contextlib.suppress(FedweaveError):  # an aggregator may refuse so few clients
+            wanted = min(unexplained, _MOST_NAMED - len(self._named))
+            found += islice(_culprits(others, recount), wanted) if recount else ()
+        self._named += found
+        self._searching = len(found) == unexplained
+        who = f"{count} of its {len(cohort)} clients" + f", among them {listed(found)}" * bool(
+            found
+        )
+        if len(found) == count:
+            who = f"the client{'s' * (count > 1)} {listed(found)}"
+        warnings.warn(
+            f"Round {row['round']} left out {who}, whose update was not finite. {_ADVICE} "
+            "The metric num_non_finite counts such clients in each round.",
+            stacklevel=4,
+        )
+
+
+def _culprits(clients: Sequence[str], recount: Recount) -> Iterator[str]:
+    middle = len(clients) // 2
+    for half in clients[:middle], clients[middle:]:
+        if half and recount(half):
+            yield from half if len(half) == 1 else _culprits(half, recount)
