@@ -1,6 +1,7 @@
 """A round of FedAvg on a PyTorch module, against the plain loop that one would write for it."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 
 import numpy as np
 import optax
@@ -11,7 +12,7 @@ from benchmarks.measuring import Row
 from benchmarks.peers import torch_models
 from benchmarks.plain_loop import plain_loop
 from benchmarks.rounds import contender, dealt, race
-from benchmarks.workloads import CNN, LINEAR, MLP, ResNet, Transformer
+from benchmarks.workloads import CNN, LINEAR, MLP, ResNet, Transformer, loss
 
 
 def native() -> Iterator[Row]:
@@ -64,18 +65,21 @@ class Gpt(torch.nn.Module):
 
 
 def fed_avg(way: str, workload, module, batch_type):
-    """The process, and the name of its last bias."""
+    """The process, and what finds the last bias among its parameters."""
+    if way == "JAX":
+        model = fw.learning.Model(workload.params(), loss, batch_type)
+        return fw.learning.fed_avg(model, optax.sgd(workload.rate)), lambda params: params[-1][-1]
     if way == "Flax":
         from benchmarks.flax_resnet import from_flax
 
         model = from_flax(workload.params(), batch_type)
-        return fw.learning.fed_avg(model, optax.sgd(workload.rate)), "head.bias"
+        return fw.learning.fed_avg(model, optax.sgd(workload.rate)), itemgetter("head.bias")
     model = fw.learning.Model.from_torch(
         module, torch_models.losses, batch_type, compile=way == "compiled"
     )
     own = torch.optim.SGD(module.parameters(), workload.rate)
-    last, _ = [*module.named_parameters()][-1]
-    return fw.learning.fed_avg(model, optax.sgd(workload.rate) if way == "optax" else own), last
+    process = fw.learning.fed_avg(model, optax.sgd(workload.rate) if way == "optax" else own)
+    return process, itemgetter([*module.named_parameters()][-1][0])
 
 
 def compare(name: str, workload, module, targets: dict[str, float], passes: int) -> Iterator[Row]:
@@ -84,13 +88,18 @@ def compare(name: str, workload, module, targets: dict[str, float], passes: int)
     data = dealt(columns, sizes)
     ours = {way: fed_avg(way, workload, module, data.batch_type) for way in targets}
     contenders = {way: contender(each, data, workload.batch) for way, (each, _) in ours.items()}
-    contenders["loop"] = plain_loop(module, columns, sizes, workload.batch, workload.rate)
-    seconds, ends = race(contenders, cohorts, passes)
-    for way, (process, last) in ours.items():
-        speeds = np.divide(seconds["loop"], seconds[way])
-        medians = " against ".join(f"{np.median(seconds[k]):.3g} s" for k in (way, "loop"))
-        what, detail = f"{name}, {way}: speed", f"{medians} in the loop, {len(speeds)} pairs"
-        yield Row(what, np.median(speeds), targets[way], "x", detail, at_least=True)
+    contenders["plain"] = plain_loop(module, columns, sizes, workload.batch, workload.rate)
+    for row in against_plain(ours, *race(contenders, cohorts, passes), targets):
+        yield row._replace(what=f"{name}, {row.what}")
+
+
+def against_plain(ours, seconds, ends, targets) -> Iterator[Row]:
+    """From a race between the contender "plain" and `ours`, each of which `fed_avg` gave."""
+    for way, (process, last_bias) in ours.items():
+        speeds = np.divide(seconds["plain"], seconds[way])
+        medians = " against ".join(f"{np.median(seconds[k]):.3g} s" for k in (way, "plain"))
+        detail = f"{medians} in the plain loop, {len(speeds)} pairs"
+        yield Row(f"{way}: speed", np.median(speeds), targets.get(way), "x", detail, at_least=True)
         params, _ = process.model.split(process.get_params(ends[way]))
-        gap = abs(np.linalg.norm(params[last]) / float(ends["loop"][-1].norm()) - 1)
-        yield Row(f"{name}, {way}: bias_norm off by", 100 * gap, 1, "%")
+        gap = abs(np.linalg.norm(last_bias(params)) / float(ends["plain"][-1].norm()) - 1)
+        yield Row(f"{way}: bias_norm off by", 100 * gap, 1, "%")
