@@ -5,14 +5,15 @@ which `lowering` tells its operations from the others.
 """
 
 import contextlib
-import inspect
 from typing import Any
 
 import torch
+from torch.autograd.function import _SingleLevelFunction
 from torch.utils.checkpoint import CheckpointFunction
 
 from fedweave.kernels.torch import operators
-from fedweave.kernels.torch.recording import patched
+from fedweave.kernels.torch.graph import refusal
+from fedweave.kernels.torch.recording import is_recording, patched
 
 Tensor = torch.Tensor
 
@@ -30,15 +31,16 @@ class _Context(torch.autograd.function.FunctionCtx):  # type: ignore[misc]
 
 
 def custom_gradients() -> contextlib.AbstractContextManager[None]:
-    return patched(torch.autograd.Function, "apply", classmethod(_apply))
+    """In the base class that `Function.apply` calls, since users keep that method in variables."""
+    return patched(_SingleLevelFunction, "apply", classmethod(_apply))
 
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_recording():
+        return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+    if kwargs:
+        raise refusal(f"{function.__name__}.apply is given keywords")
     apart = function.setup_context is not torch.autograd.Function.setup_context
-    if apart:
-        bound = inspect.signature(function.forward).bind(*args, **kwargs)
-        bound.apply_defaults()
-        args = bound.args
     needed = [torch.is_grad_enabled() and isinstance(x, Tensor) and x.requires_grad for x in args]
     if function is CheckpointFunction:  # It only saves memory.
         with torch.set_grad_enabled(any(needed)):

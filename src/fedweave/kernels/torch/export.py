@@ -46,7 +46,13 @@ class Program:
 
 def export(call: Call, constants: lowering.Constants) -> Program:
     """Leaves the module, and every generator of random numbers, as they were."""
-    with _EXPORTING, _quietly(), torch.random.fork_rng([]), torch.inference_mode(False):
+    with (
+        _EXPORTING,
+        _quietly(),
+        torch.random.fork_rng([]),
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+    ):
         _require_no_hooks(call)
         tensors = call.tensors()
         generators = python_draws.Generators()
@@ -58,9 +64,11 @@ def export(call: Call, constants: lowering.Constants) -> Program:
             raise _explained(error) from error
         finally:
             generators.restore()
-        compare(call, tensors, generators, lowering.runnable(exported, call.stand_ins(tensors)))
         fixed = tensors[len(call.trained) + len(call.state) :]
-        return Program(lowering.lowered(exported, len(tensors), fixed, constants), structure)
+        graph = lowering.lowered(exported, len(tensors), fixed, constants)
+        # Last, since it runs on the user's own parameters, now known not to be written to.
+        compare(call, tensors, generators, lowering.runnable(exported, call.stand_ins(tensors)))
+        return Program(graph, structure)
 
 
 def _for_any_rows(call: Call, tensors: Sequence[Tensor]) -> tuple[Any, Any]:
@@ -93,6 +101,7 @@ def _exported(call: Call, tensors: Sequence[Tensor]) -> tuple[Any, Any]:
                 python_draws.undecided_draws(),
                 custom_gradients(),
                 counting_norms(),
+                torch.backends.opt_einsum.flags(enabled=False),  # which reads sizes as ints
                 torch.fx.traceback.preserve_node_meta(),
                 Recorder(stand_ins),
             ):

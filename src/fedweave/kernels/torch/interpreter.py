@@ -53,6 +53,7 @@ def _run(
         args = _read(node.args, env)
         step = Step(node.operation, _read(first.shape, env), first.dtype, wanted, key, conditions)
         given = [_held(x).dtype for x in jax.tree.leaves(args) if _is_tensor(x)]
+        given += [np.dtype(np.int64) for x in args if isinstance(x, int) and abs(x) >= 2**31]
         with _precision([*given, *(spec.dtype for _, spec in results)]):
             found = _apply(RULES[node.rule], args, step)
             for result, x in itertools.zip_longest(node.results, found):

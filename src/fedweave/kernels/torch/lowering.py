@@ -87,9 +87,13 @@ def lowered(exported: Any, count: int, fixed: Sequence[Tensor], constants: Const
     calls = (node for node in exported.graph.nodes if node.op == "call_function")
     results = _argument(outputs)
     needed, nodes = _needed([*filter(None, map(_node, calls))], results)
+    read = {node.name: tensor for node, tensor in held if node.name in needed}
+    if any(tensor.grad_fn is not None for tensor in read.values()):
+        cause = "it reads a tensor that was computed from parameters beforehand"
+        raise refusal(cause, advice="Compute it in forward(), or detach it.")
     return Graph(
         tuple((node.name, _spec(node.meta["val"])) for node in inputs),
-        {node.name: constants[tensor] for node, tensor in held if node.name in needed},
+        {name: constants[tensor] for name, tensor in read.items()},
         tuple(_with_backward_passes([*map(_with_rule, nodes)])),
         results,
         any(decompositions.draws(node) for node in nodes),

@@ -62,6 +62,7 @@ def _twin(loss: Any) -> Any:
     """PyTorch 2.13 gives these losses a scalar's shape when it is told not to decompose them."""
     name, parenthesis, signature = str(loss._schema).replace("aten::", "fedweave::").partition("(")
     torch.library.define(name, parenthesis + signature)
+    torch.library.impl(name, "default", loss)
     torch.library.register_fake(name, _loss_shape)
     return getattr(torch.ops.fedweave, name.partition("::")[2]).default
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import operator
 import random
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -53,9 +54,12 @@ class _Draw:
 
 @contextlib.contextmanager
 def undecided_draws() -> Iterator[None]:
+    thread = threading.get_ident()
+
     def drawing(usual: Callable[..., Any], bounds: int) -> Callable[..., Any]:
         def draw(*args: Any, **kwargs: Any) -> Any:
-            return usual(*args, **kwargs) if kwargs or len(args) > bounds else _Draw(*args)
+            real = kwargs or len(args) > bounds or threading.get_ident() != thread
+            return usual(*args, **kwargs) if real else _Draw(*args)
 
         return draw
 

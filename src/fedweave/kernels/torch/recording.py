@@ -55,6 +55,11 @@ class Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if function == Tensor.data.__set__:
             with torch.no_grad():
                 return self._tracked(Tensor.copy_, args, kwargs)
+        if function is torch._is_all_true:  # how `torch.distributions` checks its arguments
+            self._special(torch._assert_async, (args[0].all(), "invalid argument"), {})
+            return torch.tensor(True)
+        if function in (torch.take_along_dim, Tensor.take_along_dim):
+            function = _take_along_dim
         if function in _RECURRENT:
             function = functools.partial(_recurrent, _RECURRENT[function])
         if function in _BELOW | _ABOVE and self._is_decided(*args):
@@ -79,7 +84,11 @@ class Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 Tensor, lambda x: stopped.get(id(x), x), (args, kwargs)
             )
         versions = [(x, x._version) for x in _tensors((args, kwargs)) if _memory(x) in self._copies]
+        sizes = [n for x in given for n in x.shape if _varies(n)]
         found = function(*args, **kwargs)
+        if not all(map(_varies, sizes)) and function is not Tensor.__len__:
+            name = getattr(function, "__name__", function)
+            raise refusal(f"{name} needs to know the number of rows, and batches differ in that")
         if any(x._version != version for x, version in versions):
             raise refusal(
                 "it writes to a tensor behind autograd's back, by .data, detach() or no_grad()",
@@ -107,6 +116,20 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [x for x in pytree.tree_leaves(tree) if isinstance(x, Tensor)]
 
 
+def _varies(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """PyTorch's own fixes the number of rows."""
+    if dim is None:
+        return input.flatten().gather(0, indices.flatten())
+    shape = [*torch.broadcast_shapes(*(x.narrow(dim, 0, 1).shape for x in (input, indices)))]
+    shape[dim] = -1
+    wrapped = torch.where(indices < 0, indices + input.shape[dim], indices)
+    return input.expand(shape).gather(dim, wrapped.expand(shape))
+
+
 def _memory(x: Tensor) -> int:
     if x.layout != torch.strided:
         raise refusal("it has a sparse tensor", advice="Make it dense with to_dense().")
@@ -129,7 +152,7 @@ def counting_norms() -> Iterator[None]:
     """
 
     def forward(layer: Any, x: Tensor) -> Tensor:
-        if not (layer.training and layer.track_running_stats):
+        if not (is_recording() and layer.training and layer.track_running_stats):
             return usual(layer, x)
         running, momentum = (layer.running_mean, layer.running_var), layer.momentum
         before = [each.clone() for each in running]
@@ -150,9 +173,14 @@ def counting_norms() -> Iterator[None]:
 
 @contextlib.contextmanager
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    usual = vars(owner)[name]
+    usual = vars(owner).get(name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, usual)
+        setattr(owner, name, usual) if usual else delattr(owner, name)
+
+
+def is_recording() -> bool:
+    """Whether the user's code is being exported here: on this thread, and in no operation."""
+    return any(isinstance(x, Recorder) for x in torch.overrides._get_current_function_mode_stack())

@@ -59,6 +59,7 @@ class CompiledTorchModel(TracedModel):
         exported = _Exported(self._tensors, self.batch_type, loss, named)
         self._unused = exported.unused()
         super().__init__(exported, loss, batch_type, metrics, predict, ())
+        fw.jax_computation(self._trial, self.params_type, self.batch_type)
 
     def optax_optimizer(self, optimizer: Any) -> Any:
         if isinstance(optimizer, LocalTraining):
@@ -72,12 +73,25 @@ class CompiledTorchModel(TracedModel):
         """It also takes a whole `state_dict`, and passes over the frozen tensors in it."""
         return super().from_arrays(self._tensors.without_aliases(arrays))
 
+    def _trial(self, weights: Any, batch: Any) -> Any:
+        """A rule may refuse its arguments, and does so only when it is traced."""
+        key = jax.random.key(0)
+        if self.predict:
+            self.predict(weights, batch, key)
+        return self.tally(weights, batch, key, train=True)
+
     def _changing(self) -> set[str]:
         return {*self._tensors.roles.buffers}
 
+    def _call(
+        self, fn: Function, weights: Any, batch: Any, key: Any = None, train: bool = False
+    ) -> Any:
+        """In evaluation mode, so that a metric neither moves a buffer nor draws."""
+        return super()._call(fn, weights, batch, key, False)
+
 
 class _Exported(Module):
-    """Only the loss runs in training mode, so that a metric neither moves a buffer nor draws."""
+    """The loss in both modes, and the other functions in evaluation, exported as it is made."""
 
     def __init__(
         self, tensors: ModuleTensors, batch_type: fw.Type, loss: Function, named: Mapping[str, Any]
@@ -99,7 +113,7 @@ class _Exported(Module):
         shapes = tuple(map(_shape, self._columns, columns))
         if len(rows := {np.shape(x)[0] for x in columns}) > 1:
             raise FedweaveValueError(f"A batch's columns must have equal rows, found {rows}.")
-        program = self._program(use.fn, train and use.fn is self._loss, shapes)
+        program = self._program(use.fn, train, shapes)
         inputs = [arrays[name] for name in (*self.trainable, *self.others)]
         found, state = program([*inputs, *columns], functools.partial(_required, key))
         return found, arrays | dict(zip(self.others, state, strict=True))

@@ -63,11 +63,6 @@ def _softplus(x: Array, beta: float, threshold: float) -> Array:
     return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
 
 
-@rule("softshrink", "elementwise")
-def _softshrink(x: Array, width: float) -> Array:
-    return jnp.where(jnp.abs(x) <= width, 0, x - jnp.sign(x) * width)
-
-
 @rule("_softmax")
 def _softmax(x: Array, axis: int, _: bool) -> Array:
     return jax.nn.softmax(x, axis if x.ndim else None)

@@ -171,7 +171,7 @@ def _polygamma(order: int, x: Array) -> Array:
     return special.polygamma(order, x)
 
 
-@rule("_to_copy clone alias lift_fresh_copy", "elementwise", "untouched")
+@rule("_to_copy clone alias", "elementwise", "untouched")
 def _same(x: Array, *_: Any) -> Array:
     """Memory formats and devices mean nothing here, and the interpreter casts."""
     return x

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fedweave.kernels.padding import row_axes
-from fedweave.kernels.torch.table import Step, rule, widened
+from fedweave.kernels.torch.table import Step, Unsupported, rule, widened
 
 
 def _drawn(sampler: Callable[..., Array], shape: Sequence[Any], step: Step) -> Array:
@@ -72,11 +72,15 @@ def _bernoulli(x: Array, chance: Any, *_: None, step: Step) -> Array:
 
 
 def _integers(low: Any, high: Any, step: Step) -> Array:
-    def sampler(key: Array, shape: Sequence[Any], _: Any) -> Array:
-        return jax.random.randint(key, shape, low, high, step.dtype if whole else jnp.int32)
+    if any(isinstance(end, int) and abs(end) >= 2**31 for end in (low, high)):
+        raise Unsupported("with a bound beyond 32 bits")
+    low, high = (jnp.asarray(end).astype(jnp.int32) for end in (low, high))
 
-    whole = jnp.issubdtype(step.dtype, jnp.integer)
-    return _drawn(sampler, step.shape, step)
+    def sampler(key: Array, shape: Sequence[Any], _: Any) -> Array:
+        return jax.random.randint(key, shape, low, high, jnp.int32)
+
+    with jax.enable_x64(False):
+        return _drawn(sampler, step.shape, step)
 
 
 @rule("randint.default")
@@ -111,7 +115,7 @@ def _multinomial(weights: Array, count: int, replace: bool, _: None, *, step: St
     if not replace:
         return lax.top_k(scores + _drawn(jax.random.gumbel, scores.shape, step), count)[1]
     noise = _drawn(jax.random.gumbel, (*step.shape, scores.shape[-1]), step)
-    return jnp.argmax(scores[..., None, :] + noise, -1)
+    return lax.argmax(scores[..., None, :] + noise, scores.ndim, jnp.int32)
 
 
 @rule("rrelu_with_noise_functional")

@@ -25,7 +25,7 @@ def _subscript(x: Array, indices: Indices, step: Step) -> tuple[Any, ...]:
     )
 
 
-@rule("index _unsafe_index", dtypes="untouched")
+@rule("index", dtypes="untouched")
 def _index(x: Array, indices: Indices, *, step: Step) -> Array:
     return x.at[_subscript(x, indices, step)].get(mode="clip")
 

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from fedweave.kernels.torch.layouts import ChannelsLast, channels_last, plain
 from fedweave.kernels.torch.rules.convolutions import per_axis
+from fedweave.kernels.torch.rules.reductions import position
 from fedweave.kernels.torch.table import Step, rule
 
 Sizes = Sequence[int]
@@ -115,7 +116,7 @@ def _maxima(x: Array, windows: Sequence[Any]) -> tuple[Array, Array]:
         flat = flat[:, None, :, None] * size + taps[None, :, None, :].astype(np.int32)
         flat = flat.reshape(math.prod(flat.shape[:2]), -1)
     candidates = jnp.take(lax.collapse(x, 1, x.ndim - 1), flat, 1, mode="clip")
-    won = jnp.argmax(candidates, 2, keepdims=True) == np.arange(flat.shape[1])[:, None]
+    won = position(candidates, 2) == np.arange(flat.shape[1])[:, None]
     shape = (x.shape[0], *map(len, windows), x.shape[-1])
     values, positions = (jnp.where(won, each, 0).sum(2) for each in (candidates, flat[..., None]))
     return values.reshape(shape), positions.reshape(shape)

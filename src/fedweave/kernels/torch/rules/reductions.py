@@ -41,7 +41,10 @@ def _reduction(function: Callable[..., Array]) -> Callable[..., Any]:
 
 
 def _product(x: Array, axes: tuple[int, ...], keepdims: bool = False) -> Array:
-    return jnp.prod(x, axes, keepdims=keepdims)
+    """The last of the running products, since JAX cannot differentiate its own for any rows."""
+    for axis in axes:
+        x = lax.index_in_dim(lax.cumprod(x, axis), -1, axis, keepdims=True)
+    return x if keepdims else x.squeeze(axes)
 
 
 for _names, _function in {
@@ -70,6 +73,11 @@ def _var(x: Array, axes: Axes, correction: float | None, _: bool, *, step: Step)
     return (jnp.square(x - x.mean(over, keepdims=True)).sum(over) / freedom).reshape(step.shape)
 
 
+@rule("var_mean.correction")
+def _var_mean(x: Array, axes: Axes, correction: float | None, keep: bool, *, step: Step) -> Any:
+    return _var(x, axes, correction, keep, step=step), x.mean(_axes(x, axes)).reshape(step.shape)
+
+
 @rule("std.correction")
 def _std(x: Array, axes: Axes, correction: float | None, keep: bool, *, step: Step) -> Array:
     return root(_var(x, axes, correction, keep, step=step))
@@ -96,8 +104,14 @@ def _vector_norm(x: Array, order: float, axes: Axes, *_: Any, step: Step) -> Arr
 
 @rule("argmax argmin")
 def _position(x: Array, axis: int | None, _: bool, *, step: Step) -> Array:
-    find = jnp.argmax if "max" in step.operation else jnp.argmin
-    return find(x, axis if x.ndim else None).reshape(step.shape)
+    x, axis = (x.ravel(), 0) if axis is None or not x.ndim else (x, axis)
+    return position(x, axis, "max" in step.operation).reshape(step.shape)
+
+
+def position(x: Array, axis: int, largest: bool = True) -> Array:
+    """Of the first extreme, with the axis kept. In 32 bits, as XLA gives it outside a kernel."""
+    found = (lax.argmax if largest else lax.argmin)(x, axis % x.ndim, jnp.int32)
+    return jnp.expand_dims(found, axis)
 
 
 def _picked(x: Array, positions: Array, axis: int, step: Step) -> tuple[Array, Array]:
@@ -109,8 +123,7 @@ def _picked(x: Array, positions: Array, axis: int, step: Step) -> tuple[Array, A
 @rule("max.dim min.dim")
 def _extreme(x: Array, axis: int, _: bool, *, step: Step) -> tuple[Array, Array]:
     x = jnp.atleast_1d(x)
-    find = jnp.argmax if "max" in step.operation else jnp.argmin
-    return _picked(x, find(x, axis, keepdims=True), axis, step)
+    return _picked(x, position(x, axis, "max" in step.operation), axis, step)
 
 
 def _order(x: Array, axis: int, descending: bool = False) -> Array:

@@ -196,6 +196,14 @@ def _pad(x: Any, pads: Sequence[Any], value: Any, *, step: Step) -> Any:
 @rule("replication_pad1d replication_pad2d replication_pad3d", dtypes="untouched")
 def _pad_with_itself(x: Array, pads: Sequence[int], *, step: Step) -> Array:
     edges = _edges(pads, x.ndim)
-    grown = [(max(low, 0), max(high, 0)) for low, high in edges]
-    x = jnp.pad(x, grown, "reflect" if "reflection" in step.operation else "edge")
+    for axis, (low, high) in enumerate(edges):
+        if low > 0 or high > 0:
+            places, mode = (
+                np.arange(x.shape[axis]),
+                "reflect" if "refl" in step.operation else "edge",
+            )
+            before = np.pad(places, (max(low, 0), 0), mode)[: max(low, 0)]
+            after = np.pad(places, (0, max(high, 0)), mode)[len(places) :]
+            left, right = (jnp.take(x, at, axis, mode="clip") for at in (before, after))
+            x = jnp.concatenate([left, x, right], axis)
     return lax.pad(x, np.zeros((), x.dtype), [(min(a, 0), min(b, 0), 0) for a, b in edges])
