@@ -6,13 +6,16 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import export, lax
 from jax.extend.core import jaxprs_in_params
 
+import fedweave as fw
 from fedweave.kernels.masking import RULES, Rows, Unmaskable
 from fedweave.kernels.padding import live_size, padded_size
 from fedweave.kernels.replay import replay
+from tests.programs import assert_same
 
 CAPACITY = 7
 (B,) = export.symbolic_shape("b")
@@ -391,3 +394,42 @@ def test_refusals(reason, f):
         jax.eval_shape(masked(f), *spoiled(4))
     lines = {line for each in (f, convolve) for *_, line in each.__code__.co_lines()}
     assert caught.value.location in {(__file__, line) for line in lines}
+
+
+@pytest.mark.slow
+def test_keras_augmentations_stay_in_the_compiled_loop(monkeypatch):
+    from keras import Input, Sequential, layers
+
+    # With three axes, a flip takes the batch for one image, and reverses the rows.
+    changes = [layers.RandomFlip(), layers.Reshape((2, 3, 2)), layers.RandomFlip()]
+    changes += [layers.RandomTranslation(0.4, 0.4), layers.Flatten(), layers.Dense(1)]
+    model = fw.learning.Model.from_keras(
+        Sequential([Input((4, 3)), *changes]),
+        lambda module, batch: (module(batch["x"])[:, 0] - batch["y"]) ** 2,
+        {"x": "float32[?,4,3]", "y": "int32[?]"},
+    )
+    process = fw.learning.fed_avg(model, optax.sgd(0.01))
+    data = fw.data.ClientData.from_arrays({"x": X.reshape(-1, 4, 3), "y": Y}, clients=Y * 0)
+
+    def trained(backend):
+        with fw.using(backend, seed=0):
+            return process.next(process.initialize(), data.batches(4))
+
+    monkeypatch.delattr("fedweave.backends.shards.ClientWork._driven")
+    assert_same(trained(fw.backends.Compiled(1)), trained(fw.backends.Reference()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["two views", "attention", "roll", "sort", "hardest rows"])
+def test_a_saved_program_keeps_the_masks(name, tmp_path):
+    def local(x):
+        return CASES[name](x, jnp.ones(x.shape[0], jnp.int32))[1][1]
+
+    program = fw.federated_computation(
+        lambda x: fw.federated_map(local, x), "{float32[?,12]}@CLIENTS"
+    )
+    fw.save(program, tmp_path / "program.fw")
+    loaded, clients = fw.load(tmp_path / "program.fw"), [X[:1], X[1:], X[2:5]]
+    assert "masked" in fw.explain(loaded).phases[0].strategy
+    with fw.using(fw.backends.Compiled(1)):
+        assert_live_part(loaded(clients), [*map(jax.jit(local), clients)])

@@ -117,13 +117,15 @@ def test_they_nest_and_gradients_pass_through(backend):
     assert fw.jax_computation(lambda x: square(x) + 1, "float32")(3.0) == 10
 
 
+def test_jax_code_calls_one_at_exact_shapes():
+    total = fw.tf_computation(lambda x: tf.reduce_sum(x), "float32[?]")
+    assert fw.jax_computation(lambda x: 2 * total(x), "float32[?]")([1, 2]) == 6
+
+
 def test_what_cannot_nest_is_refused():
     in_jax = fw.jax_computation(jnp.sin, "float32")
     with refused(TypeError, "sin is no tf_computation", line="in_jax(x)"):
         fw.tf_computation(lambda x: in_jax(x), tf.float32)
-    total = fw.tf_computation(lambda x: tf.reduce_sum(x), "float32[?]")
-    with refused(TypeError, "only with known sizes"):
-        fw.jax_computation(lambda x: total(x), "float32[?]")
     with refused(TypeError, "Pass it in as an argument"):
         fw.federated_computation(lambda v: fw.tf_computation(lambda x: x * v)(v), "float32")
     with refused(TypeError, "federated_map"):

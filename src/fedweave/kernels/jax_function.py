@@ -72,7 +72,7 @@ class JaxFunction(Traceable):
         )
         self.signature, self.traces = self._first_trace()
         self.type, self._typed = FunctionType(parameter, self._result), True
-        self._runner = functools.lru_cache(maxsize=32)(self._compile)
+        self._compiled = functools.lru_cache(maxsize=32)(self._compile)
         self.cost = math.inf if self.traces.obstacle else _cost(self.traces.first.jaxpr)
 
     def run(self, leaves: Leaves, location: Location | None = None) -> Leaves:
@@ -81,7 +81,7 @@ class JaxFunction(Traceable):
             shapes = tuple(array.shape for array in arrays)
             symbols.require_ties(self.name, self._parameter, self.signature, shapes, location)
             self._show(self.traces.at(shapes), arrays)
-            results, held = self._split(self._runner(shapes)(*arrays))
+            results, held = self._split(self._compiled(shapes)(*arrays))
         self.enforce(held, location)
         return results
 
