@@ -270,6 +270,33 @@ def test_convolutions_of_a_short_batch(exported, capacity):
             assert_close(result, expected)
 
 
+def test_chunks_of_padding_are_not_convolved():
+    f, images, filters, _ = TILED["3 by 3"]
+    x, w = normal(9, *images[1:]), normal(*filters)
+    traced = jax.ShapeDtypeStruct(export.symbolic_shape("b, 12, 12, 24"), x.dtype)
+    closed = jax.make_jaxpr(f)(traced, w)
+    [out] = jax.jit(lambda *args: replay(closed, args, {"b": Rows(9, jnp.int32(3))}))(x, w)
+    assert_close(out[:3], f(x[:3], w))
+    assert not out[4:].any()
+    # Without rows, every image counts, also where their number is symbolic.
+    [out] = export.export(replayed(f, traced, w))(traced, w).call(x, w)
+    assert_close(out, f(x, w))
+
+
+@pytest.mark.slow
+def test_clients_side_by_side_keep_their_own_live_counts():
+    def masked(x, live):
+        return replay(closed, [x, w], {"b": Rows(6, live)})[0]
+
+    f, images, filters, _ = TILED["3 by 3"]
+    gradient = jax.grad(lambda x, w: jnp.square(f(x, w)).mean(), 1)
+    x, w, lives = normal(2, 6, *images[1:]), normal(*filters), np.int32([6, 2])
+    traced = jax.ShapeDtypeStruct(export.symbolic_shape("b, 12, 12, 24"), x.dtype)
+    closed = jax.make_jaxpr(gradient)(traced, w)
+    for result, own, live in zip(jax.jit(jax.vmap(masked))(x, lives), x, lives, strict=True):
+        assert_close(result, gradient(own[:live], w))
+
+
 def test_symbolic_image_sizes():
     shape = jax.ShapeDtypeStruct(export.symbolic_shape("n, h + 4, 6, 4"), np.float32)
     exported = export.export(replayed(step, shape, W))(shape, W)

@@ -6,7 +6,7 @@ is tens of times slower.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -22,20 +22,20 @@ from fedweave.kernels.fences import fenced
 from fedweave.kernels.products import Params
 from fedweave.kernels.windows import taps, unrollable
 
+Live = Callable[[int], jax.Array]  # the size of an axis of the left operand, without its padding
+
 # XLA's routine is slow on a filter with few weights and few outputs, as a first layer's is.
 _FEW, _NARROW = 27, range(8, 32)
 
 
-def convolve(params: Params, lhs: jax.Array, rhs: jax.Array, live: Any = None) -> jax.Array:
-    """`live` has the size of each axis of `lhs` without its padding."""
+def convolve(params: Params, lhs: jax.Array, rhs: jax.Array, live: Live) -> jax.Array:
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
-    live = live or lhs.shape
     shape = jax.eval_shape(partial(primitives.conv_general_dilated_p.bind, **params), lhs, rhs)
     out = shape.update(shape=[shape.shape[axis] for axis in _last(out_spec)])
     orders = _last(lhs_spec), (*rhs_spec[2:], rhs_spec[1], rhs_spec[0])
     params, lhs = _cropped(params, lhs)
     turned = [x.transpose(order) for x, order in zip((lhs, rhs), orders, strict=True)]
-    result = _tiled(params, *turned, out, [live[axis] for axis in lhs_spec[:2]])
+    result = _tiled(params, *turned, out, live)
     if result is None:
         turned = [x.transpose(order) for x, order in zip(fenced(lhs, rhs), orders, strict=True)]
         result = _direct(params, *turned, out)
@@ -62,7 +62,7 @@ def _never_negative(padding: Sequence[Sequence[Any]]) -> bool:
 
 
 def _tiled(
-    params: Params, lhs: jax.Array, rhs: jax.Array, out: Any, live: Sequence[Any]
+    params: Params, lhs: jax.Array, rhs: jax.Array, out: Any, live: Live
 ) -> jax.Array | None:
     """By minimal filtering, if that pays. Asking for a `precision` keeps the plain sum."""
     steps = {*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"]}
@@ -83,10 +83,11 @@ def _tiled(
     channels = images.shape[-1], out.shape[-1]
     if any(map(is_symbolic_dim, channels)) or not tiling.pays(images.shape[0], *channels):
         return None
+    batch, feature, *_ = params["dimension_numbers"].lhs_spec
     if not gradient:
-        return winograd.convolve(tiling, images, rhs, live[0])
+        return winograd.convolve(tiling, images, rhs, live(batch))
     errors = jnp.moveaxis(rhs, -2, 0)
-    return jnp.moveaxis(winograd.filter_gradient(tiling, images, errors, live[1]), -2, 0)
+    return jnp.moveaxis(winograd.filter_gradient(tiling, images, errors, live(feature)), -2, 0)
 
 
 def _direct(params: Params, lhs: jax.Array, rhs: jax.Array, out: Any) -> jax.Array:

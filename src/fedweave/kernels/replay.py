@@ -27,7 +27,7 @@ from jax.extend.core import (
 from fedweave.kernels import hoisting, products
 from fedweave.kernels.masking import has_symbol, mask
 from fedweave.kernels.padding import Rows, Unmaskable, live_size
-from fedweave.kernels.rewrites import REWRITES, rewrite
+from fedweave.kernels.rewrites import REWRITES, Context, rewrite
 from fedweave.kernels.sources import line_of
 
 Values = Sequence[Any]
@@ -93,12 +93,17 @@ def _equation(eqn: JaxprEqn, args: Values, rows: Mapping[str, Rows], once: set[V
             return op.results
         args, params = op.args, op.params
     if primitive.name in REWRITES:
-        choose = products.fusable if eqn.outvars[0] in once else REWRITES[primitive.name]
-        return [rewrite(primitive, args, params, choose)]
+        context = Context(eqn.outvars[0] in once, partial(_live, eqn, rows))
+        return [rewrite(primitive, args, params, context)]
     results = primitive.bind(*args, **primitive.get_bind_params(params))
     if primitive.name == "dim_as_value":  # its dtype follows the setting for 64-bit types
         return [results.astype(_avals(eqn.outvars)[0].dtype)]
     return results if primitive.multiple_results else [results]
+
+
+def _live(eqn: JaxprEqn, rows: Mapping[str, Rows], axis: int) -> jax.Array:
+    size = _avals(eqn.invars)[0].shape[axis]
+    return live_size(size, rows) if rows and has_symbol(size) else jnp.asarray(size, jnp.int32)
 
 
 def _avals(atoms: Sequence[Any]) -> list[Any]:

@@ -8,7 +8,7 @@ lowered, so other platforms keep the primitive, also in a program that is export
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,27 +21,38 @@ from fedweave.kernels.fences import fenced
 from fedweave.kernels.products import Form, Params
 from fedweave.kernels.windows import taps, unrollable
 
-Choice = Callable[..., Form | None]  # from a primitive's parameters and operands
+
+class Context(NamedTuple):
+    """What is known of an operation, beside its parameters and operands."""
+
+    read_once: bool  # of a product's result
+    live: Callable[[int], Any]  # the size of an axis of the first operand, without its padding
 
 
-def rewrite(primitive: Primitive, args: Sequence[Any], params: Params, choose: Choice) -> jax.Array:
-    """Apply a primitive, on a CPU in the faster form that `choose` gives."""
+def rewrite(
+    primitive: Primitive, args: Sequence[Any], params: Params, context: Context
+) -> jax.Array:
+    """Apply one of the primitives in `REWRITES`, on a CPU in its faster form if it has one."""
     args = [jnp.asarray(x) for x in args]
     original = partial(primitive.bind, **params)
     sharded = not jax.sharding.get_abstract_mesh().empty
     if sharded or any(x.size == 0 for x in args):
         return original(*args)
-    faster = choose(params, *args)
+    faster = REWRITES[primitive.name](context, params, *args)
     if faster is None:
         return original(*args)
     return lax.platform_dependent(*args, cpu=partial(faster, params), default=original)
 
 
-def _choose_convolution(params: Params, lhs: jax.Array, rhs: jax.Array) -> Form:
-    return convolutions.convolve
+def _choose_convolution(context: Context, params: Params, lhs: jax.Array, rhs: jax.Array) -> Form:
+    return partial(convolutions.convolve, live=context.live)
 
 
-def _choose_max_pool(params: Params, x: jax.Array) -> Form | None:
+def _choose_product(context: Context, params: Params, *operands: jax.Array) -> Form | None:
+    return (products.fusable if context.read_once else products.faster)(params, *operands)
+
+
+def _choose_max_pool(context: Context, params: Params, x: jax.Array) -> Form | None:
     dilated = any(gap != 1 for gap in params["base_dilation"])
     return _max_pool if not dilated and _poolable(params, x) else None
 
@@ -50,7 +61,9 @@ def _max_pool(params: Params, x: jax.Array) -> jax.Array:
     return fenced(reduce(lax.max, _pool_taps(params, x)))[0]
 
 
-def _choose_max_pool_gradient(params: Params, source: jax.Array, x: jax.Array) -> Form | None:
+def _choose_max_pool_gradient(
+    context: Context, params: Params, source: jax.Array, x: jax.Array
+) -> Form | None:
     is_max = params["select_prim"] is primitives.ge_p
     return _max_pool_gradient if is_max and _poolable(params, x) else None
 
@@ -114,9 +127,9 @@ def _pool_taps(params: Params, x: jax.Array) -> Iterator[jax.Array]:
     return taps(padded, window, strides, dilation, _pooled_shape(params, x))
 
 
-REWRITES: Mapping[str, Choice] = {
+REWRITES: Mapping[str, Callable[..., Form | None]] = {
     "conv_general_dilated": _choose_convolution,
-    "dot_general": products.faster,
+    "dot_general": _choose_product,
     "reduce_window_max": _choose_max_pool,
     "select_and_scatter_add": _choose_max_pool_gradient,
 }
