@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import min_dim
 
-from fedweave.kernels.padding import Size
+from fedweave.kernels.sizes import Size
 
 
 def mapped(fn: Callable[[jax.Array], jax.Array], x: jax.Array, rows: int, live: Any) -> jax.Array:

@@ -30,15 +30,14 @@ _FEW, _NARROW = 27, range(8, 32)
 
 def convolve(params: Params, lhs: jax.Array, rhs: jax.Array, live: Live) -> jax.Array:
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
-    shape = jax.eval_shape(partial(primitives.conv_general_dilated_p.bind, **params), lhs, rhs)
-    out = shape.update(shape=[shape.shape[axis] for axis in _last(out_spec)])
-    orders = _last(lhs_spec), (*rhs_spec[2:], rhs_spec[1], rhs_spec[0])
+    lhs_order, rhs_order = _last(lhs_spec), (*rhs_spec[2:], rhs_spec[1], rhs_spec[0])
+    out = jax.eval_shape(partial(primitives.conv_general_dilated_p.bind, **params), lhs, rhs)
+    out = out.update(shape=[out.shape[axis] for axis in _last(out_spec)])
     params, lhs = _cropped(params, lhs)
-    turned = [x.transpose(order) for x, order in zip((lhs, rhs), orders, strict=True)]
-    result = _tiled(params, *turned, out, live)
+    result = _tiled(params, lhs.transpose(lhs_order), rhs.transpose(rhs_order), out, live)
     if result is None:
-        turned = [x.transpose(order) for x, order in zip(fenced(lhs, rhs), orders, strict=True)]
-        result = _direct(params, *turned, out)
+        lhs, rhs = fenced(lhs, rhs)
+        result = _direct(params, lhs.transpose(lhs_order), rhs.transpose(rhs_order), out)
     return result.transpose(np.argsort(_last(out_spec)))
 
 

@@ -20,7 +20,7 @@ from jax.export import is_symbolic_dim
 
 from fedweave.kernels import chunks
 from fedweave.kernels.fences import fenced
-from fedweave.kernels.padding import Size
+from fedweave.kernels.sizes import Size
 from fedweave.kernels.windows import taps
 from fedweave.types import Array
 
@@ -68,7 +68,7 @@ class Tiling(NamedTuple):
 def convolve(tiling: Tiling, images: jax.Array, filters: jax.Array, live: Any) -> jax.Array:
     """The channels come last. Only the first `live` images are sure to be convolved."""
     rank, (inputs, outputs) = len(tiling.window), filters.shape[-2:]
-    filters = _of_filters(tiling) @ filters.reshape(-1, inputs * outputs)
+    filters = jnp.dot(_of_filters(tiling), filters.reshape(-1, inputs * outputs))
     filters = filters.reshape(-1, inputs, outputs)
 
     def chunk(images: jax.Array) -> jax.Array:
@@ -99,14 +99,14 @@ def filter_gradient(tiling: Tiling, images: jax.Array, errors: jax.Array, live: 
         # The place in a tile, the channel, and then the tile.
         errors = errors.transpose(*range(2, 2 * rank + 1, 2), -1, 0, *range(1, 2 * rank, 2))
         for axis, stride in enumerate(tiling.strides):
-            errors = lax.collapse(*fenced(errors), rank)
+            errors = lax.collapse(fenced(errors)[0], rank)
             places = [lax.index_in_dim(errors, k, axis, False) for k in range(stride)]
             errors = _mixed(_powers(stride), places, axis)
         errors = errors.reshape(_TILE**rank, outputs, rows * math.prod(tiling.counts))
         return errors @ _of_images(tiling, images)
 
     total = chunks.summed(chunk, images, errors, tiling.rows, live)
-    total = _of_filters(tiling).T @ total.reshape(-1, outputs * inputs)
+    total = jnp.dot(_of_filters(tiling).T, total.reshape(-1, outputs * inputs))
     return total.reshape(*tiling.window, outputs, inputs).mT
 
 
