@@ -7,11 +7,10 @@ from typing import Any
 
 import jax
 import torch
+from torch import Tensor
 
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, Location
 from fedweave.kernels.torch.attributes import attributes, lent
-
-Tensor = torch.Tensor
 
 
 @dataclass(frozen=True)

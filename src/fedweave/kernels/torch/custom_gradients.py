@@ -8,14 +8,13 @@ import contextlib
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils.checkpoint import CheckpointFunction
 
 from fedweave.kernels.torch import operators
 from fedweave.kernels.torch.graph import refusal
 from fedweave.kernels.torch.recording import is_recording, patched
-
-Tensor = torch.Tensor
 
 
 class _Context(torch.autograd.function.FunctionCtx):  # type: ignore[misc]

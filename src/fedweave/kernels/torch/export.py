@@ -15,11 +15,12 @@ from typing import Any
 
 import jax
 import torch
+from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fedweave.errors import FedweaveError, Location, user_line
 from fedweave.kernels.torch import lowering, python_draws
-from fedweave.kernels.torch.calls import Call, Tensor
+from fedweave.kernels.torch.calls import Call
 from fedweave.kernels.torch.custom_gradients import custom_gradients
 from fedweave.kernels.torch.graph import Graph, refusal
 from fedweave.kernels.torch.interpreter import interpret
@@ -101,6 +102,7 @@ def _exported(call: Call, tensors: Sequence[Tensor]) -> tuple[Any, Any]:
                 python_draws.undecided_draws(),
                 custom_gradients(),
                 counting_norms(),
+                patched(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_hinted),
                 torch.backends.opt_einsum.flags(enabled=False),  # which reads sizes as ints
                 torch.fx.traceback.preserve_node_meta(),
                 Recorder(stand_ins),
@@ -115,6 +117,11 @@ def _exported(call: Call, tensors: Sequence[Tensor]) -> tuple[Any, Any]:
     ]
     args, shapes = (call.stand_ins(tensors), call.batch(ROWS)), ([None] * len(tensors), varying)
     return torch.export.export(Root(), args, dynamic_shapes=shapes, strict=False), structures[0]
+
+
+def _is_hinted(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """PyTorch reads a mask's values to choose a faster kernel. Applying it gives the same."""
+    return is_causal is True
 
 
 def _symbolic_len(x: Any, usual: Callable[[Any], int] = len) -> Any:

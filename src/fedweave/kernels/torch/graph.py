@@ -51,6 +51,11 @@ class Spec:
     shape: tuple[int | Formula, ...]
     dtype: np.dtype[Any]
 
+    @property
+    def rows(self) -> tuple[int, ...]:
+        """The axes whose sizes vary."""
+        return tuple(axis for axis, size in enumerate(self.shape) if isinstance(size, Formula))
+
 
 @dataclass(frozen=True)
 class Node:
@@ -61,6 +66,7 @@ class Node:
     args: tuple[Any, ...]
     results: tuple[tuple[str, Spec] | None, ...]  # None for one that nothing reads
     location: Location | None
+    given_rows: tuple[int, ...]  # those of its first argument
 
     @property
     def made(self) -> list[str]:

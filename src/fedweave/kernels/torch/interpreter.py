@@ -7,6 +7,7 @@ would raise on a value, as on an index out of range, every float that the graph 
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
@@ -51,7 +52,8 @@ def _run(
     wanted = tuple(each is not None for each in node.results)
     try:
         args = _read(node.args, env)
-        step = Step(node.operation, _read(first.shape, env), first.dtype, wanted, key, conditions)
+        shape, rows = _read(first.shape, env), (first.rows, node.given_rows)
+        step = Step(node.operation, shape, first.dtype, *rows, wanted, key, conditions)
         given = [_held(x).dtype for x in jax.tree.leaves(args) if _is_tensor(x)]
         given += [np.dtype(np.int64) for x in args if isinstance(x, int) and abs(x) >= 2**31]
         with _precision([*given, *(spec.dtype for _, spec in results)]):
@@ -83,7 +85,8 @@ def _apply(rule: Rule, args: Any, step: Step) -> Sequence[Any]:
     leader = None
     if rule.layout == "elementwise":
         leaders = (x for x in args if isinstance(x, Arranged) and x.shape == step.shape)
-        leader = next(leaders, None)
+        if leader := next(leaders, None):
+            step = replace(step, rows=leader.held_axes(step.rows))
     if rule.layout != "any":
         args = _each(leader.arranged if leader else plain, args)
     found = rule.function(*args, **({"step": step} if rule.takes_step else {}))

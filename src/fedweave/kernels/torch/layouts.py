@@ -4,6 +4,7 @@ Elementwise work is done in the arrangement at hand, so one lasts from layer to 
 """
 
 import abc
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -28,6 +29,10 @@ class Arranged(abc.ABC):
     @abc.abstractmethod
     def arranged(self, other: Any) -> jax.Array:
         """A tensor that broadcasts against this one, arranged alike."""
+
+    @abc.abstractmethod
+    def held_axes(self, axes: Sequence[int]) -> tuple[int, ...]:
+        """Where these of PyTorch's axes are in the array."""
 
     def holding(self, array: jax.Array) -> Self:
         return replace(self, array=array)
@@ -54,6 +59,10 @@ class ChannelsLast(Arranged):
             return other.array
         return jnp.moveaxis(self._of_my_rank(other), 1, -1)
 
+    def held_axes(self, axes: Sequence[int]) -> tuple[int, ...]:
+        last = self.array.ndim - 1
+        return tuple([0, last, *range(1, last)][axis] for axis in axes)
+
 
 @dataclass(frozen=True)
 class Unmerged(Arranged):
@@ -78,6 +87,9 @@ class Unmerged(Arranged):
         x, at = self._of_my_rank(other), self.axis
         halves = (1, 1) if x.shape[at] == 1 else self.array.shape[at : at + 2]
         return x.reshape(*x.shape[:at], *halves, *x.shape[at + 1 :])
+
+    def held_axes(self, axes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(axis + (axis >= self.axis) for axis in axes)
 
 
 def plain(x: Any) -> Any:

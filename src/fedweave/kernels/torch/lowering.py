@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fedweave.errors import Location, user_line
@@ -28,7 +29,6 @@ from fedweave.kernels.torch.graph import (
     refusal,
 )
 
-Tensor = torch.Tensor
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -150,7 +150,9 @@ def _node(node: Any) -> Node | None:
     for parameter in target._schema.arguments[len(given) :]:
         given.append(node.kwargs.get(parameter.name, parameter.default_value))
     try:
-        return Node(str(target), "", _argument(given), tuple(results), _line(node))
+        first = given[0].meta.get("val") if isinstance(given[0], torch.fx.Node) else None
+        rows = _spec(first).rows if isinstance(first, Tensor) else ()
+        return Node(str(target), "", _argument(given), tuple(results), _line(node), rows)
     except LookupError as error:
         raise refusal(f"{target} is given {error.args[0]}", _line(node)) from None
 

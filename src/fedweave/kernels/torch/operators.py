@@ -3,8 +3,7 @@
 from typing import Any
 
 import torch
-
-Tensor = torch.Tensor
+from torch import Tensor
 
 
 @torch.library.custom_op("fedweave::stop_gradient", mutates_args=())

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
@@ -18,7 +19,6 @@ from fedweave.errors import user_line
 from fedweave.kernels.torch import operators
 from fedweave.kernels.torch.graph import refusal
 
-Tensor = torch.Tensor
 _RECURRENT = {getattr(torch, kind): kind for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 _VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag")}
 _BACKWARD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}

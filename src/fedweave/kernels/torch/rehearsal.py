@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedweave.errors import FedweaveError, Location, user_line
 from fedweave.kernels.torch import python_draws
 from fedweave.kernels.torch.attributes import attributes
-from fedweave.kernels.torch.calls import Call, Tensor
+from fedweave.kernels.torch.calls import Call
 from fedweave.kernels.torch.graph import refusal
 
 ROWS = 3

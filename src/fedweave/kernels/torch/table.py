@@ -42,6 +42,9 @@ class Step:
     operation: str
     shape: tuple[Any, ...]
     dtype: np.dtype[Any]
+    # The axes that hold rows, known also at exact shapes, where a key must give the same draws.
+    rows: tuple[int, ...]
+    given_rows: tuple[int, ...]  # of the first argument
     wanted: tuple[bool, ...]  # whether each result is read
     key: Callable[[], jax.Array]  # a new one at each call
     conditions: list[jax.Array]

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fedweave.kernels.padding import row_axes
 from fedweave.kernels.torch.table import Step, Unsupported, rule, widened
 
 
 def _drawn(sampler: Callable[..., Array], shape: Sequence[Any], step: Step) -> Array:
     """With the rows first, so that a row gets the same numbers however its batch is padded."""
-    axis = next(iter(row_axes(tuple(shape))), None)
+    axis = next(iter(step.rows), None)
     if not axis:
         return sampler(step.key(), tuple(shape), jnp.float32)
     found = sampler(step.key(), (shape[axis], *shape[:axis], *shape[axis + 1 :]), jnp.float32)

@@ -58,7 +58,7 @@ def _addmm(bias: Array, x: Array, y: Array, beta: float, alpha: float) -> Array:
 @rule("einsum", dtypes="result")
 def _einsum(equation: str, operands: Sequence[Array], _: Any) -> Array:
     # A given order, since the search for the best needs to know the number of rows.
-    pairs = [(0, 1)] * (len(operands) - 1) or [(0,)]
+    pairs: list[tuple[int, ...]] = [(0, 1)] * (len(operands) - 1) or [(0,)]
     return jnp.einsum(equation.replace(" ", ""), *operands, optimize=pairs)
 
 
@@ -91,7 +91,7 @@ def _attention(
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     scores = jnp.matmul(query, jnp.swapaxes(key, -1, -2)) * scale
     if causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+        scores = jnp.where(jnp.tril(jnp.ones(scores.shape[-2:], bool)), scores, -jnp.inf)
     if mask is not None:
         scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + mask
     # A query that may see no key gets zeros.

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -68,7 +69,7 @@ def _recurrent(
     x, ways, last = x.swapaxes(0, 1) if batch_first else x, 1 + both_ways, []
     each = len(weights) // (layers * ways)
     for layer in range(layers):
-        x, outputs = dropped(x, dropout, step) if layer and train else x, []
+        x, outputs = dropped(x, dropout, replace(step, rows=(1,))) if layer and train else x, []
         for at in range(layer * ways, (layer + 1) * ways):
             state, own = tuple(part[at] for part in first), weights[at * each :][:each]
             state, output = _direction(_CELLS[kind], x, state, own, biased, at % ways == 1)

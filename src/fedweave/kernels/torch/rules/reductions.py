@@ -31,9 +31,7 @@ def _reduction(function: Callable[..., Array]) -> Callable[..., Any]:
     def reduced(x: Any, axes: Axes = None, keep: bool = False, *_: Any, step: Step) -> Any:
         over = _axes(x, axes)
         if isinstance(x, ChannelsLast):
-            last = x.array.ndim - 1
-            moved = tuple([0, last, *range(1, last)][axis] for axis in over)
-            found = x.holding(function(x.array, moved, keepdims=True))
+            found = x.holding(function(x.array, x.held_axes(over), keepdims=True))
             return found if keep else found.plain().reshape(step.shape)
         return function(plain(x), over).reshape(step.shape)
 
@@ -47,7 +45,7 @@ def _product(x: Array, axes: tuple[int, ...], keepdims: bool = False) -> Array:
     return x if keepdims else x.squeeze(axes)
 
 
-for _names, _function in {
+_REDUCTIONS: dict[str, Callable[..., Array]] = {
     "sum": jnp.sum,
     "mean": jnp.mean,
     "prod": _product,
@@ -56,7 +54,8 @@ for _names, _function in {
     "any": jnp.any,
     "all": jnp.all,
     "logsumexp": jax.nn.logsumexp,
-}.items():
+}
+for _names, _function in _REDUCTIONS.items():
     rule(_names, "any", "result")(_reduction(_function))
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array, lax
 from jax.export import is_symbolic_dim
 
-from fedweave.kernels.padding import row_axes
 from fedweave.kernels.torch.layouts import ChannelsLast, Unmerged, channels_last, plain
 from fedweave.kernels.torch.table import Step, Unsupported, rule, widened
 
@@ -55,11 +54,12 @@ def _expand(x: Array, *_: Any, step: Step) -> Array:
 @rule("view.default squeeze unsqueeze", "any", "untouched")
 def _view(x: Any, *_: Any, step: Step) -> Any:
     shape = step.shape
-    if x.shape == shape:
+    if x.shape == shape and step.given_rows == step.rows:
         return x
+    before = x.held_axes(step.given_rows) if isinstance(x, Unmerged) else step.given_rows
     x = x.array if isinstance(x, Unmerged) else plain(x)
-    if len(before := row_axes(x.shape)) == len(after := row_axes(shape)) == 1:
-        at = after[0]
+    if len(before) == len(step.rows) == 1:
+        (at,) = step.rows
         merged, rest = divmod(math.prod(x.shape[: before[0]]), math.prod(shape[:at]) or 1)
         if merged > 1 and not rest and shape[at] % merged == 0:
             return Unmerged(x.reshape(*shape[:at], merged, -1, *shape[at + 1 :]), at)
@@ -71,7 +71,7 @@ def _permute(x: Any, order: Sequence[int]) -> Any:
     order = [axis % len(order) for axis in order]
     last = len(order) - 1
     if isinstance(x, ChannelsLast):
-        return x.array.transpose([[0, last, *range(1, last)][axis] for axis in order])
+        return x.array.transpose(x.held_axes(order))
     if last > 2 and order == [0, last, *range(1, last)]:
         return ChannelsLast(plain(x))
     return plain(x).transpose(order)
@@ -94,8 +94,8 @@ def _flip(x: Array, axes: Sequence[int]) -> Array:
 def _cat(parts: Sequence[Any], axis: int, *, step: Step) -> Any:
     rank = len(step.shape)
     parts = [x for x in parts if len(x.shape) == rank]  # PyTorch passes over an empty vector.
-    if any(isinstance(x, ChannelsLast) for x in parts):
-        moved = [0, rank - 1, *range(1, rank - 1)][axis]
+    if images := next((x for x in parts if isinstance(x, ChannelsLast)), None):
+        (moved,) = images.held_axes([axis])
         return ChannelsLast(jnp.concatenate([*map(channels_last, parts)], moved))
     return jnp.concatenate([*map(plain, parts)], axis)
 
@@ -196,12 +196,10 @@ def _pad(x: Any, pads: Sequence[Any], value: Any, *, step: Step) -> Any:
 @rule("replication_pad1d replication_pad2d replication_pad3d", dtypes="untouched")
 def _pad_with_itself(x: Array, pads: Sequence[int], *, step: Step) -> Array:
     edges = _edges(pads, x.ndim)
+    mode: Any = "reflect" if "reflection" in step.operation else "edge"
     for axis, (low, high) in enumerate(edges):
         if low > 0 or high > 0:
-            places, mode = (
-                np.arange(x.shape[axis]),
-                "reflect" if "refl" in step.operation else "edge",
-            )
+            places = np.arange(x.shape[axis])
             before = np.pad(places, (max(low, 0), 0), mode)[: max(low, 0)]
             after = np.pad(places, (0, max(high, 0)), mode)[len(places) :]
             left, right = (jnp.take(x, at, axis, mode="clip") for at in (before, after))
