@@ -9,7 +9,6 @@ import math
 from pathlib import Path
 
 import numpy as np
-import optax
 import peft
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -56,8 +55,8 @@ def loss(module, batch):
 torch.manual_seed(0)
 adapters = peft.LoraConfig(r=4, lora_alpha=16, target_modules=["c_attn"], fan_in_fan_out=True)
 module = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(NAME), adapters)
-model = fw.learning.Model.from_torch(module, loss, data.batch_type)
-process = fw.learning.fed_avg(model, optax.adam(0.003))
+model = fw.learning.Model.from_torch(module, loss, data.batch_type, compile=True)
+process = fw.learning.fed_avg(model, torch.optim.Adam(module.parameters(), 0.003))
 
 before = math.exp(fw.learning.evaluation(model)(model.params, test.batches(4))["loss"])
 sampler = fw.data.samplers.uniform(options.speakers, seed=0)

@@ -56,7 +56,8 @@ def hoisted(
     def staged(constants: Leaves, *arguments: Any) -> Any:
         given = dict(zip(large, constants, strict=True))
         consts = [given.get(k, x) for k, x in enumerate(small)]
-        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, consts, *jax.tree.leaves(arguments)))
+        results = jax.core.eval_jaxpr(jaxpr, consts, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(structure, results)
 
     return staged, [Constant.of(closed.consts[k]) for k in large]
 

@@ -52,7 +52,7 @@ class Parcel(NamedTuple):
     """
 
     content: records.Program
-    blobs: list[bytes | Array]
+    blobs: list[Any]
     hosts: dict[str, HostFunction]
 
     @classmethod

@@ -25,7 +25,7 @@ class Total(NamedTuple):
     """
 
     sum: Any
-    count: Any  # type: ignore[assignment]
+    count: Any
 
 
 def named(found: Any, metrics: Collection[str]) -> dict[str, Any]:

@@ -101,10 +101,9 @@ def reseeded(state: Any, entropy: jax.Array) -> Any:
     """The state of a `checked` optimizer that draws, with its keys made one client's own."""
     leaves, structure = jax.tree.flatten(state)
     keys = jax.random.split(jax.random.wrap_key_data(entropy, impl="threefry2x32"), len(leaves))
-    return structure.unflatten(
-        x ^ jax.random.bits(key, x.shape, x.dtype) if may_be_key(x) else x
-        for x, key in zip(leaves, keys, strict=True)
-    )
+    pairs = zip(leaves, keys, strict=True)
+    own = [x ^ jax.random.bits(key, x.shape, x.dtype) if may_be_key(x) else x for x, key in pairs]
+    return jax.tree.unflatten(structure, own)
 
 
 def _has_draws(jaxpr: Jaxpr) -> bool:
