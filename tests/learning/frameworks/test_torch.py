@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import fedweave as fw
+from fedweave.compiler.files import host_kernels
 from fedweave.learning import ClientStates, Model, evaluation, fed_avg, local_training
 from tests.learning.problem import BATCH_SIZE, DATA, MODEL, PARAMS, assert_close
 
@@ -262,6 +263,19 @@ def test_each_client_has_a_random_stream_of_its_own():
     assert len({float(metrics["loss"]) for metrics in each}) == len(DATA)
 
 
+@pytest.mark.parametrize(("on_made_up_batch", "calls"), [(True, 2), (False, 3)])
+def test_a_client_is_run_again_only_if_its_draws_come_as_a_surprise(on_made_up_batch, calls):
+    seen = []
+
+    def drawing(module, batch):
+        seen.append(torch.rand(()) if seen or on_made_up_batch else None)
+        return loss(module, batch)
+
+    process = fed_avg(Model.from_torch(linear(), drawing, DATA.batch_type), torch.optim.SGD)
+    trained(process, DATA.select(["3"]).batches(100), rounds=1)
+    assert len(seen) == calls
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_a_module_keeps_its_dtype(dtype):
     def cast(module, batch):
@@ -345,6 +359,20 @@ def test_a_saved_process_gets_its_kernels_from_the_site(tmp_path):
         fw.load(tmp_path / "round.fw")
     loaded = fw.load(tmp_path / "round.fw", host=fed_avg(model_of(linear()), optax.sgd(0.1)))
     assert_close(trained(loaded)[0]["bias"], trained(process)[0]["bias"], atol=0)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options", "field"),
+    [
+        ("fed_prox", {"proximal_strength": 1}, None),
+        ("scaffold", {"num_clients": 7}, "correction"),
+        ("mime_lite", {}, "optimizer_state"),
+    ],
+)
+def test_a_kernel_has_the_fields_that_older_saved_programs_ask_for(algorithm, options, field):
+    process = getattr(fw.learning, algorithm)(model_of(linear()), optax.sgd(1, 0.5), **options)
+    [given, *_] = host_kernels(process)["torch_train"].type_signature.parameter
+    assert {*given.names} == {"params", "state", field} - {None}
 
 
 def run(optimizer, function=loss, algorithm=fed_avg, **options):

@@ -40,7 +40,8 @@ class _Work:
     run: Callable[[Replica, Any, list[Any]], Any]
     result: fw.Type
     fingerprint: Callable[[], Fingerprint]
-    users_own: bool = False  # then it may draw, and may do anything to the module
+    draws: bool = False  # whether it is known to, before any client has shown it
+    users_own: bool = False  # then it may do anything to the module
 
 
 class TorchModel(Model):
@@ -97,7 +98,7 @@ class TorchModel(Model):
             return Carry(at, replica.state_from(given["state"]), tally, len(batches))
 
         ends = self._carry_type(Position((), (), self._gradient_type), self._tally_type)
-        work = _Work("torch_gradient", run, ends, self._fingerprint)
+        work = _Work("torch_gradient", run, ends, self._fingerprint, self._tallies.draws)
         return Local(*fw.federated_map(local.averaged, self._at_clients(work, start, cohort, {})))
 
     def evaluate(self, start: Start, cohort: fw.Value) -> fw.Value:
@@ -160,7 +161,8 @@ class TorchModel(Model):
         kept = ["params", *(name for name in given if name != "values")]
         total = self._gradient_type if adjustment.track_gradient else ()
         ends = self._carry_type(Position(fw.infer_type(self.params), (), total), self._tally_type)
-        both = self._at_clients(_Work("torch_train", run, ends, fingerprint), start, cohort, extras)
+        work = _Work("torch_train", run, ends, fingerprint, self._tallies.draws)
+        both = self._at_clients(work, start, cohort, extras)
         given_type = both[0].type_signature.children[0]
         return Local(*fw.federated_map(local.trained, both))
 
@@ -173,7 +175,6 @@ class TorchModel(Model):
                 with torch_guards.own_loop(replica, self._original, Location.of(own.function)):
                     returned = own.function(replica.module, dataset, int(given["round"]))
                 tally = _tally_of(own, returned)
-                replica.drop_gradients()
             at = Position(replica.take_params(given["params"]))
             return Carry(at, replica.state_from(given["state"]), tally, 0)
 
@@ -183,14 +184,14 @@ class TorchModel(Model):
 
         ends = self._carry_type(Position(fw.infer_type(self.params)), tally_of_means(own.metrics))
         given = {"round": fw.federated_value(0, fw.CLIENTS) if start.round is None else start.round}
-        work = _Work("torch_local_training", run, ends, fingerprint, users_own=True)
+        work = _Work("torch_local_training", run, ends, fingerprint, draws=True, users_own=True)
         return Local(*fw.federated_map(local.trained, self._at_clients(work, start, cohort, given)))
 
     def _at_clients(
         self, work: _Work, start: Start, cohort: fw.Value, extras: dict[str, fw.Value]
     ) -> tuple[fw.Value, fw.Value]:
         """What each client is given, and what `work` makes of it."""
-        replicas, streams = self._replicas, Streams(self._original.device, work.users_own)
+        replicas, streams = self._replicas, Streams(self._original.device, work.draws)
 
         def kernel(given: Any, entropy: Array, batches: list[Any]) -> Any:
             def loaded() -> Any:

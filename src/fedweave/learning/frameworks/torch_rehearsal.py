@@ -25,19 +25,22 @@ class Rehearsal(NamedTuple):
     result: Any
     digest: str  # of the operations that made the result, and their settings
     strays: dict[str, bool]  # tensors read only in the original, and whether a gradient would flow
+    draws: bool  # from PyTorch's generator
 
 
 def rehearse(function: Function, replica: Replica, batches: Batches, training: bool) -> Rehearsal:
     """Raises what `function` raises."""
 
     def work() -> Rehearsal:
+        before = torch.get_rng_state()
         replica.set_training(None)
         replica.set_training(training)
         with _aside(), torch.set_grad_enabled(training):
             batch = batches.given(batches.example())[0]
             with _Record(replica) as record:
                 result = function(replica.module, batch)
-        return Rehearsal(result, digest(record.described(result)), record.strays())
+        draws = not torch.equal(before, torch.get_rng_state())
+        return Rehearsal(result, digest(record.described(result)), record.strays(), draws)
 
     return Streams(replica.device, draws=True).run(work, np.zeros(2, np.uint32))
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedweave.backends.accumulators import RELEASE_BYTES, release_freed_memory
 from fedweave.errors import FedweaveTypeError
 from fedweave.learning.frameworks import torch_guards
 from fedweave.learning.frameworks.torch_tensors import (
@@ -32,6 +33,7 @@ class Replica(ModuleTensors):
         self.original = original
         self.kept: dict[object, Any] = {}  # what an optimizer has made for this copy
         self._training: bool | None = None
+        self._released: Tensors = {}  # the shapes and strides of those that have no memory now
 
     def set_training(self, training: bool | None) -> None:
         """None says that the user's code has had the module, and may have changed its mode."""
@@ -56,6 +58,10 @@ class Replica(ModuleTensors):
 
     def begin(self, params: Mapping[str, Any], state: Any) -> None:
         """Makes it ready for a client, which also finds the frozen buffers as they were given."""
+        self._tidy()  # The last client's result has been added up by now.
+        while self._released:
+            name, like = self._released.popitem()
+            self.trained[name].data = torch.empty_like(like, device="cpu")
         self.load(params, state)
         with torch.no_grad():
             for name in self.roles.frozen_buffers:
@@ -75,16 +81,28 @@ class Replica(ModuleTensors):
         return _moved(self.trained, start, copied=False)
 
     def take_params(self, start: Mapping[str, Any]) -> dict[str, Array]:
-        """The same, to keep. Large tensors give up their memory, so `begin` must come next."""
-        large = {n: x for n, x in self.trained.items() if x.is_cpu and x.nbytes >= _LARGE_BYTES}
+        """The same, to keep. Large tensors are not copied, but released."""
+        large = {name: x for name, x in self.trained.items() if _is_large(x)}
         small = {name: x for name, x in self.trained.items() if name not in large}
         arrays = _moved(small, start, copied=True) | _moved(large, start, copied=False)
-        for tensor in large.values():
-            tensor.data = torch.empty_like(tensor)
+        self.release()
         return {name: arrays[name] for name in self.trained}
+
+    def release(self) -> None:
+        """Gives up the gradients, and the memory of large parameters until the next `begin`."""
+        self.drop_gradients()
+        for name, tensor in self.trained.items():
+            if _is_large(tensor):
+                self._released[name] = torch.empty_like(tensor, device="meta")
+                tensor.data = tensor.new_empty(0)
+        self._tidy()
 
     def state_from(self, start: Any) -> Any:
         return _moved(self.buffers, start, copied=True) or ()
+
+    def _tidy(self) -> None:
+        if sum(like.nbytes for like in self._released.values()) >= RELEASE_BYTES:
+            release_freed_memory()
 
 
 class Replicas:
@@ -122,6 +140,10 @@ class Replicas:
         for tensor in replica.trained.values():
             tensor.requires_grad_(True)
         return replica
+
+
+def _is_large(tensor: torch.Tensor) -> bool:
+    return bool(tensor.is_cpu and tensor.layout == torch.strided and tensor.nbytes >= _LARGE_BYTES)
 
 
 def _copy_of(module: torch.nn.Module, shared: dict[int, Any]) -> torch.nn.Module:

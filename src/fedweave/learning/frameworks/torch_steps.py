@@ -80,7 +80,9 @@ class _Optax:
                 replica.load(at.params)
             replica.backward(loss := forward())
             at = self._step(given, at, _taken_gradients(replica), np.float32(loss.item()))
-        return at._replace(optimizer=())
+        at = jax.block_until_ready(at._replace(optimizer=()))
+        replica.release()
+        return at
 
     def digest(self, given: fw.Type) -> str:
         def step(given: Any) -> Position:
@@ -153,7 +155,6 @@ class _Native:
             else:
                 closure()
                 optimizer.step()
-        replica.drop_gradients()
         optimizer.state.clear()
         if self._reusable:
             replica.kept[self] = optimizer

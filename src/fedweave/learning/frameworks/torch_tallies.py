@@ -44,6 +44,7 @@ class Tallies:
         self._measures = {name: functions[name] for name in metrics}
         self._pooled = {n: jax.jit(m.tally) for n, m in metrics.items() if isinstance(m, Metric)}
         self._failures: dict[str, str] = {}
+        self.draws = False  # in training, as far as the rehearsals show
         rehearsed = functools.partial(self._rehearsed, replicas.fresh())
         forms: dict[str, Any] = {}
         for name, function in functions.items():
@@ -134,6 +135,7 @@ class Tallies:
             raise torch_guards.untrained(missed, Location.of(function))
         if seen.strays:
             torch_guards.warn_of_original(name, seen.strays)
+        self.draws |= seen.draws and name in self._functions
         return seen.result
 
     def _changed_form(self, name: str, found: Any, expected: Any) -> FedweaveTypeError:
