@@ -162,6 +162,21 @@ def test_inlined_custom_derivatives_keep_a_loops_variable(member, reverse):
     assert outer(x).tolist() == [22, 20]
 
 
+def test_an_inlined_size_keeps_its_dtype(backend, tmp_path):
+    inner = fw.jax_computation(lambda y: (y + y.shape[0]).sum(), "int32[?]")
+    outer = fw.jax_computation(lambda y: inner(jnp.tile(y, 2)), "int32[?]")
+    each = fw.federated_computation(lambda y: fw.federated_map(outer, y), "{int32[?]}@CLIENTS")
+    fw.save(each, tmp_path / "each.fw")
+    assert each([[1], [1, 2]]) == fw.load(tmp_path / "each.fw")([[1], [1, 2]]) == [6, 22]
+
+
+def test_saving_runs_the_python_once_more(tmp_path):
+    runs = []
+    mean = fw.jax_computation(lambda x: runs.append(x) or x.mean(), "float32[?]")
+    fw.save(mean, tmp_path / "mean.fw")
+    assert len(runs) == 2
+
+
 def test_the_compiled_backend_runs_the_python_once():
     runs = []
 

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
+from jax.export import is_symbolic_dim
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
 from fedweave.kernels.jaxprs import Freezer, Specialiser, equations
 from fedweave.kernels.sizes import Size
@@ -66,6 +67,8 @@ class _Rebuilder(Specialiser):
         self._derivatives = derivatives
 
     def equation(self, old: JaxprEqn, new: JaxprEqn) -> JaxprEqn:
+        if new.primitive.name == "dim_as_value" and is_symbolic_dim(new.params["dim"]):
+            return _with_its_dtype(new)
         if old.primitive.name not in _CUSTOM:
             return super().equation(old, new)
         primal = jaxpr_as_fun(new.params["call_jaxpr"])
@@ -89,3 +92,15 @@ class _Rebuilder(Specialiser):
             call.defvjp(lambda *operands: (call(*operands), operands), backward)
         (made,) = jax.make_jaxpr(call)(*(atom.aval for atom in new.invars)).eqns
         return new.replace(params=made.params)
+
+
+def _with_its_dtype(eqn: JaxprEqn) -> JaxprEqn:
+    """A size as a number. Bound again, it would take the dtype that the caller's setting gives."""
+    aval: Any = eqn.outvars[0].aval
+    cast = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
+
+    def size() -> Any:
+        return primitives.convert_element_type_p.bind(eqn.primitive.bind(**eqn.params), **cast)
+
+    (call,) = jax.make_jaxpr(jax.jit(size))().eqns
+    return eqn.replace(primitive=call.primitive, params=call.params)

@@ -126,10 +126,11 @@ class Traces:
         if not self._fits(shapes):
             return None
         unfit = InconclusiveDimensionOperation, JaxprTypeError, ArithmeticError, TypeError
-        with contextlib.suppress(*unfit, ValueError), jax.enable_x64(True):
-            closed = self._specialised(symbols.solved(self._shapes, shapes))
-            check_jaxpr(closed.jaxpr)
-            return closed
+        for wide in False, True:  # The dtype of a size as a number follows this setting.
+            with contextlib.suppress(*unfit, ValueError), jax.enable_x64(wide):
+                closed = self._specialised(symbols.solved(self._shapes, shapes))
+                check_jaxpr(closed.jaxpr)
+                return closed
         return None
 
     def _traced(self, shapes: Shapes) -> tuple[ClosedJaxpr, comparisons.Comparisons]:
