@@ -2,6 +2,7 @@
 
 import sys
 from types import ModuleType
+from typing import Any
 
 from jax.extend.core import JaxprEqn
 
@@ -23,7 +24,7 @@ def library_files() -> set[str | None]:
 def line_of(eqn: JaxprEqn) -> Location | None:
     """The innermost line outside our libraries, chosen as `errors.user_line` chooses it."""
     libraries, traceback = library_files(), eqn.source_info.traceback
-    frames = traceback.frames if traceback else []
+    frames: list[Any] = traceback.frames if traceback else []
     lines = [
         Location(frame.file_name, frame.line_num)
         for frame in frames
