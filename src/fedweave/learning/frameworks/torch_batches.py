@@ -33,6 +33,9 @@ class Batches:
                 f"collate must be a function from a list of items to a batch, found {collate!r}."
             )
         leaves: Any = batch_type.leaves
+        shape = values.build(batch_type, lambda _: None)
+        flat = type(shape) is dict and all(column is None for column in shape.values())
+        self._plain = [*shape] if flat and dataset is None and collate is None else []
         if dataset is None:
             return
         if not hasattr(dataset, "__getitem__") or isinstance(dataset, data.IterableDataset):
@@ -45,6 +48,9 @@ class Batches:
 
     def given(self, batch: Any) -> tuple[Any, int]:
         """What the user's functions get, and how many examples it holds."""
+        if self._plain and type(batch) is dict and [*batch] == self._plain:  # a short cut
+            placed = {name: self._placed(column) for name, column in batch.items()}
+            return placed, len(batch[self._plain[0]])
         columns = leaves_of(batch, self._type)
         rows = len(columns[0])
         if self._dataset is not None:
