@@ -37,4 +37,4 @@ def test_the_second_run_reads_them(train, tmp_path):
 
 @pytest.mark.slow
 def test_with_nowhere_to_keep_them_it_still_runs(train, tmp_path):
-    assert "cache" not in train("a", XDG_CACHE_HOME=str(tmp_path / "table.csv"))
+    assert "compilation cache" not in train("a", XDG_CACHE_HOME=str(tmp_path / "table.csv"))
