@@ -6,16 +6,16 @@ count up to the capacity, and equal sizes are padded alike.
 """
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.core import max_dim
 from jax.export import is_symbolic_dim
-from jax.extend.core import InconclusiveDimensionOperation, Primitive
+from jax.extend.core import InconclusiveDimensionOperation, Primitive, find_top_trace
 
 from fedweave.errors import Location
 from fedweave.kernels.sizes import Shape, Size, computed, upper_bound
@@ -35,11 +35,19 @@ class Unmaskable(Exception):
         self.location = location
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Rows:
     """What a symbol stands for: `1 <= live <= capacity` real rows, followed by padding."""
 
     capacity: int
     live: jax.Array
+    _made: dict[Any, jax.Array] = field(default_factory=dict)
+
+    def once(self, key: Hashable, make: Callable[[], jax.Array]) -> jax.Array:
+        """What `make` gives, shared within one trace. A deep model needs each mask many times."""
+        if (key := (find_top_trace([]), key)) not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
 
 def has_symbol(value: Any) -> bool:
@@ -105,9 +113,15 @@ class Operation:
         """Overwrite an operand's padding along those of `axes` that are rows."""
         x, shape = self.args[operand], self.shapes[operand]
         for axis in sorted(set(axes).intersection(row_axes(shape))):
-            live = lax.broadcasted_iota(jnp.int32, x.shape, axis) < self.live(shape[axis])
-            x = lax.select(live, x, lax.full_like(x, value))
+            x = lax.select(self._mask(x.shape, axis, shape[axis]), x, lax.full_like(x, value))
         self.args[operand] = x
+
+    def _mask(self, shape: Shape, axis: int, size: Size) -> jax.Array:
+        def make() -> jax.Array:
+            return lax.broadcasted_iota(jnp.int32, shape, axis) < self.live(size)
+
+        first, *others = self.rows.values()
+        return first.once((shape, axis, str(size), *self.rows, *others), make)
 
     def live(self, size: Size) -> jax.Array:
         return live_size(size, self.rows)
