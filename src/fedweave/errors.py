@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 _FRAMEWORKS = {"flax", "jax", "keras", "numpy", "optax", "tensorflow", "torch"}
-_LIBRARIES = {"fedweave", *_FRAMEWORKS, *sys.stdlib_module_names}
+LIBRARIES = {"fedweave", *_FRAMEWORKS, *sys.stdlib_module_names}
 
 
 class Location(NamedTuple):
@@ -40,7 +40,7 @@ def user_line(error: BaseException | None = None) -> Location | None:
         # Other installed packages come last, but are not ruled out: the user's may be one.
         frames = [*sorted(below, key=lambda at: "-packages" in at[0].f_code.co_filename), *frames]
     for frame, line in frames:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in LIBRARIES:
             return Location(frame.f_code.co_filename, line)
     return None
 

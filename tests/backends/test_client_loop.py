@@ -51,10 +51,14 @@ def test_short_batches_of_ordinary_code_are_masked(options, driven):
 
 
 def test_unmaskable_code_runs_from_the_host_at_exact_shapes(driven):
-    trimmed = training(lambda errors: jnp.sort(errors)[0])
+    trimmed = training(lambda errors: jnp.fft.fft(errors).real[-1])
     cohort = client_data([1, 4, 7, 9, 2]).batches(4)
-    assert_same(trimmed(START, cohort), on_reference(trimmed, START, cohort))
-    assert sorted(driven) == [0, 1, 2, 3, 4]
+    with pytest.warns(UserWarning, match="(?s)leaves the compiled loop.*jnp.fft.fft") as said:
+        found = trimmed(START, cohort)
+        assert sorted(driven) == [0, 1, 2, 3, 4]
+        trimmed(START, cohort)
+    assert len(said) == 1
+    assert_same(found, on_reference(trimmed, START, cohort))
 
 
 def test_every_kind_of_client_value_gives_the_same(backend):

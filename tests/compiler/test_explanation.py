@@ -73,8 +73,8 @@ def test_a_process_shows_its_round(fed_avg):
     ("local", "reason"),
     [
         (
-            lambda x: jnp.sort(x)[0],
-            "exact shapes where sizes differ, because of sort along the rows",
+            lambda x: jnp.fft.fft(x).real[0],
+            "exact shapes where sizes differ, because of fft of an array with rows",
         ),
         (
             fw.python_computation(lambda x: 1.0, result="float32", name="mine"),

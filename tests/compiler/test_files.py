@@ -140,10 +140,13 @@ def test_one_size_that_cannot_be_zero_does_not_bind_the_others(travelled):
 
 
 def test_a_kernel_that_cannot_be_masked_runs_at_exact_shapes(travelled, backend):
-    least = fw.federated_computation(
-        lambda x: fw.federated_map(lambda x: jnp.sort(x)[0], x), "{float32[?]}@CLIENTS"
-    )
-    assert travelled(least)([[3, 2], [7], [5, 6, 4]]) == [2, 7, 4]
+    def horner(x):
+        return jax.lax.scan(lambda total, digit: (10 * total + digit, None), 0.0, x)[0]
+
+    number = fw.federated_computation(lambda x: fw.federated_map(horner, x), "{float32[?]}@CLIENTS")
+    loaded = travelled(number)
+    assert "scan along the rows" in fw.explain(loaded).phases[0].strategy
+    assert loaded([[3, 2], [7], [5, 6, 4]]) == [32, 7, 564]
 
 
 def test_convolutions_random_keys_and_linear_algebra_travel(travelled):

@@ -6,11 +6,11 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from fedweave.errors import _LIBRARIES, Location
+from fedweave.errors import LIBRARIES, Location
 
 
 def is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES
+    return module.partition(".")[0] in LIBRARIES
 
 
 def library_files() -> set[str | None]:
