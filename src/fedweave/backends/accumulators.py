@@ -5,6 +5,7 @@ Their zeros are kept as single numbers, and each shard adds to a copy of its own
 
 import ctypes
 import functools
+import gc
 import platform
 from collections.abc import Sequence
 from typing import Any
@@ -38,6 +39,7 @@ def owned(zeros: Leaves) -> Leaves:
 
 def release_freed_memory() -> None:
     """glibc keeps what each thread has freed, which comes to several copies of a large model."""
+    gc.collect(0)  # at which JAX lets go of the NumPy arrays that it has finished reading
     if trim := _malloc_trim():
         trim(0)
 

@@ -1,7 +1,9 @@
 """Follows a plan from its arguments to its results. How each phase's clients run is left open."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,8 @@ from fedweave.types import FederatedType, Leaves
 
 Held = dict[Var, Any]
 
+_MANY_TOTALS = 50  # With fewer, the server's steps compile too soon to be worth a thread.
+
 
 class Executable:
     """A plan, with all that has been compiled for it. Every backend in a process shares it."""
@@ -31,6 +35,12 @@ class Executable:
         self.work = [ClientWork(phase, self.host) for phase in plan.phases]
         self._constant: dict[Routine, Leaves] = {}
         self._zeros = {var for phase in plan.phases for var in phase.zero}
+        following = [*(phase.server for phase in plan.phases[1:]), plan.finish]
+        self._ahead = {
+            number: (phase.merge, following[number])
+            for number, phase in enumerate(plan.phases)
+            if len(phase.totals) >= _MANY_TOTALS
+        }
         graph = plan.graph
         read = {*graph.results, *(var for step in graph.steps for var in step.inputs)}
         self.draws = [(number, var) for number, var in enumerate(graph.draws) if var in read]
@@ -42,7 +52,8 @@ class Executable:
         held = self.inputs(arguments, invocation)
         for number, phase in enumerate(self.plan.phases):
             self.advance(phase.server, held)
-            clients(number, held)
+            with self._compiling_ahead(number):
+                clients(number, held)
             for step in filter(is_collection, phase.aggregations):
                 columns = [_column(var, held, invocation) for var in step.inputs]
                 held[step.outputs[0]] = Collected(columns, invocation.num_clients)
@@ -51,6 +62,16 @@ class Executable:
             self.work[number].tidy()
         self.advance(self.plan.finish, held)
         return self.results(held, invocation)
+
+    @contextlib.contextmanager
+    def _compiling_ahead(self, number: int) -> Iterator[None]:
+        """XLA compiles the clients' loop mostly on one core, so another takes what comes next."""
+        if (ahead := self._ahead.pop(number, None)) is None:
+            yield
+            return
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(self.host.compile, *ahead)  # Any error comes again when the step is run.
+            yield
 
     def inputs(self, arguments: Leaves, invocation: Invocation) -> Held:
         graph, entropy = self.plan.graph, invocation.entropy

@@ -14,7 +14,7 @@ from fedweave.ir.sequences import stacked
 from fedweave.kernels.base import LocalFunction, Traceable
 from fedweave.kernels.padding import Unmaskable
 from fedweave.passes.routines import Map, Reduce, Routine, Stack, Step, Unstack
-from fedweave.types import Leaves, SequenceType, Type
+from fedweave.types import Leaves, SequenceType, Type, is_static
 
 
 class Host:
@@ -25,6 +25,14 @@ class Host:
 
     def run(self, routine: Routine, arguments: Leaves) -> Leaves:
         return routine.run(arguments, self._apply)
+
+    def compile(self, *routines: Routine) -> None:
+        """Compiles those of their kernels whose shapes are known."""
+        for step in (step for routine in routines for step in routine.steps):
+            types: Any = [var.type for var in step.inputs]
+            if isinstance(step.op, Traceable) and all(map(is_static, types)):
+                specs = (jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types)
+                self._compiled(step).compile(*specs)  # type: ignore[union-attr]
 
     def _apply(self, step: Step, inputs: Leaves) -> Leaves:
         match step.op:

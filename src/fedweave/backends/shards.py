@@ -8,6 +8,7 @@ A chunk that the loop cannot take is driven from the host, client by client.
 import contextlib
 import itertools
 import math
+import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Sized
@@ -77,7 +78,7 @@ class ClientWork:
         self._large = _bytes(phase.totals) >= accumulators.RELEASE_BYTES
         self.loop = Staged(self._loop, self._in_place, self._large)
         self._head, self._tail = _cut_before_last_kernels(phase.client)
-        self._adding = None
+        self._adding, self._turn = None, threading.Lock()
         if static and _takes_arrays(self._tail, phase.accumulate):
             self._adding = Staged(self._add, self._in_place)
         self._left_at: set[Location] = set()
@@ -288,9 +289,10 @@ class ClientWork:
         """One compiled call if it can be, so that what a client sends is never stored."""
         if self._adding is None:
             return self._add(self.host, carry, inputs, captured)
-        results = self._adding(list(carry), list(inputs), captured)
-        # This waits, or the values of many clients would queue up.
-        return jax.block_until_ready(results) if self._in_place else results
+        if not self._in_place:
+            return self._adding(list(carry), list(inputs), captured)
+        with self._turn:  # Each call may need room for one more copy of a client's values.
+            return jax.block_until_ready(self._adding(list(carry), list(inputs), captured))
 
     def _add(self, runner: Stage | Host, carry: Leaves, inputs: Leaves, captured: Leaves) -> Leaves:
         """The next accumulators, and then what the client stores."""

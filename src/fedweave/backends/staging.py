@@ -169,14 +169,24 @@ class Staged:
         self._tracing = threading.Lock()
 
     def __call__(self, *arguments: Any) -> Leaves:
-        leaves, structure = jax.tree.flatten(arguments)
-        kind = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
         with jax.enable_x64(True):
-            program, constants = self._programs.get(kind) or self._traced(kind, arguments)
-            results, failure = program([each.placed() for each in constants], *arguments)
+            program, constants = self._program(arguments)
+            results, failure = program(constants, *arguments)
         if failure is not None and (number := np.asarray(failure).item()):
             raise list(self._checks)[number - 1].error()
         return results
+
+    def compile(self, *specs: jax.ShapeDtypeStruct) -> None:
+        """Does now what a first call with such arguments would have to."""
+        with jax.enable_x64(True):
+            program, constants = self._program(specs)
+            program.lower(constants, *specs).compile()
+
+    def _program(self, arguments: Any) -> tuple[Any, Leaves]:
+        leaves, structure = jax.tree.flatten(arguments)
+        kind = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+        program, constants = self._programs.get(kind) or self._traced(kind, arguments)
+        return program, [each.placed() for each in constants]
 
     def _traced(self, kind: tuple[Any, ...], arguments: Any) -> tuple[Any, list[Constant]]:
         def staged(*arguments: Any) -> tuple[Leaves, Any]:

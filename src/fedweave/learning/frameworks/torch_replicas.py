@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -103,7 +102,6 @@ class Replica(ModuleTensors):
 
     def _tidy(self) -> None:
         if sum(like.nbytes for like in self._released.values()) >= RELEASE_BYTES:
-            gc.collect(0)  # at which JAX lets go of the arrays that it has finished reading
             release_freed_memory()
 
 
