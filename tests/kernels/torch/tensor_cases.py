@@ -164,7 +164,8 @@ TENSORS = {
             x.fmod(0.7),
             x % 0.7,
         ),
-        "powers": lambda x, w, i: (x**2, x**3, x**0, unit(x) ** -1.5, 2**x, unit(x) ** x, i**2),
+        "powers": lambda x, w, i: (x**2, x**3, x**0, unit(x) ** -1.5, 2**x, i**2),
+        "a power of tensors": lambda x, w, i: unit(x) ** x.sin(),
         "of two": lambda x, w, i: [
             f(x, unit(x[:, :1])) for f in (torch.atan2, torch.hypot, torch.logaddexp, torch.xlogy)
         ],
