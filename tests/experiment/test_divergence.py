@@ -7,12 +7,12 @@ import pytest
 import fedweave as fw
 
 
-def run(spoiled, clients=9, algorithm=fw.learning.fed_avg, **options):
+def run(spoiled, clients=9, algorithm=fw.learning.fed_avg, through=lambda p: p, **options):
     x, owners = np.ones((4 * clients, 2)), np.arange(4 * clients) % clients
     x[spoiled, 0] = np.nan
     data = fw.data.ClientData.from_arrays({"x": x}, [f"c{k}" for k in owners])
     model = fw.learning.Model(np.ones(2), lambda w, b: (b["x"] @ w) ** 2, data.batch_type)
-    process = algorithm(model, optax.sgd(0.1), **options)
+    process = through(algorithm(model, optax.sgd(0.1), **options))
     return fw.experiment.train(process, data, 3, progress=False, seed=0)
 
 
@@ -33,9 +33,17 @@ def test_of_many_only_the_first_are_named():
     assert len(said) == 1
 
 
-def test_a_secure_sum_names_nobody():
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_secure_sum_names_nobody(loaded, tmp_path):
+    def through(process):
+        return (
+            fw.save(process, tmp_path / "p.fw") and fw.load(tmp_path / "p.fw")
+            if loaded
+            else process
+        )
+
     with pytest.warns(UserWarning, match="left out 1 of its 9 clients, whose") as said:
-        run([2], aggregator=fw.aggregators.secure(8.0))
+        run([2], through=through, aggregator=fw.aggregators.secure(8.0))
     assert len(said) == 1
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import fedweave as fw
@@ -239,3 +240,22 @@ def test_golden_run_folders_resume(kind, tmp_path):
     resumed, straight = train(kind, rounds=4, out=folder, resume=True), train(kind, rounds=4)
     np.testing.assert_allclose(resumed.params["w"], straight.params["w"], rtol=1e-4)
     assert resumed.privacy == straight.privacy
+
+
+@pytest.mark.filterwarnings("ignore:The clients' work leaves the compiled loop")
+def test_a_round_that_cannot_be_saved_is_still_compared(tmp_path):
+    data = fw.data.ClientData.from_arrays({"x": np.ones((8, 2, 2))}, np.arange(8) % 2)
+
+    def loss(w, batch):
+        return jax.nn.relu(batch["x"].reshape(len(batch["x"]), -1) @ w) ** 2
+
+    def train(learning_rate, rounds):
+        model = fw.learning.Model(np.ones(4), loss, data.batch_type)
+        process = fw.learning.fed_avg(model, optax.sgd(learning_rate))
+        options = {"out": tmp_path, "resume": rounds > 1, "batch_size": 2, "progress": False}
+        return fw.experiment.train(process, data, rounds, **options)
+
+    train(0.1, 1)
+    with pytest.raises(fw.FedweaveError, match="the round's program differs"):
+        train(5.0, 2)
+    assert len(train(0.1, 2).history) == 2

@@ -45,3 +45,8 @@ def test_a_bad_model_is_refused_before_any_round(arguments, message):
     with pytest.raises(fw.FedweaveError, match=message) as caught:
         fw.learning.fed_avg(Model(**usual | arguments), optax.sgd(0.1))
     assert caught.value.location.file == __file__
+
+
+def test_a_loss_that_jax_cannot_trace_still_has_an_empty_tally():
+    model = Model(2.0, lambda w, x: np.asarray(w * x), "float32[?]")
+    assert model.empty_tally() == {"loss": 0, "num_examples": 0}

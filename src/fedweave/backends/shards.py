@@ -169,8 +169,8 @@ class ClientWork:
         if (line := refusal.location) and line not in self._left_at:
             self._left_at.add(line)
             warnings.warn(
-                f"The clients' work leaves the compiled loop, and is slower, because of {refusal}. "
-                f"Full batches, as with drop_last=True, stay in it.\n  at {line}",
+                f"The clients' work leaves the compiled loop, and is slower, because of {refusal}."
+                f"\n  at {line}",
                 stacklevel=1,
             )
 

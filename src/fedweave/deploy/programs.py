@@ -21,12 +21,10 @@ from fedweave.compiler.transfers import varying_of
 from fedweave.deploy.messages import Rows, Work
 from fedweave.deploy.rings import Rings
 from fedweave.errors import FedweaveValueError
-from fedweave.ir.intrinsics import OPERATORS
-from fedweave.ir.secure import SecureSum
 from fedweave.kernels.base import Traceable
 from fedweave.language.computation import Computation
 from fedweave.passes.routines import Step, Var, Vars, needed, routine, unique
-from fedweave.passes.split import Phase, aggregation
+from fedweave.passes.split import Phase, aggregation, is_secure_sum
 from fedweave.types import Type
 
 FAILED = "A kernel failed. The site's operator has the error."
@@ -96,8 +94,8 @@ class Program:
             held.update({var: known[var] for var in variables})
 
     def _cut(self, phase: Phase) -> Cut:
-        secure = [step for step in phase.aggregations if _is_secure(step)]
-        plain = [step for step in phase.aggregations if not _is_secure(step)]
+        secure = [step for step in phase.aggregations if is_secure_sum(step)]
+        plain = [step for step in phase.aggregations if not is_secure_sum(step)]
         parameters = (var for step in secure for var in aggregation(step).parameters)
         read = (*phase.broadcast, *sent_by(phase.aggregations), *parameters)
         shared = unique(var for var in read if not var.per_client)
@@ -119,7 +117,3 @@ def bytes_of(variables: Iterable[Var]) -> int | None:
     """None if it depends on the data."""
     sizes = [Item("", var.type).bytes for var in variables]
     return None if None in sizes else sum(filter(None, sizes))
-
-
-def _is_secure(step: Step) -> bool:
-    return isinstance(OPERATORS[aggregation(step).operator], SecureSum)

@@ -1,17 +1,26 @@
 """Warns of clients that a round left out because their updates were not finite.
 
 A round only counts them. Where the server may see single clients and their data is here, they are
-found by running the round again on halves of its cohort.
+found by running the round again on halves of its cohort. Python may keep state, so it is not run
+again: then the data is searched.
 """
 
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
+from typing import Any
 
+import numpy as np
+
+from fedweave.compiler.files import host_kernels
+from fedweave.data import ClientData
 from fedweave.errors import FedweaveError
 from fedweave.experiment.folder import Row
+from fedweave.learning.weights import leaves_of
 from fedweave.names import listed
+from fedweave.passes.pipeline import plan_of
+from fedweave.passes.split import is_secure_sum
 
 _MOST_NAMED = 5  # in a run, since each costs up to two more rounds
 _ADVICE = "Lower the learning rate, or look for NaN in the data."
@@ -53,6 +62,28 @@ class Divergence:
             "The metric num_non_finite counts such clients in each round.",
             stacklevel=4,
         )
+
+
+def search_for(
+    process: Any, data: ClientData, rerun: Recount, cohort: Sequence[str], count: int
+) -> Recount | None:
+    """How to find the `count` clients that a round left out, if they may be named."""
+    steps = (
+        step for phase in plan_of(process.next._expression).phases for step in phase.aggregations
+    )
+    if any(map(is_secure_sum, steps)):
+        return None
+    if not host_kernels(process):
+        return rerun
+
+    def is_spoiled(client: str) -> bool:
+        columns = (
+            x for batch in data[client].batches(1 << 16) for x in leaves_of(batch, data.batch_type)
+        )
+        return any(x.dtype.kind == "f" and not np.isfinite(x).all() for x in columns)
+
+    spoiled = {*filter(is_spoiled, cohort)}
+    return (lambda some: len(spoiled.intersection(some))) if len(spoiled) == count else None
 
 
 def _culprits(clients: Sequence[str], recount: Recount) -> Iterator[str]:

@@ -1,11 +1,14 @@
 """What a run writes down about itself before its first round."""
 
+import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
 import msgspec
+import numpy as np
 
 import fedweave as fw
 from fedweave.aggregators import is_secure
@@ -13,10 +16,12 @@ from fedweave.data.remote import Data, RemoteData
 from fedweave.data.samplers import Sampler
 from fedweave.experiment.folder import FORMAT, Manifest, Row, flattened
 from fedweave.experiment.rounds import Rounds
-from fedweave.ir.expressions import Kernel, walk
-from fedweave.kernels.fingerprints import Fingerprint
+from fedweave.ir.expressions import Kernel, Literal, walk
+from fedweave.kernels.fingerprints import Fingerprint, digest
 from fedweave.kernels.host_function import HostFunction
+from fedweave.kernels.jax_function import JaxFunction
 from fedweave.privacy.nests import private_layer
+from fedweave.types import TEXT
 
 
 def loop_settings(rounds: Rounds, sampler: Sampler, every: int, delta: float) -> Row:
@@ -53,7 +58,7 @@ def manifest(
     try:
         program = fw.compiler.content_hash(rounds.process.next)
     except fw.FedweaveError:  # A round that cannot be saved can still be trained.
-        program = None
+        program = _digest_of_traces(rounds.process.next)
     fixed = flattened({key: table for key, table in config.items() if key != "backend"})
     declared = {k: v for k, v in fixed.items() if k.rpartition(".")[2] != "rounds"}
     data = " ".join(each.fingerprint for each in (rounds.data, test) if each is not None)
@@ -62,6 +67,19 @@ def manifest(
     counts = {} if "noise_multiplier" in settings else _counts(rounds.data, test)
     kernels = _host_kernels(rounds.process.next)
     return Manifest(FORMAT, stored, data, program, software, warm, counts, kernels)
+
+
+def _digest_of_traces(one_round: fw.Computation) -> str:
+    """Of its literals and its JAX kernels' first traces, without the addresses in their text."""
+    parts: list[Any] = []
+    for each in walk(one_round._expression):
+        arrays = [each.value] if isinstance(each, Literal) else []
+        if isinstance(each, Kernel) and isinstance(each.function, JaxFunction):
+            parts.append(re.sub(r" at 0x\w+", "", str(trace := each.function.traces.first)))
+            arrays = [x for x in trace.consts if isinstance(x.dtype, np.dtype)]
+        numbers = (np.asarray(x) for x in arrays if x.dtype != TEXT)
+        parts += (hashlib.sha256(x.tobytes()).hexdigest() for x in numbers)
+    return digest(parts)
 
 
 def _host_kernels(one_round: fw.Computation) -> dict[str, Fingerprint]:

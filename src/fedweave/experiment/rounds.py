@@ -15,12 +15,11 @@ from typing import Any
 import numpy as np
 
 import fedweave as fw
-from fedweave.aggregators import is_private, is_secure
 from fedweave.data import ClientData
 from fedweave.data.remote import Data, RemoteData
 from fedweave.errors import FedweaveTypeError
 from fedweave.experiment.checkpoints import Checkpoint
-from fedweave.experiment.divergence import Recount
+from fedweave.experiment.divergence import Recount, search_for
 from fedweave.experiment.folder import Row
 from fedweave.experiment.weights import load_weights
 from fedweave.language.process import fits
@@ -89,7 +88,7 @@ class Rounds:
         return Checkpoint(self.state, history, ledger_lines, arrays)
 
     def advance(self, number: int, ids: Sequence[str]) -> tuple[Row, Recount | None]:
-        """The round's metrics and, if single clients may be looked at, a way to run it again."""
+        """The round's metrics and, if it left clients out, any way to find them."""
         order = secrets.randbits(63) if self.seed is None else self._derived("shuffle", number)
         before, store = self.state, self.client_states
         with self.seeded("round", number):
@@ -106,11 +105,10 @@ class Rounds:
                 again = containers.unpack(self._next(before, some, order))[2]  # type: ignore[index]
             return row_of(again[1])["num_non_finite"]
 
-        aggregator = getattr(self.process, "aggregator", None)
-        hidden = (
-            isinstance(self.data, RemoteData) or is_secure(aggregator) or is_private(aggregator)
-        )
-        return row_of(metrics), None if hidden else recount
+        row = row_of(metrics)
+        if not row.get("num_non_finite") or isinstance(self.data, RemoteData):
+            return row, None
+        return row, search_for(self.process, self.rows, recount, ids, row["num_non_finite"])
 
     def _next(self, state: Any, ids: Sequence[str], order: int | None) -> Any:
         batching, store = self.batching, self.client_states

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import fedweave as fw
 from fedweave import extras
-from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.errors import FedweaveError, FedweaveTypeError, FedweaveValueError
 from fedweave.learning import adjustments, functions, local, losses, optimizers, train_keywords
 from fedweave.learning.adjustments import Adjustment
 from fedweave.learning.descent import Descent
@@ -291,7 +291,13 @@ class Model:
         def tally(weights: Any, batch: Any) -> Tally:
             return self.tally(weights, batch, jax.random.key(0))
 
-        return fw.jax_computation(tally, self.params_type, self.batch_type).type_signature.result
+        try:
+            traced = fw.jax_computation(tally, self.params_type, self.batch_type)
+        except FedweaveError:  # A subclass may run its loss outside JAX.
+            if any(isinstance(metric, Metric) for metric in self.metrics.values()):
+                raise
+            return tally_of_means(self._functions)
+        return traced.type_signature.result
 
     def _tally(self, found: Any, weights: Any, batch: Any, key: Any, train: bool) -> Tally:
         """`found` is what the loss gave."""

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fedweave.ir.aggregating import COLLECT
+from fedweave.ir.intrinsics import OPERATORS
+from fedweave.ir.secure import SecureSum
 from fedweave.passes.flatten import Graph
 from fedweave.passes.routines import Aggregation, Routine, Step, Var, Vars, routine, unique
 
@@ -57,6 +59,10 @@ def aggregation(step: Step) -> Aggregation:
 
 def is_collection(step: Step) -> bool:
     return aggregation(step).operator == COLLECT.name
+
+
+def is_secure_sum(step: Step) -> bool:
+    return isinstance(OPERATORS[aggregation(step).operator], SecureSum)
 
 
 def levels(graph: Graph) -> defaultdict[Var, int]:

@@ -281,7 +281,7 @@ LAYERS = {
         "likelihoods": lambda x, w, i: (
             F.kl_div(x.log_softmax(1), x.flip(2).softmax(1), reduction="batchmean"),
             F.poisson_nll_loss(x, unit(x)),
-            torch.distributions.Normal(x, unit(x)).log_prob(x.flip(1)),
+            torch.distributions.Normal(x, 1 + unit(x)).log_prob(x.flip(1)),
             torch.distributions.Categorical(logits=vec(x)).entropy(),
         ),
         "margins": lambda x, w, i: (

@@ -333,6 +333,27 @@ def carried(self, x):
     return x
 
 
+def first_rows(self, x):
+    return x + x[:4].mean()  # here
+
+
+def last_rows(self, x):
+    return x + x[-4:].mean()  # here
+
+
+def later_rows(self, x):
+    return x + x[4:].sum()  # here
+
+
+def written_rows(self, x):
+    x[:4] = 0  # here
+    return x
+
+
+def chunks(self, x):
+    return x + sum(part.mean() for part in x.flatten().split(128))  # here
+
+
 def unseeded(self, x):
     return x * np.random.default_rng().normal()
 
@@ -349,6 +370,11 @@ def unseeded(self, x):
         (shape_from_data, "shape that aten.index.Tensor gives depends on the values"),
         (branch_on_rows, "depends on the number of rows"),
         (loop_over_rows, "depends on the number of rows"),
+        (first_rows, "slice gives another result once a size"),
+        (last_rows, "slice gives another result once a size"),
+        (later_rows, "slice gives another result once a size"),
+        (written_rows, "slice gives another result once a size"),
+        (chunks, "split gives another result once a size"),
         (no_rule, "aten.special_bessel_y0.default, for which there is no rule"),
         (hook, "a hook on a gradient"),
         (clamped_weight, "behind autograd's back"),

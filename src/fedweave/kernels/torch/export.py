@@ -22,6 +22,7 @@ from fedweave.errors import FedweaveError, Location, user_line
 from fedweave.kernels.torch import lowering, python_draws
 from fedweave.kernels.torch.calls import Call
 from fedweave.kernels.torch.custom_gradients import custom_gradients
+from fedweave.kernels.torch.extrapolation import SIZES, guards_of
 from fedweave.kernels.torch.graph import Graph, refusal
 from fedweave.kernels.torch.interpreter import interpret
 from fedweave.kernels.torch.recording import Recorder, counting_norms, patched
@@ -29,7 +30,6 @@ from fedweave.kernels.torch.rehearsal import ROWS, compare
 
 _EXPORTING = threading.RLock()  # An export patches PyTorch for the whole process.
 _OURS = (os.path.dirname(__file__),)
-_SIZES = (*range(2, 130), *(2**power + more for power in range(8, 17) for more in (0, 1)))
 
 
 @dataclass(frozen=True)
@@ -132,11 +132,9 @@ def _symbolic_len(x: Any, usual: Callable[[Any], int] = len) -> Any:
 
 def _assumption(exported: Any) -> Any:
     """A guard that fails for some number of rows. Those that choose among kernels do not count."""
-    inputs = [node.meta["val"] for node in exported.graph.find_nodes(op="placeholder")]
-    sizes = (x.fake_mode.shape_env for x in inputs if isinstance(x, torch._subclasses.FakeTensor))
-    for guard in getattr(next(sizes, None), "guards", ()):
+    for guard in guards_of(exported.graph):
         symbols = guard.expr.free_symbols
-        holds = [bool(guard.expr.xreplace(dict.fromkeys(symbols, size))) for size in _SIZES]
+        holds = [bool(guard.expr.xreplace(dict.fromkeys(symbols, size))) for size in SIZES]
         if not all(holds) and (_line_of(guard) or sum(holds) <= 1):
             return guard
     return None

@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fedweave.errors import Location, user_line
 from fedweave.kernels.torch import decompositions, operators
+from fedweave.kernels.torch.extrapolation import misshapen
 from fedweave.kernels.torch.graph import (
     FUNCTIONS,
     Backward,
@@ -69,11 +70,13 @@ def lowered(exported: Any, count: int, fixed: Sequence[Tensor], constants: Const
         for node in module.graph.nodes:
             node.target = operators.TWINS.get(node.target, node.target)
         module.recompile()
+    _require_general_shapes(exported.graph)
     try:
         exported = exported.run_decompositions(decompositions.table())
     except Exception as error:
         cause = f"PyTorch fails to simplify it: {str(error).splitlines()[0].rstrip('.')}"
         raise refusal(cause, user_line(error)) from error
+    _require_general_shapes(exported.graph)
     captured = [exported.constants[spec.target] for spec in _captured(exported)]
     places = exported.graph.find_nodes(op="placeholder")
     start, end = len(captured), len(captured) + count
@@ -98,6 +101,16 @@ def lowered(exported: Any, count: int, fixed: Sequence[Tensor], constants: Const
         results,
         any(decompositions.draws(node) for node in nodes),
     )
+
+
+def _require_general_shapes(graph: Any) -> None:
+    if node := next(misshapen(graph), None):
+        raise refusal(
+            f"{node.target.overloadpacket.__name__} gives another result once a size that varies, "
+            "such as the number of rows, passes a fixed number",
+            _line(node),
+            "Select with a mask, such as torch.arange(x.shape[0]) < 4.",
+        )
 
 
 def _captured(exported: Any) -> list[Any]:

@@ -18,10 +18,12 @@ from fedweave.kernels.torch.calls import Call
 from fedweave.kernels.torch.export import Program, export
 from fedweave.kernels.torch.graph import refusal
 from fedweave.kernels.torch.lowering import Constants
+from fedweave.learning.adjustments import Adjustment
 from fedweave.learning.frameworks.torch_optax import as_optax
 from fedweave.learning.frameworks.torch_tensors import ModuleTensors, roles_of
 from fedweave.learning.frameworks.traced import Arrays, Module, TracedModel, Use
 from fedweave.learning.functions import Function, Metrics
+from fedweave.learning.local import Local, Start
 from fedweave.learning.local_training import LocalTraining
 from fedweave.learning.weights import Choice, leaves_of
 from fedweave.types import TEXT, Array, values
@@ -72,6 +74,19 @@ class CompiledTorchModel(TracedModel):
     def from_arrays(self, arrays: Mapping[str, Any]) -> Any:
         """It also takes a whole `state_dict`, and passes over the frozen tensors in it."""
         return super().from_arrays(self._tensors.without_aliases(arrays))
+
+    def _train(
+        self,
+        start: Start,
+        cohort: fw.Value,
+        optimizer: Any,
+        schedule: Function | None,
+        adjustment: Adjustment,
+        given: dict[str, fw.Value],
+    ) -> Local:
+        if adjustment.penalty and not isinstance(optimizer, LocalTraining):
+            optimizer = as_optax(optimizer, self._tensors.module)  # A penalty reaches all weights.
+        return super()._train(start, cohort, optimizer, schedule, adjustment, given)
 
     def _trial(self, weights: Any, batch: Any) -> Any:
         """A rule may refuse its arguments, and does so only when it is traced."""

@@ -89,8 +89,7 @@ class TorchModel(Model):
         def run(replica: Replica, given: Any, batches: list[Any]) -> Carry:
             tally, total, before = self._tallies.empty(), GradientSum(replica), 0
             for forward in self._tallies.forwards(replica, batches, tally):
-                replica.drop_gradients()
-                replica.backward(forward())
+                replica.gradient_of(forward())
                 terms = losses.terms(tally["loss"], tally["num_examples"])
                 total.add(float(terms - before))
                 before = terms

@@ -72,6 +72,11 @@ class Replica(ModuleTensors):
         loss.backward()
         torch_guards.require_own_gradients(self, self.original, before)
 
+    def gradient_of(self, loss: torch.Tensor) -> None:
+        """Leaves only its gradient, though the loss may have run a backward pass of its own."""
+        self.drop_gradients()
+        self.backward(loss)
+
     def drop_gradients(self) -> None:
         for tensor in self.trained.values():
             tensor.grad = None
@@ -137,8 +142,10 @@ class Replicas:
         with torch.inference_mode(False):
             shared = {id(x): torch_guards.untrainable(name, x) for name, x in frozen.items()}
             replica = Replica(_copy_of(self._pattern, shared), self.original)
-        for tensor in replica.trained.values():
+        for name, tensor in replica.trained.items():
             tensor.requires_grad_(True)
+            for hook in (self.original.trained[name]._backward_hooks or {}).values():
+                tensor.register_hook(hook)  # which deepcopy leaves out
         return replica
 
 

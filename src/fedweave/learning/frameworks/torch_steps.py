@@ -78,7 +78,7 @@ class _Optax:
         for number, forward in enumerate(batches):
             if number:
                 replica.load(at.params)
-            replica.backward(loss := forward())
+            replica.gradient_of(loss := forward())
             at = self._step(given, at, _taken_gradients(replica), np.float32(loss.item()))
         at = jax.block_until_ready(at._replace(optimizer=()))
         replica.release()

@@ -124,12 +124,14 @@ def _frozen_norms(
     """Those whose statistics are frozen, and those in `eval()` whose parameters are.
 
     The mode alone says nothing, since pretrained models arrive in `eval()`. A norm that has no
-    parameters goes by the nearest layer around it that has some.
+    parameters goes by the nearest layer around it that has some, unless that is in training mode.
     """
     moving = {id(module.get_parameter(name)) for name in trained}
 
     def is_frozen(path: str) -> bool:
-        own = {*map(id, module.get_submodule(path).parameters())}
+        if (layer := module.get_submodule(path)).training:
+            return True  # so the norm inside it was put in eval() on purpose
+        own = {*map(id, layer.parameters())}
         return not own & moving if own or not path else is_frozen(path.rpartition(".")[0])
 
     return sorted(
