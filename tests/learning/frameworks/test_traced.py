@@ -281,7 +281,7 @@ def built(kind, function):
     [
         (None, r"function of \(module, batch\)"),
         (lambda module, batch, state: 0, "holds its own"),
-        (lambda module, batch: loss(module, batch).mean(), "one number for each example"),
+        (lambda module, batch: module(batch["x"]), "one number for each example"),
         (lambda module, batch: module(batch["z"]), r"(?s)'z'.*test_traced.py"),
     ],
 )
