@@ -49,6 +49,10 @@ MESSAGES = [
     )
 ]
 
+PIECED = m.Message(
+    "hash", m.PiecedOffer(Manifest("run", ["hash"], SOURCES, 5), [b"pro", b"gram"], [[0, 1]])
+)
+
 
 def read(chunks, limit=1 << 30):
     return [*m.received(chunks, lambda: limit)]
@@ -154,8 +158,14 @@ def test_protocol_1_is_read_and_written_as_it_was():
     chunks = [*map(bytes.fromhex, (GOLDEN / "messages.hex").read_text().split())]
     assert read(chunks) == MESSAGES
     assert [chunk for message in MESSAGES for chunk in m.chunks(m.encode(message))] == chunks
-    assert {type(message.body) for message in MESSAGES} == {*typing.get_args(m.Body)}
+    assert {type(message.body) for message in [*MESSAGES, PIECED]} == {*typing.get_args(m.Body)}
     assert plain(m.unpacked(TYPES, read(chunks)[6].body.plain)) == LEAVES
+
+
+def test_an_offer_in_pieces_is_read_and_written_as_it_was():
+    chunks = [bytes.fromhex((GOLDEN / "pieced_offer.hex").read_text())]
+    assert read(chunks) == [PIECED]
+    assert [*m.chunks(m.encode(PIECED))] == chunks
 
 
 @pytest.fixture

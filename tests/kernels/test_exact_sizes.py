@@ -12,6 +12,7 @@ from tests.language.checks import refused
 from tests.programs import assert_same
 
 KEY = jax.random.key(0)
+pytestmark = pytest.mark.filterwarnings("ignore:The clients' work leaves the compiled loop")
 
 # Some of these JAX refuses to trace, and for the others it guesses a branch.
 LOCAL = {
