@@ -13,13 +13,20 @@ SLOW = [
     # Real processes, Ray, a browser, and the manual's examples.
     *("cli", "cluster/test_ray.py", "deploy/test_processes.py", "test_docs.py"),
     *("experiment/test_report_in_a_browser.py", "test_peer_comparison.py"),
-    "test_gpu_benchmark.py",
+    *("test_gpu_benchmark.py", "cluster/test_parcels.py", "deploy/test_compiled_pytorch.py"),
     # Frameworks that take seconds to import, and real models.
     *("language/test_tf_computation.py", "kernels/torch", "learning/frameworks"),
     "learning/test_real_models.py",
     # Hundreds of compilations each.
     *("backends/test_random_programs.py", "compiler/test_random_programs.py"),
-    "backends/test_large_programs.py",
+    *("backends/test_large_programs.py", "kernels/test_masking.py", "kernels/test_rewrites.py"),
+    *("aggregators/test_contract.py", "analytics", "learning/test_contract.py"),
+    *("learning/test_vectors.py", "passes/test_normalise.py", "compiler/test_files.py"),
+    # Many whole rounds each.
+    *("backends/test_blocks.py", "backends/test_real_sizes.py", "backends/test_resources.py"),
+    *("learning/test_adjustments.py", "learning/test_losses.py", "kernels/test_exact_sizes.py"),
+    *("experiment/test_report.py", "experiment/test_resuming.py", "experiment/test_task_public.py"),
+    *("deploy/test_faults.py", "deploy/test_federation.py", "deploy/test_offers.py"),
 ]
 
 # The tests compile thousands of small programs, and run each a few times. So XLA compiles each in
