@@ -6,9 +6,7 @@ A chunk that the loop cannot take is driven from the host, client by client.
 """
 
 import contextlib
-import itertools
 import math
-import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Sized
@@ -25,15 +23,16 @@ from fedweave.backends.blocks import Layout, Unbatchable
 from fedweave.backends.columns import CohortColumn, Column, column_of
 from fedweave.backends.devices import Target
 from fedweave.backends.host import Host
+from fedweave.backends.host_fold import HostFold
 from fedweave.backends.protocols import Invocation
 from fedweave.backends.staging import Stage, Staged, elements, obstacle, row, traced
 from fedweave.errors import FedweaveError, Location
 from fedweave.ir.aggregating import AGGREGATE
-from fedweave.kernels.base import LocalFunction, Traceable
+from fedweave.kernels.base import LocalFunction
 from fedweave.kernels.padding import Unmaskable
-from fedweave.passes.routines import Routine, Var, Vars, routine
+from fedweave.passes.routines import Var, Vars
 from fedweave.passes.split import Phase, aggregation
-from fedweave.types import Array, Leaves, SequenceType, StructType, TensorType, is_static
+from fedweave.types import Array, Leaves, SequenceType, StructType, is_static
 
 _STACKED_BYTES = 1 << 20  # of the tensors that go into and out of one chunk
 _MOST_LANES = 256  # in a block: with more, its clients would differ too much in length
@@ -77,10 +76,7 @@ class ClientWork:
         self._in_place = static and _bytes(phase.totals) >= accumulators.IN_PLACE_BYTES
         self._large = _bytes(phase.totals) >= accumulators.RELEASE_BYTES
         self.loop = Staged(self._loop, self._in_place, self._large)
-        self._head, self._tail = _cut_before_last_kernels(phase.client)
-        self._adding, self._turn = None, threading.Lock()
-        if static and _takes_arrays(self._tail, phase.accumulate):
-            self._adding = Staged(self._add, self._in_place)
+        self._fold = HostFold(phase, host, self._in_place)
         self._left_at: set[Location] = set()
         steps = (*phase.client.all_steps(), *phase.accumulate.all_steps())
         kernels = (step.op for step in steps if isinstance(step.op, LocalFunction))
@@ -274,10 +270,10 @@ class ClientWork:
         for slot, k in enumerate(chunk.tolist()):
             inputs = [
                 together[v].of(slot) if v in together else held[v][k] if v.per_client else held[v]
-                for v in self._head.inputs
+                for v in phase.client.inputs
             ]
             try:
-                results = self._added(carry, self.host.run(self._head, inputs), captured)
+                results = self._fold.added(carry, inputs, captured)
             except FedweaveError as error:
                 invocation.blame(error, k)
                 raise
@@ -285,37 +281,10 @@ class ClientWork:
             kept.append(own)
         return carry, [column_of(v.type, [o[i] for o in kept]) for i, v in enumerate(phase.stored)]
 
-    def _added(self, carry: Leaves, inputs: Leaves, captured: Leaves) -> Leaves:
-        """One compiled call if it can be, so that what a client sends is never stored."""
-        if self._adding is None:
-            return self._add(self.host, carry, inputs, captured)
-        if not self._in_place:
-            return self._adding(list(carry), list(inputs), captured)
-        with self._turn:  # Each call may need room for one more copy of a client's values.
-            return jax.block_until_ready(self._adding(list(carry), list(inputs), captured))
-
-    def _add(self, runner: Stage | Host, carry: Leaves, inputs: Leaves, captured: Leaves) -> Leaves:
-        """The next accumulators, and then what the client stores."""
-        outputs, sent = runner.run(self._tail, inputs), len(self.phase.sent)
-        carry = runner.run(self.phase.accumulate, [*carry, *outputs[:sent], *captured])
-        return [*carry, *outputs[sent:]]
-
 
 def portable(leaves: Leaves) -> list[Any]:
     """NumPy's arrays belong to no device, and go through Ray's object store with no copy."""
     return [np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
-
-
-def _cut_before_last_kernels(whole: Routine) -> tuple[Routine, Routine]:
-    """Two routines that do its work in turn. The second has only traceable kernels."""
-    last = [*itertools.takewhile(lambda step: isinstance(step.op, Traceable), whole.steps[::-1])]
-    tail = routine(last[::-1], whole.outputs)
-    return Routine(whole.inputs, whole.steps[: len(whole.steps) - len(last)], tail.inputs), tail
-
-
-def _takes_arrays(*routines: Routine) -> bool:
-    tensors = all(isinstance(var.type, TensorType) for each in routines for var in each.inputs)
-    return tensors and not obstacle(*routines)
 
 
 def _bytes(variables: Vars) -> int:
