@@ -14,12 +14,13 @@ import optax
 
 import fedweave as fw
 from benchmarks.measuring import Row, timed
-from fedweave.compiler import files
-from fedweave.deploy import Coordinator, Identity, Roster, Site, messages
-from fedweave.deploy.masks import Terms
-from fedweave.deploy.programs import Program, sent_by
-from fedweave.deploy.secure_server import SecureServer
-from fedweave.deploy.secure_site import SecureSite
+from fedweave.compiler.storage import files
+from fedweave.deploy import Coordinator, Identity, Roster, Site
+from fedweave.deploy.protocol import messages
+from fedweave.deploy.protocol.masks import Terms
+from fedweave.deploy.protocol.programs import OfferedProgram, sent_by
+from fedweave.deploy.protocol.secure_server import SecureServer
+from fedweave.deploy.protocol.secure_site import SecureSite
 
 FEATURES = 100
 
@@ -47,7 +48,7 @@ def secure(count: int = 100, length: int = 1_000_000) -> Iterator[Row]:
         state = aggregator.initialize(updates.type_signature.member)
         return aggregator.aggregate(state, updates, fw.federated_value(1.0, fw.CLIENTS))[1]
 
-    program = Program(b"".join(files.seal(mean).pieces), files.supplier(mean))
+    program = OfferedProgram(b"".join(files.seal(mean).pieces), files.supplier(mean))
     rng = np.random.default_rng(0)
     [cut], held, vectors = program.cuts, {}, {}
     program.derive(cut.shared, held)

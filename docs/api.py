@@ -5,7 +5,7 @@ import importlib
 import inspect
 from pathlib import Path
 
-from fedweave.backends.protocols import Backend
+from fedweave.backends.base import Backend
 
 PAGES = {
     "": "[The language](language.md), [types](types.md), [programs](programs.md)",

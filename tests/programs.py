@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import fedweave as fw
 from fedweave.ir.sequences import UNSTACK
-from fedweave.language.tracing import bind
+from fedweave.language.tracer import bind
 from fedweave.types import containers, values
 
 FLOAT, VECTOR, INT, ROWS = map(fw.to_type, ["float32", "float32[3]", "int32", "float32[?]"])

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     )
     from fedweave.backends.context import using
     from fedweave.compiler.explanation import explain
-    from fedweave.compiler.files import load, save
+    from fedweave.compiler.storage.files import load, save
     from fedweave.errors import FedweaveError
     from fedweave.executor import Executor
     from fedweave.language.computation import Computation
@@ -168,7 +168,7 @@ _MODULES = (
     "language.value",
     "executor",
     "compiler.explanation",
-    "compiler.files",
+    "compiler.storage.files",
 )
 
 

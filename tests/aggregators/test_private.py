@@ -10,7 +10,7 @@ import pytest
 
 import fedweave as fw
 from fedweave import aggregators as a
-from fedweave.privacy import nests
+from fedweave.privacy import composition
 from tests.aggregators.catalogue import (
     PRIVATE,
     ROWS,
@@ -251,5 +251,7 @@ def test_a_users_wrapper_that_follows_the_convention_is_private(metrics_clip):
     assert a.is_private(nest)
     assert list(once(nest, ROWS)[1]) == (["extra"] if metrics_clip else [])
     calibrated = fw.privacy.calibrated(nest, epsilon=1, delta=1e-5, rounds=1)
-    assert [type(x) for x in nests.layers(calibrated)] == [type(x) for x in nests.layers(nest)]
+    assert [type(x) for x in composition.layers(calibrated)] == [
+        type(x) for x in composition.layers(nest)
+    ]
     assert calibrated.inner.inner.noise_multiplier > nest.inner.inner.noise_multiplier == 1

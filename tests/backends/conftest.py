@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from fedweave.backends.shards import ClientWork
+from fedweave.backends.shards.work import ClientWork
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ import optax
 import pytest
 
 import fedweave as fw
-from fedweave.backends import blocks, devices
+from fedweave.backends import devices
+from fedweave.backends.shards import blocks
 from tests.learning import test_contract as contract
 from tests.learning.problem import DATA, MODEL, assert_close
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import fedweave as fw
-from fedweave.backends import tables
 from fedweave.backends.compiled import shards
+from fedweave.backends.shards import tables
 from tests.backends.workloads import (
     BATCH,
     START,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fedweave as fw
-from fedweave.backends import staging
+from fedweave.backends.shards import xla_routines
 
 VECTOR = "float32[8]"
 RAMP = np.arange(8, dtype=np.float32)
@@ -18,7 +18,7 @@ average = fw.jax_computation(lambda a, b: (a + b) / 2, VECTOR, VECTOR)
 def usual_emitters(monkeypatch):
     """The older ones, which conftest.py chooses, take exponential time on these."""
     if "xla_cpu_use_fusion_emitters" in os.environ["XLA_FLAGS"]:
-        monkeypatch.setitem(staging._OPTIONS, "xla_cpu_use_fusion_emitters", True)
+        monkeypatch.setitem(xla_routines._OPTIONS, "xla_cpu_use_fusion_emitters", True)
 
 
 def repeat(function, value, count):

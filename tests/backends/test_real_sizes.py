@@ -10,8 +10,8 @@ import optax
 import pytest
 
 import fedweave as fw
-from fedweave.backends import accumulators
-from fedweave.backends.following import executable_of
+from fedweave.backends.shards import accumulators
+from fedweave.backends.walk import executable_of
 from tests.backends.seeded_runs import RUNS, weights_after
 from tests.learning.problem import assert_close
 

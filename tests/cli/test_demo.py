@@ -6,7 +6,8 @@ import pytest
 
 import fedweave as fw
 from fedweave.cli.demo import EXPERIMENT
-from fedweave.experiment import config, running
+from fedweave.experiment import runner
+from fedweave.experiment.config import file
 from tests.experiment.experiments import command
 
 
@@ -31,7 +32,7 @@ def test_five_seeds_average_94_percent(tmp_path, monkeypatch, capsys):
 
 
 def test_clients_are_uneven_and_hold_no_held_out_image():
-    task = running.planned(config.read(EXPERIMENT), None).task
+    task = runner.planned(file.read(EXPERIMENT), None).task
     assert task.train.sizes.sum() + task.test.sizes.sum() == 1797
     assert task.train.sizes.max() > 5 * task.train.sizes.min()
     seen = {image.tobytes() for image in task.train.column("x")}

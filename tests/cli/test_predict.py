@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from fedweave.experiment import config, running
-from fedweave.experiment.models import outputs
-from fedweave.experiment.stored import KEY
-from fedweave.experiment.weights import read_weights
+from fedweave.experiment import runner
+from fedweave.experiment.config import file as config
+from fedweave.experiment.storage.weights import read_weights
+from fedweave.tabular.metadata import KEY
+from fedweave.tabular.models import outputs
 from tests.experiment.experiments import command
 
 # cost = 100 + 10 * (0.5 + 2 * (dose - 3) / 2 - [no dose] + [east] - [west] + 4 * [no ward])
@@ -68,7 +69,7 @@ def trained(tmp_path_factory):
         "model": {"kind": "mlp"},
         "training": {"baselines": False},
     }
-    plan = running.planned(config.read(experiment, []), None)
+    plan = runner.planned(config.read(experiment, []), None)
     result = plan.train(folder / "run", resume=False, progress=False)
     chances = jax.nn.softmax(outputs(result.params, {"x": plan.task.test.column("x")}))
     return folder / "run", test, np.asarray(chances), result.history[-1]

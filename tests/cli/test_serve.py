@@ -11,11 +11,11 @@ import msgspec
 import pytest
 
 from fedweave.deploy import Site
-from fedweave.deploy.manifest import Manifest
-from fedweave.deploy.samples import sample_of
-from fedweave.deploy.site_survey import SiteSurvey
-from fedweave.experiment import config
-from fedweave.experiment.roles import declared_schema
+from fedweave.deploy.coordinator.samples import sample_of
+from fedweave.deploy.coordinator.site_survey import SiteSurvey
+from fedweave.deploy.protocol.manifest import Manifest
+from fedweave.experiment.config import file
+from fedweave.tabular.roles import declared_schema
 from tests.deploy import operators
 from tests.deploy.operators import (
     DECLARED,
@@ -213,7 +213,7 @@ def test_a_run_folders_manifest_and_survey_of_version_1_are_read():
     assert manifest.hash == hashlib.sha256(stored).hexdigest()
     assert json.loads(stored)["version"] == 1 and manifest.sources["train"].sites == [*SITES]
 
-    data = config.read(write_experiment(), for_sites=True).data
+    data = file.read(write_experiment(), for_sites=True).data
     sample, answers = sample_of(data, declared_schema(data, False)), GOLDEN / "survey.fw"
     survey = SiteSurvey(sample, None, [], [], None, answers.read_bytes())
     facts = survey.facts(manifest.table.columns)

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 
 import fedweave as fw
 from fedweave.cluster import backend as driver
-from fedweave.cluster.parcels import Shipped
+from fedweave.cluster.payloads import Shipped
 from tests import programs
 from tests.learning import test_contract as contract
 from tests.learning.problem import DATA, MODEL, assert_close

@@ -9,7 +9,8 @@ import jax
 import pytest
 
 import fedweave as fw
-from fedweave.compiler import decode_value, envelope, reader
+from fedweave.compiler import decode_value
+from fedweave.compiler.storage import envelope, reader
 from tests.compiler import golden
 
 PATH = golden.FOLDER / "process_v1_jax_0.10.2.fw"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fedweave as fw
-from fedweave.data import formats
+from fedweave.data.formats import detection
 from tests.data.published import ROOT, SHARED, load, needs_shared
 
 
@@ -49,9 +49,9 @@ def test_mnist_begins_with_its_known_labels():
 )
 def test_tables_are_left_to_other_readers(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    assert formats.reader_for(tmp_path) is None
-    assert name == "model.h5" or formats.reader_for(tmp_path / name) is None
-    assert formats.splits_of(tmp_path) == []
+    assert detection.reader_for(tmp_path) is None
+    assert name == "model.h5" or detection.reader_for(tmp_path / name) is None
+    assert detection.splits_of(tmp_path) == []
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def write_sample(path):
 def test_a_damaged_file_never_crashes_and_a_truncated_one_never_loads(tmp_path, name):
     path, rng = tmp_path / name, random.Random(0)
     whole = write_sample(path)
-    reader = formats.reader_for(path)
+    reader = detection.reader_for(path)
     assert reader().sizes.sum() > 1
     for size in {0, 1, len(whole) - 1, *rng.choices(range(len(whole)), k=15)}:
         path.write_bytes(whole[:size])

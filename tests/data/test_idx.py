@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import fedweave as fw
-from fedweave.data import formats
+from fedweave.data.formats import detection
 from tests.data.published import load, rows
 
 IMAGES = np.arange(244, 256, dtype="u1").reshape(3, 2, 2)
@@ -27,7 +27,7 @@ def folder(tmp_path):
 
 
 def test_data_with_no_clients_is_one_client(folder):
-    assert formats.splits_of(folder) == ["test", "train"]
+    assert detection.splits_of(folder) == ["test", "train"]
     assert rows(load(folder), "x") == {"all": IMAGES.tolist()}
     assert rows(load(folder, split="test"), "y") == {"all": [-300]}
 

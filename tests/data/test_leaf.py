@@ -3,7 +3,8 @@ import json
 import pytest
 
 import fedweave as fw
-from fedweave.data import formats, store
+from fedweave.data import store
+from fedweave.data.formats import detection
 from tests.data.published import load, rows
 
 
@@ -58,7 +59,7 @@ def test_splits_are_folders_whose_files_and_users_may_differ(tmp_path):
     write(tmp_path / "Train/1.json", a=([2], [2]))
     write(tmp_path / "test/0.json", c=([3], [3]))
     (tmp_path / "Train/._0.json").write_bytes(b"\0\5")
-    assert formats.splits_of(tmp_path) == ["test", "train"]
+    assert detection.splits_of(tmp_path) == ["test", "train"]
     assert rows(load(tmp_path), "y") == rows(load(tmp_path / "Train"), "y") == {"a": [2], "b": [1]}
     assert rows(load(tmp_path, split="test"), "y") == {"c": [3]}
 

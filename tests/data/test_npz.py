@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fedweave as fw
-from fedweave.data import formats
+from fedweave.data.formats import detection
 from tests.data.published import load, rows
 
 
@@ -29,7 +29,7 @@ def test_names_may_hold_the_split(tmp_path, form):
     columns = {"train": {"x": [1, 2], "y": [3, 4]}, "test": {"x": [5], "y": [6]}}
     arrays = {form.format(split=s, column=c): v for s in columns for c, v in columns[s].items()}
     path = write(tmp_path, **arrays)
-    assert formats.splits_of(path) == ["test", "train"]
+    assert detection.splits_of(path) == ["test", "train"]
     assert rows(load(path), "y") == {"all": [3, 4]}
     assert rows(load(path, split="test", client="y"), "x") == {"6": [5]}
 

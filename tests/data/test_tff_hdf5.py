@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import fedweave as fw
-from fedweave.data import formats, store
+from fedweave.data import store
+from fedweave.data.formats import detection
 from tests.data.published import load, rows
 
 
@@ -44,7 +45,7 @@ def test_clients_are_read_in_parts_with_their_text(tmp_path, monkeypatch):
 def test_a_folder_has_a_file_for_each_split(tmp_path):
     write(tmp_path / "fed_emnist_train.h5", a={"n": [1]})
     write(tmp_path / "fed_emnist_test.h5", b={"n": [2]})
-    assert formats.splits_of(tmp_path) == ["test", "train"]
+    assert detection.splits_of(tmp_path) == ["test", "train"]
     assert rows(load(tmp_path), "n") == {"a": [1]}
     assert rows(load(tmp_path, split="test"), "n") == {"b": [2]}
 

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fedweave as fw
-from fedweave.data import formats, store, tf_examples, tff_sqlite
+from fedweave.data import store
+from fedweave.data.formats import detection, tf_examples, tff_sqlite
 from tests.data.published import ROOT, example, field, load, rows, write_sqlite
 
 WRITTEN_BY_TFF = (ROOT / "tests/vectors/clients.sqlite").read_bytes()
@@ -39,7 +40,7 @@ def test_mixed_rows_are_grouped_and_a_late_large_integer_widens_its_column(tmp_p
     path = write_sqlite(
         tmp_path / "a.db", examples, "INSERT INTO client_metadata VALUES ('d', 'train', 0)"
     )
-    assert formats.splits_of(path) == ["test", "train"]
+    assert detection.splits_of(path) == ["test", "train"]
     data = load(path)
     assert str(data.batch_type) == "<n=int64[?],small=int32[?]>"
     expected = {"a": [2, 5, 8, 11], "b": [0, 3, 6, 9], "c": [1, 4, 7, 10, -(2**63)], "d": []}

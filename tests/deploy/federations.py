@@ -10,8 +10,8 @@ import numpy as np
 
 import fedweave as fw
 from fedweave.deploy import Coordinator, Identity, Policy, Roster, Site, transport
-from fedweave.deploy.hub import READY
-from fedweave.deploy.messages import Offer
+from fedweave.deploy.coordinator.hub import READY
+from fedweave.deploy.protocol.messages import Offer
 
 PATIENCE = 60  # seconds, for what takes milliseconds unless it is broken
 NAMES = ["a", "b", "c", "d"]

@@ -9,10 +9,11 @@ import grpc
 import pytest
 
 import fedweave as fw
-from fedweave.deploy import Identity, Roster, messages, transport
-from fedweave.deploy.hub import ABSENT, BUSY, READY
-from fedweave.deploy.messages import AllKeys, Shares, Survivors, Unmask, Work
-from fedweave.experiment.checkpoints import KEPT
+from fedweave.deploy import Identity, Roster, transport
+from fedweave.deploy.coordinator.hub import ABSENT, BUSY, READY
+from fedweave.deploy.protocol import messages
+from fedweave.deploy.protocol.messages import AllKeys, Shares, Survivors, Unmask, Work
+from fedweave.experiment.storage.checkpoints import KEPT
 from tests.deploy.federations import (
     COHORT,
     NAMES,

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import fedweave as fw
-from fedweave.deploy import messages
+from fedweave.deploy.protocol import messages
 from tests.deploy.federations import (
     COHORT,
     COLUMNS,

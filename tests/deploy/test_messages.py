@@ -10,9 +10,9 @@ import msgspec
 import pytest
 
 import fedweave as fw
-from fedweave.deploy import messages as m
-from fedweave.deploy.manifest import Batching, Manifest, Source
-from fedweave.deploy.site_folder import AUDIT, SiteFolder
+from fedweave.deploy.protocol import messages as m
+from fedweave.deploy.protocol.manifest import AllowedBatching, Manifest, Source
+from fedweave.deploy.site.folder import AUDIT, SiteFolder
 
 GOLDEN = Path(__file__).parent / "golden_site_v1"
 CALL, KEY = "0123456789abcdef" * 2, bytes(range(32))
@@ -21,7 +21,7 @@ TYPES = [*map(fw.to_type, ["float32[2]", "bool", "str[?]", "<int32[?],uint64>*"]
 LEAVES = [[1.5, -2.0], True, ["é", ""], [[[1, 2], 2**63], [[], 0]]]
 VALUES = m.packed(TYPES, LEAVES)
 
-BATCHING, KEYS = Batching(10, 1, None, False), m.Keys(KEY, KEY[::-1], KEY, b"signed")
+BATCHING, KEYS = AllowedBatching(10, 1, None, False), m.Keys(KEY, KEY[::-1], KEY, b"signed")
 INPUTS = m.Rows("data", BATCHING, 2**64 - 1), m.Kept(CALL, 1), m.Given(m.Values([], []))
 WORK = m.Work(CALL, "hash", 0, ["a", "b"], 2, VALUES, INPUTS, (CALL,), KEY)
 SOURCES = {"data": Source("<x=float32[?]>", ["a", "b"], [BATCHING])}

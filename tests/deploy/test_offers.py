@@ -5,8 +5,9 @@ import optax
 import pytest
 
 import fedweave as fw
-from fedweave.deploy import hub, messages, offers
-from fedweave.deploy.manifest import Manifest
+from fedweave.deploy.coordinator import hub
+from fedweave.deploy.protocol import messages, offers
+from fedweave.deploy.protocol.manifest import Manifest
 from tests.deploy.federations import NUMBERS, federation, until
 
 TABLE = np.random.default_rng(0).normal(size=100_000).astype("float32")

@@ -9,10 +9,11 @@ import pytest
 from msgspec.structs import replace
 
 import fedweave as fw
-from fedweave.deploy import Identity, Policy, Roster, messages
-from fedweave.deploy.identities import TLS_NAME
-from fedweave.deploy.manifest import Batching
-from fedweave.deploy.messages import (
+from fedweave.deploy import Identity, Policy, Roster
+from fedweave.deploy.identity.keys import TLS_NAME
+from fedweave.deploy.protocol import messages
+from fedweave.deploy.protocol.manifest import AllowedBatching
+from fedweave.deploy.protocol.messages import (
     METHOD,
     PROTOCOL,
     Finish,
@@ -37,7 +38,7 @@ from tests.deploy.federations import (
 )
 
 NAMES = ["a", "b", "c"]
-ROWS = Rows("data", Batching(2, 1, None, False), None)
+ROWS = Rows("data", AllowedBatching(2, 1, None, False), None)
 
 
 @fw.federated_computation(COHORT)

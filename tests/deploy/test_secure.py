@@ -7,12 +7,21 @@ import pytest
 from msgspec.structs import replace
 
 import fedweave as fw
-from fedweave.deploy import Roster, messages, shamir
-from fedweave.deploy.masks import Terms
-from fedweave.deploy.messages import AllKeys, Masked, Message, Revealed, Shares, Unmask, Violation
-from fedweave.deploy.rings import Rings
-from fedweave.deploy.secure_server import SecureServer
-from fedweave.deploy.secure_site import SecureSite
+from fedweave.deploy import Roster
+from fedweave.deploy.protocol import messages, shamir
+from fedweave.deploy.protocol.masks import Terms
+from fedweave.deploy.protocol.messages import (
+    AllKeys,
+    Masked,
+    Message,
+    Revealed,
+    Shares,
+    Unmask,
+    Violation,
+)
+from fedweave.deploy.protocol.rings import Rings
+from fedweave.deploy.protocol.secure_server import SecureServer
+from fedweave.deploy.protocol.secure_site import SecureSite
 from fedweave.passes.routines import Aggregation, Var
 from tests.deploy.federations import parties
 

@@ -7,7 +7,7 @@ import pytest
 import tomli_w
 
 import fedweave as fw
-from fedweave.experiment import building, config, kinds, settings
+from fedweave.experiment.config import builders, file, kinds, settings
 from tests.experiment.experiments import DATA, make_project
 
 ROOT = Path(__file__).parents[2]
@@ -22,7 +22,7 @@ def project(tmp_path, monkeypatch):
 
 def read(text, *assignments):
     Path("e.toml").write_bytes(text.encode() if isinstance(text, str) else text)
-    return config.read("e.toml", map(settings.override, assignments))
+    return file.read("e.toml", map(settings.override, assignments))
 
 
 def test_the_golden_file_is_written_back_as_it_is_with_absolute_paths(project, monkeypatch):
@@ -37,8 +37,8 @@ def test_the_golden_file_is_written_back_as_it_is_with_absolute_paths(project, m
 def test_the_golden_file_builds_the_nests_that_it_names():
     experiment = read(GOLDEN, "privacy.epsilon=", "privacy.noise_multiplier=2")
     a, s = fw.aggregators, fw.data.samplers
-    assert building.sampler(experiment) == s.dropouts(0.1, s.poisson(0.5, 3), 3)
-    nest = building.aggregator(experiment, list("abcdefghij"))
+    assert builders.sampler(experiment) == s.dropouts(0.1, s.poisson(0.5, 3), 3)
+    nest = builders.aggregator(experiment, list("abcdefghij"))
     assert (nest.clip, nest.noise_multiplier, nest.clients_per_round) == (0.5, 2, 4.5)
     assert type(nest.inner) is type(a.zeroed(5.0))
     assert nest.inner.inner == a.quantised(8)
@@ -56,7 +56,7 @@ def test_the_names_are_the_public_functions():
 def test_the_manual_has_every_key_and_name():
     manual = (ROOT / "docs/experiments.md").read_text()
     tables = kinds.PARTITION, kinds.ALGORITHM, kinds.AGGREGATOR, kinds.PRIVACY, kinds.SAMPLER
-    keys = [f"{t}.{key}" for t, s in config._STRUCTS.items() for key in s.__struct_fields__]
+    keys = [f"{t}.{key}" for t, s in file._STRUCTS.items() for key in s.__struct_fields__]
     names = [name for kind in tables for name in kind.names]
     assert [word for word in [*keys, *names] if f"`{word}`" not in manual] == []
 
@@ -157,7 +157,7 @@ def test_a_file_that_is_not_utf_8_says_so():
 def test_a_mistake_names_its_key_before_any_data_is_read(assignments, message):
     Path("visits.csv").write_bytes(b"\xff\x00")
     with pytest.raises(fw.FedweaveError, match=message):
-        building.check(read(GOLDEN, *assignments.split()))
+        builders.check(read(GOLDEN, *assignments.split()))
 
 
 def test_overrides_reach_nested_keys_and_their_paths_start_at_the_current_folder(project):
@@ -166,7 +166,7 @@ def test_overrides_reach_nested_keys_and_their_paths_start_at_the_current_folder
     make_project(project / "sub").joinpath("e.toml").write_text('Sampler = "uniform"\n')
     assignments = ["data.path=other.csv", "data.target=007", "sampler.size=3"]
     assignments += ['data.ranges."a.b"=[2020-01-01, 2021-01-01]', "data.positive=[true, 1]"]
-    tables = config.read("sub/e.toml", map(settings.override, assignments)).tables()
+    tables = file.read("sub/e.toml", map(settings.override, assignments)).tables()
     assert tables["sampler"] == {"name": "uniform", "size": 3}
     assert tables["data"] == {
         "path": str(project / "other.csv"),
@@ -179,7 +179,7 @@ def test_overrides_reach_nested_keys_and_their_paths_start_at_the_current_folder
 
 def private(sampler, seed=None, **keys):
     privacy = {"clip": 1.0, "epsilon": 3.0} | keys
-    return config.read(
+    return file.read(
         {"rounds": 12, "seed": seed, "data": DATA, "privacy": privacy, "sampler": sampler}
     )
 
@@ -189,16 +189,16 @@ IDS = [str(k) for k in range(20)]
 
 
 def test_with_no_seed_only_poisson_cohorts_are_secret():
-    assert building.sampler(private(POISSON)).secret
-    assert not building.sampler(private(POISSON, seed=0)).secret
-    assert not building.sampler(private(UNIFORM)).secret
+    assert builders.sampler(private(POISSON)).secret
+    assert not builders.sampler(private(POISSON, seed=0)).secret
+    assert not builders.sampler(private(UNIFORM)).secret
     assert private(POISSON).seed is None
-    assert config.read({"data": DATA}).seed == 0
+    assert file.read({"data": DATA}).seed == 0
 
 
 def test_the_noise_is_calibrated_for_the_sampler_that_will_run(monkeypatch):
     monkeypatch.setattr(fw.privacy, "calibrated", lambda nest, **terms: terms)
-    chooser = building.sampler(private(UNIFORM))
+    chooser = builders.sampler(private(UNIFORM))
     most = max(sum(client in chooser(IDS, k) for k in range(1, 13)) for client in IDS)
     own = {"function": "mine.py:in_turn"}
     for experiment, rate, joined in [
@@ -208,12 +208,12 @@ def test_the_noise_is_calibrated_for_the_sampler_that_will_run(monkeypatch):
         (private(POISSON, name="dp_ftrl"), None, None),
         (private(own, clients_per_round=1), None, None),
     ]:
-        terms = building.aggregator(experiment, IDS)
+        terms = builders.aggregator(experiment, IDS)
         assert (terms["sampling_rate"], terms.get("participations")) == (rate, joined)
         assert (terms["epsilon"], terms["rounds"]) == (3, 12)
     assert most < 12
     with pytest.raises(fw.FedweaveError, match=r"privacy\.clients_per_round is missing"):
-        building.aggregator(private(own), IDS)
+        builders.aggregator(private(own), IDS)
 
 
 @pytest.mark.parametrize(
@@ -226,6 +226,6 @@ def test_the_noise_is_calibrated_for_the_sampler_that_will_run(monkeypatch):
 )
 def test_each_kind_of_privacy_meets_its_target(keys):
     experiment = private("everyone", **keys, epsilon=0.3)
-    nest = building.aggregator(experiment, IDS)
-    assert 0.29 < building.forecast(experiment, nest, IDS).epsilon <= 0.3
+    nest = builders.aggregator(experiment, IDS)
+    assert 0.29 < builders.forecast(experiment, nest, IDS).epsilon <= 0.3
     assert fw.aggregators.is_secure(nest) == ("secure" in keys)

@@ -8,10 +8,11 @@ import pytest
 import fedweave as fw
 from fedweave.cli import main
 from fedweave.data import samplers
-from fedweave.experiment import baselines, ending, heterogeneity
-from fedweave.experiment.features import Classes, Quantity
-from fedweave.experiment.folder import RunFolder
+from fedweave.experiment import ending
+from fedweave.experiment.report import baselines, heterogeneity
 from fedweave.experiment.rounds import Batching
+from fedweave.experiment.storage.folder import RunFolder
+from fedweave.tabular.features import Classes, Quantity
 from tests.experiment.runs import GOLDEN, Killed, dying, process, rows, train
 
 

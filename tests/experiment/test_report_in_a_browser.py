@@ -7,9 +7,9 @@ from playwright.sync_api import sync_playwright
 
 import fedweave as fw
 from fedweave.experiment import ending
-from fedweave.experiment.features import Category, Classes, Features
 from fedweave.experiment.report import write_report
-from fedweave.experiment.stored import metadata_of
+from fedweave.tabular.features import Category, Classes, Features
+from fedweave.tabular.metadata import metadata_of
 from tests.experiment.runs import GOLDEN, loss, rows
 
 CHROMIUM = shutil.which("chromium")

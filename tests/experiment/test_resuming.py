@@ -17,8 +17,8 @@ import pytest
 
 import fedweave as fw
 from fedweave.data import samplers
-from fedweave.experiment.folder import RunFolder
-from fedweave.experiment.ledger import Ledger
+from fedweave.experiment.storage.folder import RunFolder
+from fedweave.experiment.storage.ledger import Ledger
 from tests.experiment.runs import GOLDEN, Killed, dying, process, rows, train
 
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import fedweave as fw
-from fedweave.experiment.features import Classes, Quantity
-from fedweave.experiment.fitting import Known
-from fedweave.experiment.stored import KEY
-from fedweave.experiment.survey import Facts
-from fedweave.experiment.targets import fit_target
 from fedweave.experiment.task import DataConfig, ModelConfig, prepare
+from fedweave.tabular.features import Classes, Quantity
+from fedweave.tabular.inputs import Known
+from fedweave.tabular.metadata import KEY
+from fedweave.tabular.survey import Facts
+from fedweave.tabular.targets import fit_target
 
 ROWS = 120
 PUBLIC = {

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedweave.experiment import config, running
+from fedweave.experiment import runner
+from fedweave.experiment.config import file as config
 
 SHARED = Path(__file__).parents[3] / "shared/data"
 HEART = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slope ca thal num"
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared/dat
 
 def trained(path, **data):
     experiment = config.read({"seed": 0, "data": {"path": str(SHARED / path), **data}}, [])
-    plan = running.planned(experiment, None)
+    plan = runner.planned(experiment, None)
     return plan, plan.train(None, resume=False, progress=False).history[-1]
 
 

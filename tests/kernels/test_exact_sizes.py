@@ -150,7 +150,7 @@ def test_a_model_trains_and_is_evaluated_on_uneven_clients(name):
 
 
 def test_full_batches_stay_in_the_compiled_loop(monkeypatch):
-    monkeypatch.delattr("fedweave.backends.shards.ClientWork._driven")
+    monkeypatch.delattr("fedweave.backends.shards.work.ClientWork._driven")
     process = fw.learning.fed_avg(model_of("len"), optax.sgd(0.1))
     state, _ = process.next(process.initialize(), clients_of(3, 6).batches(3))
     assert not np.allclose(process.get_params(state), 1)

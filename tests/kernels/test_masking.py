@@ -12,9 +12,9 @@ from jax import export, lax
 from jax.extend.core import jaxprs_in_params
 
 import fedweave as fw
-from fedweave.kernels.masking import RULES, Rows, Unmaskable
-from fedweave.kernels.padding import live_size, padded_size
-from fedweave.kernels.replay import replay
+from fedweave.kernels.jax.masking.padding import live_size, padded_size
+from fedweave.kernels.jax.masking.rules import RULES, Rows, Unmaskable
+from fedweave.kernels.jax.replay import replay
 from tests.programs import assert_same
 
 CAPACITY = 7
@@ -415,7 +415,7 @@ def test_keras_augmentations_stay_in_the_compiled_loop(monkeypatch):
         with fw.using(backend, seed=0):
             return process.next(process.initialize(), data.batches(4))
 
-    monkeypatch.delattr("fedweave.backends.shards.ClientWork._driven")
+    monkeypatch.delattr("fedweave.backends.shards.work.ClientWork._driven")
     assert_same(trained(fw.backends.Compiled(1)), trained(fw.backends.Reference()))
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from jax import export, lax
 
-from fedweave.kernels.padding import Rows
-from fedweave.kernels.replay import replay
+from fedweave.kernels.jax.masking.padding import LiveRows
+from fedweave.kernels.jax.replay import replay
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 
@@ -255,7 +255,7 @@ def test_convolutions_of_a_short_batch(exported, capacity):
         return jax.grad(loss)(filters)
 
     def masked(filters, x, live):
-        return replay(closed, [*filters, x], {"b": Rows(x.shape[0], live)})
+        return replay(closed, [*filters, x], {"b": LiveRows(x.shape[0], live)})
 
     filters, x = (normal(3, 3, 1, 24) / 3, normal(3, 3, 24, 32) / 15), normal(capacity, 12, 12, 1)
     traced = jax.ShapeDtypeStruct(export.symbolic_shape("b, 12, 12, 1"), x.dtype)
@@ -275,7 +275,7 @@ def test_chunks_of_padding_are_not_convolved():
     x, w = normal(9, *images[1:]), normal(*filters)
     traced = jax.ShapeDtypeStruct(export.symbolic_shape("b, 12, 12, 24"), x.dtype)
     closed = jax.make_jaxpr(f)(traced, w)
-    [out] = jax.jit(lambda *args: replay(closed, args, {"b": Rows(9, jnp.int32(3))}))(x, w)
+    [out] = jax.jit(lambda *args: replay(closed, args, {"b": LiveRows(9, jnp.int32(3))}))(x, w)
     assert_close(out[:3], f(x[:3], w))
     assert not out[4:].any()
     # Without rows, every image counts, also where their number is symbolic.
@@ -286,7 +286,7 @@ def test_chunks_of_padding_are_not_convolved():
 @pytest.mark.slow
 def test_clients_side_by_side_keep_their_own_live_counts():
     def masked(x, live):
-        return replay(closed, [x, w], {"b": Rows(6, live)})[0]
+        return replay(closed, [x, w], {"b": LiveRows(6, live)})[0]
 
     f, images, filters, _ = TILED["3 by 3"]
     gradient = jax.grad(lambda x, w: jnp.square(f(x, w)).mean(), 1)
@@ -337,7 +337,7 @@ def test_a_small_batchs_gradient_is_unrolled_if_it_is_read_once(rows, dtype, upd
 @pytest.mark.parametrize(("capacity", "live"), [(5, 3), (12, 12), (13, 13), (40, 33)])
 def test_an_exported_step_keeps_only_the_product_that_suits_its_rows(capacity, live):
     def masked(w, x, live):
-        return replay(closed, [w, x], {"b": Rows(x.shape[0], live)})
+        return replay(closed, [w, x], {"b": LiveRows(x.shape[0], live)})
 
     w, x = normal(64, 128) / 8, normal(capacity, 64)
     traced = jax.ShapeDtypeStruct(export.symbolic_shape("b, 64"), x.dtype)
@@ -362,7 +362,7 @@ def test_a_recurrent_layers_gradient_is_summed_after_the_scan(live):
     w, x, gradient = normal(20, 20) / 5, normal(3, 7, 20), jax.grad(loss)
     expected, rows, traced = gradient(w, x[:live]), {}, x
     if live:
-        x[live:], rows = np.nan, {"b": Rows(3, jnp.int32(live))}
+        x[live:], rows = np.nan, {"b": LiveRows(3, jnp.int32(live))}
         traced = jax.ShapeDtypeStruct(export.symbolic_shape("b, 7, 20"), x.dtype)
     again = jax.jit(lambda *args: replay(jax.make_jaxpr(gradient)(w, traced), args, rows))
     np.testing.assert_allclose(again(w, x)[0], expected, atol=1e-5)

@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import fedweave as fw
 from fedweave.aggregators import fixed_point
 from fedweave.errors import FedweaveTypeError
-from fedweave.privacy.nests import ends_in_secure_sum, private_layer
+from fedweave.privacy.composition import ends_in_secure_sum, private_layer
 
 Aggregated = tuple[Any, Any, dict[str, Any]]
 

@@ -10,7 +10,7 @@ import fedweave as fw
 from fedweave.aggregators import vectors
 from fedweave.aggregators.base import Aggregated, Aggregator, counted
 from fedweave.aggregators.mean import or_mean
-from fedweave.privacy.nests import require_accounted
+from fedweave.privacy.composition import require_accounted
 
 
 def finite(inner: Aggregator | None = None) -> Aggregator:

@@ -24,9 +24,9 @@ from fedweave.aggregators.base import is_secure
 from fedweave.aggregators.quantile import MOST, require_norm
 from fedweave.aggregators.secure import Secure
 from fedweave.errors import FedweaveValueError, require_number
-from fedweave.language.tracing import require_tracing
+from fedweave.language.tracer import require_tracing
 from fedweave.privacy import gaussian_noise
-from fedweave.privacy.nests import layers
+from fedweave.privacy.composition import layers
 from fedweave.types import values
 
 # The traces in progress in which a layer has spent its budget for metrics, by both their ids.

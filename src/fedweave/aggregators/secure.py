@@ -18,7 +18,7 @@ from fedweave.aggregators.lossy import Lossy
 from fedweave.aggregators.quantile import require_norm
 from fedweave.errors import FedweaveValueError, require_count, require_number
 from fedweave.ir.totals import flat
-from fedweave.kernels.bundles import Bundles, bundled
+from fedweave.kernels.jax.bundles import Bundles, bundled
 from fedweave.types import values
 
 _WEIGHT_LEVELS = 2**40

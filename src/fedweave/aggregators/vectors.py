@@ -13,8 +13,8 @@ from jax import lax
 
 import fedweave as fw
 from fedweave.errors import FedweaveTypeError
-from fedweave.kernels.bundles import bundled
-from fedweave.kernels.fences import fenced
+from fedweave.kernels.jax.bundles import bundled
+from fedweave.kernels.jax.fences import fenced
 from fedweave.types import is_static, leaf_paths, values
 
 # Rounding to float32 lengthens a vector by at most 2**-24 of itself.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedweave.backends.tables import Table
+from fedweave.backends.shards.tables import SequenceTable
 from fedweave.errors import FedweaveIndexError
 from fedweave.types import Array, FederatedType, SequenceType, Type, at_clients
 from fedweave.types.runtime import to_python
@@ -22,7 +22,7 @@ class Cohort(abc.ABC):
     rows: Array  # and how many rows they hold together
 
     @abc.abstractmethod
-    def table(self, positions: Array) -> Table:
+    def table(self, positions: Array) -> SequenceTable:
         """The batches of the clients at these positions."""
 
     @property

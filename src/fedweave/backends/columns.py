@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedweave.backends.cohorts import Cohort
-from fedweave.backends.tables import Table
+from fedweave.backends.shards.tables import SequenceTable
 from fedweave.types import Array, Leaves, Type, is_static
 
 Column = Any
@@ -25,11 +25,11 @@ class CohortColumn:
     cohort: Cohort
     order: Sequence[int]
 
-    def table(self, positions: Array) -> Table:
+    def table(self, positions: Array) -> SequenceTable:
         table = self.cohort.table(positions).orderable()
         return dataclasses.replace(table, columns=tuple(table.columns[i] for i in self.order))
 
-    def __getitem__(self, position: int) -> Table:
+    def __getitem__(self, position: int) -> SequenceTable:
         return self.table(np.array([position]))
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from fedweave.backends.base import Backend, Invocation
 from fedweave.backends.columns import reassembled
-from fedweave.backends.devices import Target
-from fedweave.backends.following import Held, executable_of
-from fedweave.backends.protocols import Backend, Invocation
-from fedweave.backends.shards import ClientWork, Partial
+from fedweave.backends.devices import Destination
+from fedweave.backends.shards.work import ClientWork, Partial
+from fedweave.backends.walk import Held, executable_of
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, require_count
 from fedweave.ir.expressions import Expression
 from fedweave.kernels.base import side_by_side
@@ -56,14 +56,15 @@ class Compiled(Backend):
         return "vmap" if self._targets[0].blocks else "loop"
 
     @functools.cached_property
-    def _targets(self) -> list[Target]:
+    def _targets(self) -> list[Destination]:
         """Worked out at the first call, since asking for its devices starts JAX."""
         devices = self._devices or [d for d in jax.local_devices() if d.platform != "cpu"]
         accelerated = any(device.platform != "cpu" for device in devices)
         blocks = self._strategy == "vmap" if self._strategy else accelerated
         count = self._workers or len(devices) or cores()
         return [
-            Target(devices[k % len(devices)] if devices else None, blocks) for k in range(count)
+            Destination(devices[k % len(devices)] if devices else None, blocks)
+            for k in range(count)
         ]
 
     @functools.cached_property

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from fedweave.backends.base import Backend
 from fedweave.backends.compiled import Compiled
 from fedweave.backends.entropy import Entropy
-from fedweave.backends.protocols import Backend
 from fedweave.errors import FedweaveTypeError, require_count
 
 

@@ -12,7 +12,7 @@ _HOST_BYTES = 256 << 20  # for a block of clients, on a device that does not say
 _resident: dict[tuple[int, Any], jax.Array] = {}
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     """With no `device`, it is JAX's default, and arrays are read where they lie."""
 
     device: Any = None

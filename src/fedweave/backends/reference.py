@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from fedweave.backends.protocols import Backend, Invocation
+from fedweave.backends.base import Backend, Invocation
 from fedweave.errors import FedweaveError, FedweaveValueError, Location
 from fedweave.ir.evaluator import Evaluator, leaves_of, nest
 from fedweave.ir.expressions import Expression, Intrinsic, Kernel, Literal, signature

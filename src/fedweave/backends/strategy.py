@@ -5,13 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fedweave.backends.blocks import Unbatchable, side_by_side
-from fedweave.backends.protocols import Backend
-from fedweave.backends.shards import ClientWork
-from fedweave.backends.staging import Elements, Stage
+from fedweave.backends.base import Backend
+from fedweave.backends.shards.blocks import Unbatchable, side_by_side
+from fedweave.backends.shards.work import ClientWork
+from fedweave.backends.shards.xla_routines import Elements, Stage
 from fedweave.errors import FedweaveError
 from fedweave.kernels.base import Padded
-from fedweave.kernels.padding import Unmaskable
+from fedweave.kernels.jax.masking.padding import Unmaskable
 from fedweave.types import SequenceType
 
 _ROWS = 8  # any capacity will do, since no rule of masking refuses one

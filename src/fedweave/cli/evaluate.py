@@ -28,10 +28,10 @@ def evaluate(
     """Score a run's model on rows that have the target."""
     import json
 
-    from fedweave.experiment import trained
+    from fedweave.experiment import predictor
 
     options = {"separator": separator, "sheet": sheet, "encoding": encoding, "split": split}
-    metrics = trained.evaluate(run, data, columns=column_names(columns), schema=schema, **options)
+    metrics = predictor.evaluate(run, data, columns=column_names(columns), schema=schema, **options)
     if as_json:
         print(json.dumps(metrics))
         return

@@ -11,7 +11,7 @@ def explain(
 ) -> None:
     """Show a saved program's phases, and each value that leaves a client."""
     import fedweave as fw
-    from fedweave.compiler.files import absent_host, read
+    from fedweave.compiler.storage.files import absent_host, read
 
     loaded = read(program, absent_host)
     print(f"SHA-256: {loaded.hash}")

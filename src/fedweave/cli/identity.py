@@ -23,7 +23,7 @@ def new(
 ) -> None:
     """Make a key, and the certificate to send to the coordinator."""
     from fedweave.deploy import Identity
-    from fedweave.deploy.identities import CERTIFICATE, KEY
+    from fedweave.deploy.identity.keys import CERTIFICATE, KEY
 
     made = Identity.create(name, out)
     show(f"Keep {out / KEY} on this machine. Send {out / CERTIFICATE} to the coordinator.")
@@ -40,7 +40,7 @@ def add(
 ) -> None:
     """Admit sites to the roster."""
     from fedweave.deploy import Roster
-    from fedweave.deploy.identities import Certificate
+    from fedweave.deploy.identity.keys import Certificate
     from fedweave.errors import FedweaveValueError
 
     if not (coordinator or roster.exists()):

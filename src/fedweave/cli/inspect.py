@@ -58,7 +58,7 @@ def load_exactly(
 ) -> "ClientData":
     """A table's numbers stay in float64, since they are to be shown, and not trained on."""
     from fedweave.data import load
-    from fedweave.experiment.sources import is_table
+    from fedweave.tabular.sources import is_table
 
     dtypes = "float64" if is_table(data) else None
     return load(
@@ -84,7 +84,7 @@ def _columns(data: "ClientData") -> Iterator[Sequence[str]]:
 
     import numpy as np
 
-    from fedweave.data.dates import as_date
+    from fedweave.data.tables.dates import as_date
 
     assert data.schema is not None
     yield "column", "kind", "missing", "examples"

@@ -62,8 +62,8 @@ def join(
 ) -> None:
     """Take part in a coordinator's run, with data that stays here."""
     from fedweave.deploy import Site
-    from fedweave.deploy.site_tables import File
-    from fedweave.experiment.own_code import OwnCode
+    from fedweave.deploy.site.tables import File
+    from fedweave.experiment.config.own_code import OwnCode
 
     def approved(review: Any) -> bool:
         show(f"{review}\n")
@@ -92,8 +92,8 @@ def join(
 
 def _kernels(given: Any) -> Mapping[str, Any]:
     """A learning process gives its evaluation's too, since `serve` offers both."""
-    from fedweave.compiler.files import host_kernels
-    from fedweave.experiment.scoring import evaluation_of
+    from fedweave.compiler.storage.files import host_kernels
+    from fedweave.experiment.scores import evaluation_of
 
     if isinstance(given, Mapping):
         return given

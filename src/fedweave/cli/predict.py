@@ -39,12 +39,12 @@ def predict(
     split: Split = None,
 ) -> None:
     """Write a run's prediction for each row of a table, as CSV."""
-    from fedweave.experiment import trained
+    from fedweave.experiment import predictor
 
     if out is not None and out.exists():
         raise FedweaveValueError(f"{printable(out)} exists already. Choose another --out.")
     options = {"separator": separator, "sheet": sheet, "encoding": encoding, "split": split}
-    found = trained.predict(run, table, columns=column_names(columns), schema=schema, **options)
+    found = predictor.predict(run, table, columns=column_names(columns), schema=schema, **options)
     if out is None:
         sys.stdout.writelines(_lines(found, sys.stdout.encoding or "utf-8"))
         return

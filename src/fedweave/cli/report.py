@@ -20,8 +20,8 @@ def report(
     if out is not None and out.exists() and out.suffix.lower() not in (".html", ".htm"):
         raise FedweaveValueError(f"{out} already exists, and is no report. Name an .html file.")
 
-    from fedweave.experiment.folder import REPORT
     from fedweave.experiment.report import write_report
+    from fedweave.experiment.storage.folder import REPORT
 
     out = out or (Path("comparison.html") if runs[1:] else runs[0] / REPORT)
     write_report(runs, out)

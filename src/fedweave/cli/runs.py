@@ -14,21 +14,21 @@ import typer
 from fedweave.cli.terminal import plain_messages, say, warn
 
 if TYPE_CHECKING:
-    from fedweave.experiment.running import Plan
+    from fedweave.experiment.runner import ReadyExperiment
 
 Overrides = list[tuple[str, Any]]
 
 
 def source_of(given: Path) -> Path:
     """A run's folder stands for the experiment in it."""
-    from fedweave.experiment import folder
+    from fedweave.experiment.storage import folder
 
     return given / folder.CONFIG if (given / folder.MANIFEST).is_file() else given
 
 
 def overrides_of(flags: Mapping[str, Any], assignments: Sequence[str] | None) -> Overrides:
     """The flags that were given, and then each --set."""
-    from fedweave.experiment import settings
+    from fedweave.experiment.config import settings
 
     given = [(key, value) for key, value in flags.items() if value is not None]
     return [*given, *map(settings.override, assignments or ())]
@@ -37,11 +37,13 @@ def overrides_of(flags: Mapping[str, Any], assignments: Sequence[str] | None) ->
 def conduct(source: Any, overrides: Overrides, out: Path | None, resume: bool, name: str) -> None:
     """Simulates an experiment, and tells of it. A new folder is called after `name`."""
     started = time.perf_counter()
-    from fedweave.experiment import config, folder, running
+    from fedweave.experiment import runner
+    from fedweave.experiment.config import file
+    from fedweave.experiment.storage import folder
 
     with plain_messages():
-        out = running.destination(source, out, resume)
-        plan = running.planned(config.read(source, overrides), out if resume else None)
+        out = runner.destination(source, out, resume)
+        plan = runner.planned(file.read(source, overrides), out if resume else None)
         introduce(plan)
         with new_folder(name) if out is None else contextlib.nullcontext(out) as path:
             say(f"Run folder: {path}")
@@ -57,7 +59,7 @@ def conduct(source: Any, overrides: Overrides, out: Path | None, resume: bool, n
     say(f"Done in {time.perf_counter() - started:.1f} s. Report: {path / folder.REPORT}")
 
 
-def introduce(plan: "Plan") -> None:
+def introduce(plan: "ReadyExperiment") -> None:
     for note in plan.notes:
         say(note)
     for warning in plan.warnings:

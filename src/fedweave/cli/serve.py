@@ -55,14 +55,16 @@ def serve(
 ) -> None:
     """Run an experiment at the roster's sites."""
     from fedweave.deploy import Coordinator
-    from fedweave.deploy.serving import Serving, require_servable
-    from fedweave.experiment import config, folder, running
+    from fedweave.deploy.coordinator.serving import Serving, require_servable
+    from fedweave.experiment import runner
+    from fedweave.experiment.config import file
+    from fedweave.experiment.storage import folder
 
     name, source = source.absolute().stem, source_of(source)
     overrides = overrides_of({"rounds": rounds}, assignments)
     with plain_messages(), contextlib.ExitStack() as stack:
-        out = running.destination(source, out, resume)
-        require_servable(experiment := config.read(source, overrides, for_sites=True))
+        out = runner.destination(source, out, resume)
+        require_servable(experiment := file.read(source, overrides, for_sites=True))
         coordinator = stack.enter_context(
             Coordinator(
                 listen, identity, roster, quorum=quorum, deadline=deadline, idle=idle, tell=warn
@@ -99,7 +101,7 @@ def status(
     import msgspec
 
     from fedweave.deploy import Identity, Roster
-    from fedweave.deploy.hub import READY
+    from fedweave.deploy.coordinator.hub import READY
     from fedweave.deploy.transport import status_of
 
     found = status_of(address, Identity(identity), Roster(roster))

@@ -19,7 +19,7 @@ from fedweave.cli.terminal import show
 from fedweave.names import printable, quoted
 
 if TYPE_CHECKING:
-    from fedweave.experiment.survey import Facts
+    from fedweave.tabular.survey import Facts
 
 _TOP = 10
 _SHOWN = ("count", "missing", "mean", "std", "min", "max")
@@ -39,7 +39,7 @@ def stats(
     """Count, and describe, each column over all the clients."""
     import json
 
-    from fedweave.experiment.survey import Survey, usable_columns
+    from fedweave.tabular.survey import Survey, usable_columns
 
     options = {"schema": schema, "separator": separator, "sheet": sheet, "encoding": encoding}
     loaded = load_exactly(data, client, columns, drop, options)
@@ -55,7 +55,7 @@ def _entry(facts: "Facts", is_date: bool) -> dict[str, Any]:
 
     import numpy as np
 
-    from fedweave.data.dates import as_date
+    from fedweave.data.tables.dates import as_date
 
     entry: dict[str, Any] = {"count": int(facts.count.sum()), "missing": int(facts.missing.sum())}
     if facts.text:
@@ -90,7 +90,7 @@ def _cell(value: Any) -> str:
 
 
 def _labels(entry: dict[str, Any]) -> str:
-    from fedweave.experiment.survey import MOST_DISTINCT
+    from fedweave.tabular.survey import MOST_DISTINCT
 
     if "top" not in entry:
         return ""

@@ -14,14 +14,14 @@ from typing import Any, Self
 import numpy as np
 
 from fedweave import extras
+from fedweave.backends.base import Backend, Invocation
 from fedweave.backends.columns import CohortColumn, Generated
 from fedweave.backends.compiled import Compiled, shards
-from fedweave.backends.following import Executable, Held, executable_of
-from fedweave.backends.protocols import Backend, Invocation
-from fedweave.backends.shards import portable
-from fedweave.cluster.crew import Crew
-from fedweave.cluster.parcels import Job, Left, Parcel, Piece, Rows, Shipped, nameless
+from fedweave.backends.shards.work import portable
+from fedweave.backends.walk import Executable, Held, executable_of
+from fedweave.cluster.payloads import Job, Left, Parcel, Piece, SharedClients, Shipped, nameless
 from fedweave.cluster.worker import own_of, shared_of
+from fedweave.cluster.worker_pool import WorkerPool
 from fedweave.data.batching import BatchedCohort
 from fedweave.errors import FedweaveError, FedweaveRuntimeError, FedweaveValueError, require_count
 from fedweave.ir.expressions import Expression
@@ -59,7 +59,7 @@ class Ray(Backend):
         if not (present := int(ray.cluster_resources().get(unit, 0))):
             raise FedweaveRuntimeError(f"The Ray cluster has no {unit}.")
         self.workers, self._local, self._turn = workers or present, Compiled(), threading.RLock()
-        self._crew = Crew(ray, self.workers, {"num_cpus": 1, "num_gpus": int(gpus)})
+        self._crew = WorkerPool(ray, self.workers, {"num_cpus": 1, "num_gpus": int(gpus)})
         self._stores = weakref.WeakKeyDictionary[Any, Shipped]()
         self._programs = weakref.WeakKeyDictionary[Expression, tuple[Executable, Shipped]]()
 
@@ -159,7 +159,9 @@ class Ray(Backend):
         if cohort._store not in self._stores:
             self._stores[cohort._store] = Shipped.of(self._ray, nameless(cohort._store))
         clients = cohort._clients[positions]
-        return Rows(self._stores[cohort._store], clients, cohort._batching, [*column.order])
+        return SharedClients(
+            self._stores[cohort._store], clients, cohort._batching, [*column.order]
+        )
 
 
 def _owned(leaf: Any) -> Any:

@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from fedweave.backends.base import Invocation
 from fedweave.backends.compiled import Compiled
-from fedweave.backends.following import Executable
-from fedweave.backends.protocols import Invocation
-from fedweave.backends.shards import portable
-from fedweave.cluster.parcels import Job, Parcel, Piece, Rows, Shipped
+from fedweave.backends.shards.work import portable
+from fedweave.backends.walk import Executable
+from fedweave.cluster.payloads import Job, Parcel, Piece, SharedClients, Shipped
 from fedweave.errors import FedweaveError
 from fedweave.passes.routines import Var, Vars
 from fedweave.passes.split import Phase
@@ -72,7 +72,7 @@ class Worker:
         return self._cached(program, Parcel.executable)
 
     def _column(self, given: Any) -> Any:
-        if isinstance(given, Rows):
+        if isinstance(given, SharedClients):
             return given.column(self._cached(given.store, lambda store: store))
         return self._get(given.reference)[given.part] if isinstance(given, Piece) else given
 

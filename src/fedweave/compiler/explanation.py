@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedweave.backends.context import current
-from fedweave.backends.following import executable_of
-from fedweave.backends.shards import ClientWork
+from fedweave.backends.shards.work import ClientWork
 from fedweave.backends.strategy import strategy
-from fedweave.compiler import rendering
-from fedweave.compiler.rewriting import expression_of
+from fedweave.backends.walk import executable_of
+from fedweave.compiler import renderer
+from fedweave.compiler.forms.rewriting import expression_of
 from fedweave.compiler.transfers import broadcast_for
 from fedweave.errors import Location
 from fedweave.ir.intrinsics import OPERATORS
@@ -45,7 +45,7 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Upload:
+class ExplainedUpload:
     """What each client sends to one aggregation. `protection` is secure, plain or collected."""
 
     operator: str
@@ -55,12 +55,12 @@ class Upload:
 
 
 @dataclass(frozen=True)
-class Phase:
+class ExplainedPhase:
     server: tuple[str, ...]  # the names of the kernels that run first
     broadcast: tuple[Item, ...]
     clients: tuple[str, ...]
     strategy: str
-    uploads: tuple[Upload, ...]
+    uploads: tuple[ExplainedUpload, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,15 +69,15 @@ class Explanation:
 
     name: str
     type_signature: Type
-    phases: tuple[Phase, ...]
+    phases: tuple[ExplainedPhase, ...]
     finish: tuple[str, ...]
     kept: tuple[Item, ...]  # results that stay at the clients
 
     def __repr__(self) -> str:
-        return rendering.text(self)
+        return renderer.text(self)
 
     def _repr_html_(self) -> str:
-        return rendering.diagram(self)
+        return renderer.diagram(self)
 
 
 def explain(program: Computation | IterativeProcess) -> Explanation:
@@ -97,12 +97,12 @@ def explain(program: Computation | IterativeProcess) -> Explanation:
     return Explanation(quoted(computation.__name__), graph.type, phases, finish, kept)
 
 
-def _phase(work: ClientWork, graph: Graph) -> Phase:
+def _phase(work: ClientWork, graph: Graph) -> ExplainedPhase:
     phase = work.phase
     sent = [var for step in phase.aggregations for var in aggregation(step).sent]
     travelling = set(broadcast_for(graph, [*sent, *phase.client.outputs]))
     read = (*phase.broadcast, *(var for var in sent if not var.per_client))
-    return Phase(
+    return ExplainedPhase(
         _names(phase.server.all_steps()),
         tuple(
             Item(path, var.type) for var, path in _paths(graph, read).items() if var in travelling
@@ -124,12 +124,12 @@ def _paths(graph: Graph, variables: Iterable[Var]) -> dict[Var, str]:
     return {v: paths.get(v, "another value") for v in (*paths, *wanted) if v in wanted}
 
 
-def _upload(step: Step) -> Upload:
+def _upload(step: Step) -> ExplainedUpload:
     fold = aggregation(step)
     secure = isinstance(OPERATORS[fold.operator], SecureSum)
     protection = SECURE if secure else COLLECTED if is_collection(step) else PLAIN
     items = map(Item, leaf_paths(fold.sent_type, "value"), (var.type for var in fold.sent))
-    return Upload(fold.operator, protection, tuple(items), step.location)
+    return ExplainedUpload(fold.operator, protection, tuple(items), step.location)
 
 
 def _names(steps: Iterable[Step]) -> tuple[str, ...]:

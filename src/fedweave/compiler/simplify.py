@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from fedweave.compiler import unflatten
-from fedweave.compiler.rewriting import expression_of, named, replaced
-from fedweave.compiler.unflatten import Shaped, listed
+from fedweave.compiler.forms import unflatten
+from fedweave.compiler.forms.rewriting import expression_of, named, replaced
+from fedweave.compiler.forms.unflatten import Shaped, listed
 from fedweave.errors import FedweaveTypeError, Location
 from fedweave.ir.expressions import Expression, Intrinsic, Kernel, Lambda, walk
 from fedweave.kernels.base import Traceable

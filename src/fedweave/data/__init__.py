@@ -2,8 +2,8 @@
 
 from fedweave.data import partitioners, samplers
 from fedweave.data.client_data import ClientData
-from fedweave.data.formats import splits_of
-from fedweave.data.loading import load
+from fedweave.data.formats.detection import splits_of
+from fedweave.data.loader import load
 from fedweave.data.schema import Column, Schema
 from fedweave.data.splits import split_clients, split_rows
 

@@ -12,13 +12,13 @@ import numpy as np
 
 from fedweave.data.arrays import columns_of
 from fedweave.data.client_data import ClientData
-from fedweave.data.published import Dtypes
+from fedweave.data.formats.conventions import Dtypes
 from fedweave.data.store import Store
 from fedweave.errors import FedweaveValueError
 from fedweave.types import Array, Type
 
 
-class Part(NamedTuple):
+class Chunk(NamedTuple):
     """Some rows, and what an error should call them."""
 
     name: str
@@ -30,7 +30,7 @@ class _TooNarrowError(Exception):
 
 
 def assemble(
-    sizes: Mapping[str, int], parts: Callable[[list[str]], Iterable[Part]], dtypes: Dtypes
+    sizes: Mapping[str, int], parts: Callable[[list[str]], Iterable[Chunk]], dtypes: Dtypes
 ) -> ClientData:
     """`parts(ids)` gives the rows of these clients, in that order. No part is empty."""
     if not any(sizes.values()):
@@ -48,12 +48,12 @@ def assemble(
             continue
 
 
-def _typed(part: Part, dtypes: Dtypes) -> tuple[Type, list[Array]]:
+def _typed(part: Chunk, dtypes: Dtypes) -> tuple[Type, list[Array]]:
     return columns_of(part.columns, len(next(iter(part.columns.values()), ())), dtypes)
 
 
 def _pieces(
-    batch_type: Type, first: Part, rest: Iterable[Part], dtypes: Dtypes, widened: dict[str, Any]
+    batch_type: Type, first: Chunk, rest: Iterable[Chunk], dtypes: Dtypes, widened: dict[str, Any]
 ) -> Iterator[list[Array]]:
     names, layout = sorted(first.columns), _layout(first)
     for part in itertools.chain([first], rest):
@@ -75,7 +75,7 @@ def _width(dtype: np.dtype[Any]) -> tuple[bool, int]:
     return dtype.kind == "f", dtype.itemsize
 
 
-def _layout(part: Part) -> dict[str, tuple[str, tuple[int, ...]]]:
+def _layout(part: Chunk) -> dict[str, tuple[str, tuple[int, ...]]]:
     kinds = {"b": "bool", "O": "text"}
     return {
         name: (kinds.get(column.dtype.kind, "number"), column.shape[1:])
@@ -83,7 +83,7 @@ def _layout(part: Part) -> dict[str, tuple[str, tuple[int, ...]]]:
     }
 
 
-def _shown(part: Part) -> str:
+def _shown(part: Chunk) -> str:
     features = (
         f"{name}={kind}{list(shape) or ''}" for name, (kind, shape) in sorted(_layout(part).items())
     )

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedweave.backends import tables
 from fedweave.backends.cohorts import Cohort
-from fedweave.data.hashing import mixed, ranges, seeds
+from fedweave.backends.shards import tables
+from fedweave.data.hashes import mixed, ranges, seeds
 from fedweave.data.store import MAX_ROWS, Store
 from fedweave.errors import FedweaveValueError, require_count
 from fedweave.types import Array
@@ -56,7 +56,7 @@ class BatchedCohort(Cohort):
     def client_ids(self) -> Sequence[str]:  # type: ignore[override]
         return self._store.ids[self._clients]  # type: ignore[return-value]
 
-    def table(self, positions: Array) -> tables.Table:
+    def table(self, positions: Array) -> tables.SequenceTable:
         store, size, seed = self._store, self._size, self._batching.shuffle
         clients, lengths = self._clients[positions], self.lengths[positions]
         rows = store.sizes[clients]

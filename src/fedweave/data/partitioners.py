@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedweave.data.client_data import ClientData
-from fedweave.data.grouping import codes_of, count_rows, keys_of, ranks_within
+from fedweave.data.groups import codes_of, count_rows, keys_of, ranks_within
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, require_count, require_number
 from fedweave.types import Array
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from fedweave.data.client_data import ClientData
-from fedweave.data.grouping import codes_of, count_rows, keys_of
-from fedweave.data.hashing import mixed, ranges, seeds
+from fedweave.data.groups import codes_of, count_rows, keys_of
+from fedweave.data.hashes import mixed, ranges, seeds
 from fedweave.errors import FedweaveValueError, require_count, require_number
 from fedweave.types import Array
 

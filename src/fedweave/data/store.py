@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from fedweave.backends import tables
+from fedweave.backends.shards import tables
 from fedweave.errors import FedweaveKeyError, FedweaveValueError, adopted
 from fedweave.types import TEXT, Array, TensorType, Type, leaf_paths, values
 

@@ -9,13 +9,20 @@ from typing import TYPE_CHECKING, Any
 from fedweave import extras
 
 if TYPE_CHECKING:
-    from fedweave.deploy.coordinator import Coordinator
-    from fedweave.deploy.identities import Identity
-    from fedweave.deploy.policy import Policy
-    from fedweave.deploy.roster import Roster
-    from fedweave.deploy.site import Site
+    from fedweave.deploy.coordinator.backend import Coordinator
+    from fedweave.deploy.identity.keys import Identity
+    from fedweave.deploy.identity.roster import Roster
+    from fedweave.deploy.site.connection import Site
+    from fedweave.deploy.site.policy import Policy
 
 __all__ = ["Coordinator", "Identity", "Policy", "Roster", "Site"]
+_HOMES = {
+    "Coordinator": "coordinator.backend",
+    "Identity": "identity.keys",
+    "Policy": "site.policy",
+    "Roster": "identity.roster",
+    "Site": "site.connection",
+}
 
 extras.require("grpc", "A real federation")
 extras.require("cryptography", "A real federation")
@@ -24,5 +31,4 @@ extras.require("cryptography", "A real federation")
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'fedweave.deploy' has no attribute {name!r}")
-    home = "identities" if name == "Identity" else name.lower()
-    return getattr(importlib.import_module(f"fedweave.deploy.{home}"), name)
+    return getattr(importlib.import_module(f"fedweave.deploy.{_HOMES[name]}"), name)

@@ -9,9 +9,10 @@ from typing import Any
 
 import grpc
 
-from fedweave.deploy import messages
-from fedweave.deploy.identities import TLS_NAME, Identity
-from fedweave.deploy.messages import (
+from fedweave.deploy.identity.keys import TLS_NAME, Identity
+from fedweave.deploy.identity.roster import Roster
+from fedweave.deploy.protocol import messages
+from fedweave.deploy.protocol.messages import (
     CHUNK_BYTES,
     METHOD,
     PROTOCOL,
@@ -20,8 +21,7 @@ from fedweave.deploy.messages import (
     PiecedOffer,
     Status,
 )
-from fedweave.deploy.offers import HOLDS, NOTHING, assembled
-from fedweave.deploy.roster import Roster
+from fedweave.deploy.protocol.offers import HOLDS, NOTHING, assembled
 from fedweave.errors import FedweaveRuntimeError, FedweaveValueError, require_number
 
 _PARTING, _SETTLING = 5, 0.25  # seconds

@@ -11,15 +11,15 @@ import jax
 import numpy as np
 
 from fedweave.backends.arguments import Arguments, ClientValues, to_result
+from fedweave.backends.base import Backend
 from fedweave.backends.columns import CohortColumn
 from fedweave.backends.context import current, using
-from fedweave.backends.protocols import Backend
 from fedweave.errors import FedweaveError, FedweaveTypeError, user_line
 from fedweave.executor.handles import Handle, Scheduler
 from fedweave.ir.expressions import Call, Lambda, Reference
+from fedweave.language.coercion import fit
 from fedweave.language.computation import Computation, Polymorphic
 from fedweave.language.decorators import federated_computation
-from fedweave.language.fitting import fit
 from fedweave.types import (
     CLIENTS,
     FederatedType,

@@ -1,7 +1,7 @@
 """From data and a process to a trained model, in a run folder that can be resumed."""
 
 from fedweave.experiment.loop import Result, train
-from fedweave.experiment.running import run
-from fedweave.experiment.weights import load_weights
+from fedweave.experiment.runner import run
+from fedweave.experiment.storage.weights import load_weights
 
 __all__ = ["Result", "load_weights", "run", "train"]

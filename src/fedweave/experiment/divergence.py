@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from fedweave.compiler.files import host_kernels
+from fedweave.compiler.storage.files import host_kernels
 from fedweave.data import ClientData
 from fedweave.errors import FedweaveError
-from fedweave.experiment.folder import Row
+from fedweave.experiment.storage.folder import Row
 from fedweave.learning.weights import leaves_of
 from fedweave.names import listed
 from fedweave.passes.pipeline import plan_of

@@ -15,12 +15,12 @@ import fedweave as fw
 from fedweave.aggregators import is_secure
 from fedweave.data import ClientData
 from fedweave.errors import FedweaveError
-from fedweave.experiment import heterogeneity, stored
-from fedweave.experiment.baselines import measure_baselines
-from fedweave.experiment.details import Details, shortened
-from fedweave.experiment.folder import REPORT, RunFolder, Summary
-from fedweave.experiment.report import write_report
+from fedweave.experiment.report import heterogeneity, write_report
+from fedweave.experiment.report.baselines import measure_baselines
 from fedweave.experiment.stepping import Run
+from fedweave.experiment.storage.details import Details, shortened
+from fedweave.experiment.storage.folder import REPORT, RunFolder, Summary
+from fedweave.tabular import metadata as stored
 
 _LEAST_SECONDS = 3.0  # for each measurement, or a quick run would have time for only one client
 

@@ -9,14 +9,14 @@ import fedweave as fw
 from fedweave.data import ClientData, Column, Schema
 from fedweave.data.remote import Data
 from fedweave.errors import FedweaveValueError
-from fedweave.experiment import sources, stored
-from fedweave.experiment.config import Experiment
-from fedweave.experiment.holdout import hold_out
-from fedweave.experiment.parts import Part
-from fedweave.experiment.public import public_schema
-from fedweave.experiment.survey import numeric, usable_columns
+from fedweave.experiment.config.file import Experiment
+from fedweave.experiment.config.parts import Part
 from fedweave.experiment.task import Defaults, Task, prepare
 from fedweave.names import Names, listed
+from fedweave.tabular import metadata, sources
+from fedweave.tabular.declarations import public_schema
+from fedweave.tabular.holdout import hold_out
+from fedweave.tabular.survey import numeric, usable_columns
 from fedweave.types import TEXT
 
 # Nothing is known of the user's model, so it gets plain FedAvg at a cautious rate.
@@ -50,7 +50,7 @@ def with_own_model(task: Task, own: Part, rows: Data, seed: int) -> Task:
         task,
         model=own_model(own, rows, seed, outputs),
         # Under the usual key, these weights could be taken for a built-in model's.
-        metadata={_OWN_FEATURES: task.metadata[stored.KEY]},
+        metadata={_OWN_FEATURES: task.metadata[metadata.KEY]},
         defaults=PLAIN,
     )
 

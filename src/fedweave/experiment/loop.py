@@ -13,14 +13,15 @@ from fedweave.aggregators import is_private
 from fedweave.data.remote import Data, RemoteData
 from fedweave.data.samplers import as_sampler, everyone
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, require_count
-from fedweave.experiment import folder as files
-from fedweave.experiment import manifests, scoring
 from fedweave.experiment import progress as showing
-from fedweave.experiment.accounts import Account, amplifying_rate, require_deployable
+from fedweave.experiment import scores
 from fedweave.experiment.ending import Ending
-from fedweave.experiment.folder import Row
 from fedweave.experiment.rounds import Batching, Evaluate, Rounds
 from fedweave.experiment.stepping import Run
+from fedweave.experiment.storage import folder as files
+from fedweave.experiment.storage import manifests
+from fedweave.experiment.storage.accounts import Account, amplifying_rate, require_deployable
+from fedweave.experiment.storage.folder import Row
 
 
 @dataclass(frozen=True)
@@ -156,4 +157,4 @@ def _evaluation(rounds: Rounds, test: Any, evaluate: Evaluate | None) -> Evaluat
         )
     if getattr(process, "model", None) is None:
         raise FedweaveTypeError("This process has no .model to score on test. Give evaluate= too.")
-    return lambda params: scoring.pooled(rounds, params, test)
+    return lambda params: scores.pooled(rounds, params, test)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedweave import extras
-from fedweave.experiment.folder import Row
+from fedweave.experiment.storage.folder import Row
 
 Show = Callable[[Row], None]
 

@@ -18,10 +18,10 @@ import fedweave as fw
 from fedweave.data import ClientData
 from fedweave.data.remote import Data, RemoteData
 from fedweave.errors import FedweaveTypeError
-from fedweave.experiment.checkpoints import Checkpoint
 from fedweave.experiment.divergence import Recount, search_for
-from fedweave.experiment.folder import Row
-from fedweave.experiment.weights import load_weights
+from fedweave.experiment.storage.checkpoints import Checkpoint
+from fedweave.experiment.storage.folder import Row
+from fedweave.experiment.storage.weights import load_weights
 from fedweave.language.process import fits
 from fedweave.learning.weights import names_of
 from fedweave.types import containers, values

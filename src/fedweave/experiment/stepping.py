@@ -13,14 +13,14 @@ import msgspec
 
 from fedweave.data.remote import RemoteData
 from fedweave.errors import FedweaveValueError
-from fedweave.experiment import folder as files
-from fedweave.experiment.accounts import Account
-from fedweave.experiment.checkpoints import Checkpoints
 from fedweave.experiment.divergence import Divergence
-from fedweave.experiment.folder import Row, RunFolder
 from fedweave.experiment.progress import Show
 from fedweave.experiment.rounds import Evaluate, Rounds
-from fedweave.experiment.weights import save_weights
+from fedweave.experiment.storage import folder as files
+from fedweave.experiment.storage.accounts import Account
+from fedweave.experiment.storage.checkpoints import Checkpoints
+from fedweave.experiment.storage.folder import Row, RunFolder
+from fedweave.experiment.storage.weights import save_weights
 from fedweave.files import append
 
 _CHECKPOINT_SHARE = 0.1  # of a run's time, at most, unless each round must be kept

@@ -8,21 +8,21 @@ import numpy as np
 
 import fedweave as fw
 from fedweave.data import ClientData, Column, Schema
-from fedweave.data.grouping import count_rows
+from fedweave.data.groups import count_rows
 from fedweave.data.remote import Data
 from fedweave.errors import FedweaveValueError, require_count
-from fedweave.experiment import models, sources
-from fedweave.experiment.features import Features
-from fedweave.experiment.fitting import Known, fit_inputs, reach
-from fedweave.experiment.holdout import hold_out
-from fedweave.experiment.leaks import leaks
-from fedweave.experiment.models import Defaults, ModelConfig
-from fedweave.experiment.public import require_declared
-from fedweave.experiment.roles import columns_of, declared_schema, with_target
-from fedweave.experiment.sources import DataConfig
-from fedweave.experiment.stored import metadata_of
-from fedweave.experiment.survey import Survey, usable_columns
-from fedweave.experiment.targets import fit_target
+from fedweave.tabular import models, sources
+from fedweave.tabular.declarations import require_declared
+from fedweave.tabular.features import Features
+from fedweave.tabular.holdout import hold_out
+from fedweave.tabular.inputs import Known, fit_inputs, reach
+from fedweave.tabular.leaks import leaks
+from fedweave.tabular.metadata import metadata_of
+from fedweave.tabular.models import Defaults, ModelConfig
+from fedweave.tabular.roles import columns_of, declared_schema, with_target
+from fedweave.tabular.sources import DataConfig
+from fedweave.tabular.survey import Survey, usable_columns
+from fedweave.tabular.targets import fit_target
 from fedweave.types import TEXT
 
 __all__ = ["DataConfig", "Defaults", "ModelConfig", "Task", "prepare"]

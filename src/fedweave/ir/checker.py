@@ -13,7 +13,7 @@ from fedweave.ir.expressions import (
     walk,
 )
 from fedweave.ir.intrinsics import OPERATORS
-from fedweave.ir.placing import CLIENT_INDEX, ENTROPY
+from fedweave.ir.placements import CLIENT_INDEX, ENTROPY
 from fedweave.types import infer_type, require_assignable
 
 

@@ -1,11 +1,11 @@
 """The table of intrinsics, by name."""
 
-from fedweave.ir import aggregating, placing, secure, sequences
+from fedweave.ir import aggregations, placements, secure, sequences
 from fedweave.ir.operator import Operator
 
 OPERATORS = {
     entry.name: entry
-    for module in (placing, aggregating, secure, sequences)
+    for module in (placements, aggregations, secure, sequences)
     for entry in vars(module).values()
     if isinstance(entry, Operator)
 }

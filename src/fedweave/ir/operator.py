@@ -9,7 +9,7 @@ import jax
 
 from fedweave.errors import FedweaveTypeError
 from fedweave.ir.expressions import Call, Expression, Intrinsic, Kernel, Lambda, Reference, Struct
-from fedweave.kernels.jax_function import JaxFunction
+from fedweave.kernels.jax.function import JaxFunction
 from fedweave.types import (
     CLIENTS,
     Array,

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedweave.ir import totals
-from fedweave.ir.aggregating import AGGREGATE, result_member
+from fedweave.ir.aggregations import AGGREGATE, result_member
 from fedweave.ir.evaluator import leaves_of
 from fedweave.ir.expressions import Block, Call, Expression, Reference, Struct, select
 from fedweave.ir.operator import Operator, World, function_of, kernel
-from fedweave.ir.placing import MAP
-from fedweave.kernels.symbols import tensors
+from fedweave.ir.placements import MAP
+from fedweave.kernels.jax.symbols import tensors
 from fedweave.types import (
     StructType,
     TensorType,

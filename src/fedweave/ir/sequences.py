@@ -10,7 +10,7 @@ from fedweave.ir import totals
 from fedweave.ir.evaluator import leaves_of, nest
 from fedweave.ir.expressions import Call, Expression, Struct, select
 from fedweave.ir.operator import Operator, PerClient, World, function_of, kernel
-from fedweave.ir.placing import BROADCAST, MAP, ZIP
+from fedweave.ir.placements import BROADCAST, MAP, ZIP
 from fedweave.types import (
     SERVER,
     Array,

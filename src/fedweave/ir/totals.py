@@ -16,7 +16,7 @@ import numpy as np
 from fedweave.ir.evaluator import leaves_of, nest
 from fedweave.ir.expressions import Call, Expression
 from fedweave.ir.operator import Operator, kernel
-from fedweave.kernels.symbols import tensors
+from fedweave.kernels.jax.symbols import tensors
 from fedweave.types import COMPOSITES, Leaves, StructType, TensorType, Type, leaf_paths, values
 
 NUMBERS = ("numbers", (jnp.number,))

@@ -9,10 +9,10 @@ import jax
 from fedweave.errors import FedweaveAttributeError, FedweaveTypeError
 from fedweave.ir.expressions import Expression, Kernel, signature
 from fedweave.kernels.base import Traceable, inside_kernel
-from fedweave.kernels.jax_function import to_array
-from fedweave.language import running
-from fedweave.language.fitting import name_of
-from fedweave.language.packing import (
+from fedweave.kernels.jax.function import to_array
+from fedweave.language import invocation
+from fedweave.language.coercion import name_of
+from fedweave.language.parameters import (
     Packing,
     accepts,
     packing_for,
@@ -20,7 +20,7 @@ from fedweave.language.packing import (
     spread,
     takes_only_varargs,
 )
-from fedweave.language.tracing import CLOSED_OVER, Symbolic, is_tracing, require_in_scope
+from fedweave.language.tracer import CLOSED_OVER, Symbolic, is_tracing, require_in_scope
 from fedweave.language.value import Value, call
 from fedweave.types import (
     FunctionType,
@@ -56,7 +56,7 @@ class Computation(Symbolic):
         if is_tracing():
             return call(self._expression, argument, f"{self.__name__}'s argument")
         require_in_scope(self._expression)
-        return running.run(self._expression, argument, Computation)
+        return invocation.run(self._expression, argument, Computation)
 
     def __repr__(self) -> str:
         return f"<computation {self.__name__}: {self.type_signature}>"
@@ -68,7 +68,7 @@ class Computation(Symbolic):
         if any(isinstance(part, Value) for part in containers.contents(argument)):
             raise FedweaveTypeError(CLOSED_OVER)
         if tensorflow.is_tracing():
-            from fedweave.kernels.tf_function import in_graph
+            from fedweave.kernels.tensorflow.function import in_graph
 
             return in_graph(local, self.__name__, argument)
         if isinstance(local, Traceable):

@@ -7,12 +7,12 @@ from typing import Any
 
 from fedweave.errors import FedweaveTypeError, Location
 from fedweave.ir.expressions import Expression, Kernel
-from fedweave.kernels.host_function import HostFunction
-from fedweave.kernels.jax_function import JaxFunction
+from fedweave.kernels.host import HostFunction
+from fedweave.kernels.jax.function import JaxFunction
+from fedweave.language.coercion import lift, name_of
 from fedweave.language.computation import Computation, Polymorphic
-from fedweave.language.fitting import lift, name_of
-from fedweave.language.packing import Packing, packing_for, signature_of
-from fedweave.language.tracing import CLOSED_OVER, trace
+from fedweave.language.parameters import Packing, packing_for, signature_of
+from fedweave.language.tracer import CLOSED_OVER, trace
 from fedweave.language.value import Value
 from fedweave.types import (
     AbstractType,

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fedweave.errors import FedweaveTypeError
-from fedweave.ir import aggregating, placing, secure, sequences
+from fedweave.ir import aggregations, placements, secure, sequences
 from fedweave.ir.expressions import Expression, Struct, select, signature
 from fedweave.ir.operator import Operator
-from fedweave.language.fitting import adapted, fit, function, lift, name_of, symbols_in, zipped
-from fedweave.language.tracing import Symbolic, bind, require_tracing, trace
+from fedweave.language.coercion import adapted, fit, function, lift, name_of, symbols_in, zipped
+from fedweave.language.tracer import Symbolic, bind, require_tracing, trace
 from fedweave.language.value import Value
 from fedweave.types import (
     SERVER,
@@ -29,66 +29,66 @@ from fedweave.types import (
 
 def federated_value(value: Any, placement: Placement) -> Value:
     """Places an unplaced value at the server, or at every client."""
-    return _call(placing.VALUE, _operand(value), options=[placement])
+    return _call(placements.VALUE, _operand(value), options=[placement])
 
 
 def federated_eval(fn: Any, placement: Placement) -> Value:
     """Calls a function of no argument at the server, or at each client."""
-    return _call(placing.EVAL, function(fn, None, "federated_eval: fn"), options=[placement])
+    return _call(placements.EVAL, function(fn, None, "federated_eval: fn"), options=[placement])
 
 
 def federated_broadcast(value: Any) -> Value:
     """Sends a value from the server to every client."""
-    return _call(placing.BROADCAST, _placed(value))
+    return _call(placements.BROADCAST, _placed(value))
 
 
 def federated_map(fn: Any, value: Any) -> Value:
     """Applies `fn` where `value` is: at the server, or at each client."""
-    return _map(placing.MAP, fn, _placed(value))
+    return _map(placements.MAP, fn, _placed(value))
 
 
 def federated_map_all_equal(fn: Any, value: Any) -> Value:
     """Applies `fn` to a value that is the same at every client, as the result then is."""
-    return _map(placing.MAP_ALL_EQUAL, fn, zipped(_operand(value), all_equal=True))
+    return _map(placements.MAP_ALL_EQUAL, fn, zipped(_operand(value), all_equal=True))
 
 
 def federated_zip(value: Any) -> Value:
     """Turns a struct of values at one placement into one placed struct."""
-    return _call(placing.ZIP, _operand(value))
+    return _call(placements.ZIP, _operand(value))
 
 
 def federated_client_index() -> Value:
     """Each client's position in the cohort, from 0."""
-    return _call(placing.CLIENT_INDEX)
+    return _call(placements.CLIENT_INDEX)
 
 
 def federated_entropy(placement: Placement, shape: Sequence[int] = (2,)) -> Value:
     """Fresh random `uint32` bits. The default shape is what `jax.random.wrap_key_data` takes."""
-    return _call(placing.ENTROPY, options=[placement, TensorType("uint32", shape).shape])
+    return _call(placements.ENTROPY, options=[placement, TensorType("uint32", shape).shape])
 
 
 def federated_sum(value: Any) -> Value:
     """The total over the clients: zero if there are none. An integer overflow raises."""
-    return _call(aggregating.SUM, _placed(value))
+    return _call(aggregations.SUM, _placed(value))
 
 
 def federated_mean(value: Any, weight: Any = None) -> Value:
     """The mean over the clients, by `weight` if it is given. With no total weight, it raises."""
     if weight is None:
         placed = _placed(value)
-        aggregating.MEAN.member("value", placed.type)  # or a pair would pass for value and weight
-        return _call(aggregating.MEAN, placed)
-    return _call(aggregating.MEAN, _placed(value), _placed(weight))
+        aggregations.MEAN.member("value", placed.type)  # or a pair would pass for value and weight
+        return _call(aggregations.MEAN, placed)
+    return _call(aggregations.MEAN, _placed(value), _placed(weight))
 
 
 def federated_min(value: Any) -> Value:
     """The elementwise minimum over the clients. With none, it raises."""
-    return _call(aggregating.MIN, _placed(value))
+    return _call(aggregations.MIN, _placed(value))
 
 
 def federated_max(value: Any) -> Value:
     """The elementwise maximum over the clients. With none, it raises."""
-    return _call(aggregating.MAX, _placed(value))
+    return _call(aggregations.MAX, _placed(value))
 
 
 def federated_aggregate(value: Any, zero: Any, accumulate: Any, merge: Any, report: Any) -> Value:
@@ -96,7 +96,7 @@ def federated_aggregate(value: Any, zero: Any, accumulate: Any, merge: Any, repo
 
     The backend chooses the groups, so `merge` must be associative, with `zero` as its identity.
     """
-    operator, placed = aggregating.AGGREGATE, _placed(value)
+    operator, placed = aggregations.AGGREGATE, _placed(value)
     member, name = operator.member("value", placed.type), operator.name
     start, step, carry = _fold(name, zero, "accumulate", accumulate, member)
     join = function(merge, StructType([carry, carry]), f"{name}: merge", carry)
@@ -105,7 +105,7 @@ def federated_aggregate(value: Any, zero: Any, accumulate: Any, merge: Any, repo
 
 def federated_collect(value: Any) -> Value:
     """Gives the server every client's raw value, as a sequence in the cohort's order."""
-    return _call(aggregating.COLLECT, _placed(value))
+    return _call(aggregations.COLLECT, _placed(value))
 
 
 def federated_secure_sum(value: Any, max_input: Any) -> Value:
@@ -197,7 +197,7 @@ def _map(operator: Operator, fn: Any, placed: Expression) -> Value:
 
 def _wherever(local: Callable[[Expression], Expression], value: Expression) -> Value:
     if isinstance(value.type, FederatedType):
-        return _call(placing.MAP, trace(value.type.member, local), value)
+        return _call(placements.MAP, trace(value.type.member, local), value)
     return Value(local(value))
 
 

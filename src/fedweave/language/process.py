@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from fedweave.errors import FedweaveTypeError
+from fedweave.language.coercion import convert
 from fedweave.language.computation import Computation
-from fedweave.language.fitting import convert
-from fedweave.language.tracing import trace
+from fedweave.language.tracer import trace
 from fedweave.types import StructType, Type
 
 

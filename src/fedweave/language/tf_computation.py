@@ -4,9 +4,9 @@ from typing import Any
 
 from fedweave import extras
 from fedweave.ir.expressions import Expression, Kernel
+from fedweave.language.coercion import name_of
 from fedweave.language.decorators import Function, decorate, on_data
-from fedweave.language.fitting import name_of
-from fedweave.language.packing import Packing
+from fedweave.language.parameters import Packing
 from fedweave.types import SequenceType
 
 
@@ -21,9 +21,9 @@ def tf_computation(*args: Any) -> Any:
 
 
 def _tensorflow(fn: Function, packing: Packing) -> Expression:
-    from fedweave.kernels.tf_function import kernel_for
-    from fedweave.kernels.tf_graph import Graph, with_loops
+    from fedweave.kernels.tensorflow.function import kernel_for
+    from fedweave.kernels.tensorflow.graph import TensorFlowGraph, with_loops
 
     looping = packing.parameter is not None and SequenceType in packing.parameter.kinds
     function = on_data(with_loops(fn) if looping else fn, packing)
-    return Kernel(kernel_for(Graph(function, packing.parameter, name_of(fn), fn)))
+    return Kernel(kernel_for(TensorFlowGraph(function, packing.parameter, name_of(fn), fn)))

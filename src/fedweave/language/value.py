@@ -12,9 +12,9 @@ from fedweave.ir import totals
 from fedweave.ir.expressions import Call, Expression, Kernel, Lambda, Struct, select
 from fedweave.ir.operator import function_of, kernel
 from fedweave.kernels.base import inside_kernel
-from fedweave.language.fitting import convert, fit, lift, mapped, zipped
-from fedweave.language.packing import Packing
-from fedweave.language.tracing import CLOSED_OVER, Symbolic, bind
+from fedweave.language.coercion import convert, fit, lift, mapped, zipped
+from fedweave.language.parameters import Packing
+from fedweave.language.tracer import CLOSED_OVER, Symbolic, bind
 from fedweave.types import (
     COMPOSITES,
     FederatedType,

@@ -150,10 +150,10 @@ class Model:
         extras.require("torch", "Model.from_torch")
         given = module, loss, batch_type, metrics, predict, frozen, dataset, collate
         if compile:
-            from fedweave.learning.frameworks.torch_compiled import CompiledTorchModel
+            from fedweave.learning.frameworks.torch.compiled import CompiledTorchModel
 
             return CompiledTorchModel(*given)
-        from fedweave.learning.frameworks.torch_model import TorchModel
+        from fedweave.learning.frameworks.torch.native import TorchModel
 
         return TorchModel(*given)
 

@@ -24,7 +24,7 @@ from fedweave.learning import optimizers
 from fedweave.learning.local import Local, Start
 from fedweave.learning.model import Model, require_model
 from fedweave.learning.weights import by_name, filled, is_float, replaced, widened, without
-from fedweave.privacy.nests import require_one_release
+from fedweave.privacy.composition import require_one_release
 
 
 class State(NamedTuple):

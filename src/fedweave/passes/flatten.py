@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fedweave.errors import Location
-from fedweave.ir import aggregating, placing, sequences
+from fedweave.ir import aggregations, placements, sequences
 from fedweave.ir.evaluator import Evaluator, leaves_of, nest
 from fedweave.ir.expressions import (
     Expression,
@@ -116,24 +116,24 @@ class _Flattener(Evaluator):
         if lowering := _lowering(function.name, type_):
             return self.lower(function, lowering, argument, location)
         match OPERATORS[function.name]:
-            case placing.VALUE | placing.ZIP:
+            case placements.VALUE | placements.ZIP:
                 return argument
-            case placing.BROADCAST:
+            case placements.BROADCAST:
                 for var, path in zip(leaves_of(argument), leaf_paths(type_.result), strict=True):
                     self.graph.broadcasts.setdefault(var, Origin(location, path))
                 return argument
-            case placing.EVAL:
+            case placements.EVAL:
                 return self.place(argument, None, type_.result, location)
-            case placing.MAP | placing.MAP_ALL_EQUAL:
+            case placements.MAP | placements.MAP_ALL_EQUAL:
                 return self.place(argument[0], argument[1], type_.result, location)
-            case placing.CLIENT_INDEX:
+            case placements.CLIENT_INDEX:
                 return self.graph.client_index
-            case placing.ENTROPY:
+            case placements.ENTROPY:
                 self.graph.draws.append(variable(type_.result))
                 return self.graph.draws[-1]
-            case aggregating.AGGREGATE:
+            case aggregations.AGGREGATE:
                 return self.aggregate(type_, argument, location)
-            case aggregating.COLLECT:
+            case aggregations.COLLECT:
                 return self.collect(type_, argument, location)
             case sequences.SEQUENCE_MAP:
                 return self.map(argument[0], argument[1], type_.result, location)
@@ -218,7 +218,7 @@ class _Flattener(Evaluator):
         totals, reporting = tuple(map(Var, carry.leaves)), list[Step]()
         with self.setting(steps=reporting):
             result = self.apply(report, nest(carry, totals), location)
-        name, parameters = self.lowered or (aggregating.AGGREGATE.name, ())
+        name, parameters = self.lowered or (aggregations.AGGREGATE.name, ())
         op = Aggregation(
             name,
             member,
@@ -235,7 +235,7 @@ class _Flattener(Evaluator):
 
     def collect(self, type_: FunctionType, value: Any, location: Location | None) -> Var:
         sent, sequence = tuple(leaves_of(value)), variable(type_.result)
-        name, member = aggregating.COLLECT.name, sequence.type.children[0]
+        name, member = aggregations.COLLECT.name, sequence.type.children[0]
         op = Aggregation(name, member, sent, (), (), Routine(), Routine(), (sequence,))
         self.steps.append(Step(op, sent, (sequence,), location))
         return sequence

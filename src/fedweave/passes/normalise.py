@@ -25,7 +25,7 @@ from fedweave.ir.expressions import (
     block,
     signature,
 )
-from fedweave.ir.placing import ENTROPY
+from fedweave.ir.placements import ENTROPY
 from fedweave.types import FederatedType, FunctionType, StructType, Type
 
 _COMPARED_ITEMS = 64

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fedweave.ir.aggregating import COLLECT
+from fedweave.ir.aggregations import COLLECT
 from fedweave.ir.intrinsics import OPERATORS
 from fedweave.ir.secure import SecureSum
 from fedweave.passes.flatten import Graph

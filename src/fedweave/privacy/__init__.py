@@ -2,6 +2,6 @@
 
 from fedweave.privacy.accounting import epsilon, noise_multiplier
 from fedweave.privacy.noise import gaussian_noise
-from fedweave.privacy.spending import Spend, calibrated, spent
+from fedweave.privacy.spend import Spend, calibrated, spent
 
 __all__ = ["Spend", "calibrated", "epsilon", "gaussian_noise", "noise_multiplier", "spent"]

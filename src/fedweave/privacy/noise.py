@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 import fedweave as fw
 from fedweave.errors import FedweaveTypeError, require_number
-from fedweave.kernels.bundles import Bundles
+from fedweave.kernels.jax.bundles import Bundles
 from fedweave.types import Placement, is_static, values
 
 

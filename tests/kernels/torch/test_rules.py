@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from fedweave.kernels.padding import Rows
-from fedweave.kernels.replay import replay
-from fedweave.kernels.torch.calls import Call
+from fedweave.kernels.jax.masking.padding import LiveRows
+from fedweave.kernels.jax.replay import replay
+from fedweave.kernels.torch.calls import ModuleCall
 from fedweave.kernels.torch.export import export
 from fedweave.kernels.torch.lowering import Constants
 from fedweave.kernels.torch.rules import RULES
@@ -41,7 +41,9 @@ def exported(function, weights, columns):
     module = torch.nn.ParameterList([torch.tensor(w) for w in weights])
     names = [name for name, _ in module.named_parameters()]
     bound = functools.partial(function, module)
-    return export(Call("case", None, module, module.train, bound, names, [], columns), Constants())
+    return export(
+        ModuleCall("case", None, module, module.train, bound, names, [], columns), Constants()
+    )
 
 
 @functools.cache
@@ -84,7 +86,7 @@ def translated(group):
 
     @jax.jit
     def padded(x, i, live):
-        found = replay(jaxpr, [x, i], {"rows": Rows(CAPACITY, live)})
+        found = replay(jaxpr, [x, i], {"rows": LiveRows(CAPACITY, live)})
         return jax.tree.unflatten(jax.tree.structure(shapes), found)
 
     def with_junk(x, live, junk):
@@ -132,7 +134,7 @@ def draws():
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 2000"), np.float32)
     keys = jax.random.split(jax.random.key(0))
     jaxpr = jax.make_jaxpr(run)(spec, keys[0])
-    padded = jax.jit(lambda x: replay(jaxpr, [x, keys[0]], {"rows": Rows(CAPACITY, 3)}))
+    padded = jax.jit(lambda x: replay(jaxpr, [x, keys[0]], {"rows": LiveRows(CAPACITY, 3)}))
     exact = map(functools.partial(jax.jit(run), np.ones((3, 2000), np.float32)), keys)
     return *exact, dict(zip(sorted(DRAWN), padded(np.ones((4, 2000), np.float32)), strict=True))
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import fedweave as fw
-from fedweave.compiler.files import host_kernels
+from fedweave.compiler.storage.files import host_kernels
 from fedweave.learning import ClientStates, Model, evaluation, fed_avg, local_training
 from tests.learning.problem import BATCH_SIZE, DATA, MODEL, PARAMS, assert_close
 

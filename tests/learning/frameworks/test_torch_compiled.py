@@ -15,7 +15,7 @@ from torch.nn import functional as F
 import fedweave as fw
 from fedweave.errors import FedweaveValueError
 from fedweave.learning import ClientStates, Model, Total, fed_avg
-from fedweave.learning.frameworks import torch_compiled
+from fedweave.learning.frameworks.torch import compiled as torch_compiled
 from tests.learning.problem import BATCH_SIZE, DATA, MODEL, PARAMS, assert_close
 
 pytestmark = pytest.mark.slow  # An export takes seconds.

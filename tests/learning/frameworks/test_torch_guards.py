@@ -12,7 +12,7 @@ from torch.optim import SGD
 
 import fedweave as fw
 from fedweave.learning import Model, evaluation, fed_avg, fed_prox, fed_sgd, local_training
-from fedweave.learning.frameworks.torch_streams import Streams
+from fedweave.learning.frameworks.torch.streams import Streams
 from tests.learning.frameworks.test_torch import correct, linear, loss, model_of, network, trained
 from tests.learning.problem import DATA, assert_close
 

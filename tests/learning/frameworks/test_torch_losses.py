@@ -14,7 +14,7 @@ from torch.optim import SGD
 
 import fedweave as fw
 from fedweave.learning import Model, Total, evaluation, fed_avg, fed_prox, fed_sgd
-from fedweave.learning.frameworks.torch_batches import Batches
+from fedweave.learning.frameworks.torch.batches import BatchConverter
 from tests.learning.frameworks.test_torch import (
     COHORT,
     ONE,
@@ -139,7 +139,7 @@ def test_a_collated_batch_keeps_its_containers_and_moves_to_the_device():
         x = torch.stack([item["x"] for item in items])
         return {"z": Pair(Record(x), ["a"]), "a": collections.UserDict(x=(x,))}
 
-    batches = Batches(DATA.batch_type, None, torch.device("meta"), collate)
+    batches = BatchConverter(DATA.batch_type, None, torch.device("meta"), collate)
     batch, rows = batches.given(next(iter(ONE[0])))
     assert [*batch] == ["z", "a"] and batch["z"].names == ["a"]
     assert batch["z"].record.x.is_meta and batch["a"]["x"][0].is_meta

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 
 import fedweave as fw
-from fedweave.learning.frameworks.torch_optax import as_optax
+from fedweave.learning.frameworks.torch.as_optax import as_optax
 from tests.learning.problem import assert_close
 
 

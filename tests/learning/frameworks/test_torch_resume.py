@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import SGD
 
 import fedweave as fw
-from fedweave.experiment.manifests import _host_kernels
+from fedweave.experiment.storage.manifests import _host_kernels
 from fedweave.kernels.fingerprints import settings_of
 from fedweave.learning import Model, fed_avg, fed_prox, local_training
 from tests.learning.frameworks.test_torch import loss

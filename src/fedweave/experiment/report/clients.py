@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedweave.experiment.details import Baselines, Skew, Spread, Target
 from fedweave.experiment.report import plots
 from fedweave.experiment.report.markup import Html, counted, joined, named, note, number, table, tag
+from fedweave.experiment.storage.details import Baselines, Skew, Spread, TargetSummary
 
 _MOST_NAMED = 24
 _QUARTILES = ("Least", "Lower quartile", "Median", "Upper quartile", "Greatest")
@@ -108,14 +108,14 @@ def _scores(what: str, metric: str, rows: Sequence[tuple[object, float | None]])
     return table([what, metric, ""], cells, "bars")
 
 
-def _shares(target: Target, labels: list[str]) -> Html:
+def _shares(target: TargetSummary, labels: list[str]) -> Html:
     edges = itertools.pairwise(itertools.accumulate(target.values, initial=0.0))
     parts = [(start, end, color) for color, (start, end) in enumerate(edges) if end > start]
     pairs = zip(labels, target.values, strict=False)
     return plots.bar(parts, ", ".join(f"{label}: {share:.0%}" for label, share in pairs if share))
 
 
-def _box(target: Target, low: float, high: float) -> Html:
+def _box(target: TargetSummary, low: float, high: float) -> Html:
     if not target.values:
         return Html()
     least, lower, median, upper, most = ((v - low) / (high - low or 1) for v in target.values)

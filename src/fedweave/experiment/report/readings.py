@@ -5,9 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedweave.experiment.accounts import Account
-from fedweave.experiment.details import Details
-from fedweave.experiment.folder import Manifest, Privacy, Row, RunFolder, Summary, flattened
+from fedweave.experiment.storage.accounts import Account
+from fedweave.experiment.storage.details import Details
+from fedweave.experiment.storage.folder import (
+    Privacy,
+    Row,
+    RunFolder,
+    RunManifest,
+    Summary,
+    flattened,
+)
 
 Curve = list[tuple[float, float | None]]
 
@@ -16,7 +23,7 @@ Curve = list[tuple[float, float | None]]
 class Reading:
     name: str
     config: Row
-    manifest: Manifest
+    manifest: RunManifest
     rounds: int
     curves: dict[str, Curve]
     epsilons: Curve

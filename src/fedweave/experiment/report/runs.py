@@ -3,10 +3,10 @@
 import json
 from collections.abc import Sequence
 
-from fedweave.experiment.details import shortened
 from fedweave.experiment.report import plots
 from fedweave.experiment.report.markup import Html, joined, named, note, number, table, tag
 from fedweave.experiment.report.readings import Reading
+from fedweave.experiment.storage.details import shortened
 
 _MOST_PLOTS = 8
 _MOST_METRICS = 60

@@ -14,7 +14,7 @@ from fedweave.kernels.torch.attributes import attributes, lent
 
 
 @dataclass(frozen=True)
-class Call:
+class ModuleCall:
     """`function(*columns)` uses `module`, once `prepare()` has set its mode.
 
     `trained` names the parameters that have a gradient, and `state` the buffers that may change.

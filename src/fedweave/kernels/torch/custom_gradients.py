@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from fedweave.kernels.torch import operators
 from fedweave.kernels.torch.graph import refusal
-from fedweave.kernels.torch.recording import is_recording, patched
+from fedweave.kernels.torch.recorder import is_recording, patched
 
 
 class _Context(torch.autograd.function.FunctionCtx):  # type: ignore[misc]

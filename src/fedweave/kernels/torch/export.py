@@ -1,4 +1,4 @@
-"""A call of the user's PyTorch code as a `Program` for JAX. It is faithful, or it is refused."""
+"""Exports a call of the user's PyTorch code for JAX. It is faithful, or it is refused."""
 
 import builtins
 import contextlib
@@ -20,12 +20,12 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fedweave.errors import FedweaveError, Location, user_line
 from fedweave.kernels.torch import lowering, python_draws
-from fedweave.kernels.torch.calls import Call
+from fedweave.kernels.torch.calls import ModuleCall
 from fedweave.kernels.torch.custom_gradients import custom_gradients
 from fedweave.kernels.torch.extrapolation import SIZES, guards_of
-from fedweave.kernels.torch.graph import Graph, refusal
+from fedweave.kernels.torch.graph import AtenGraph, refusal
 from fedweave.kernels.torch.interpreter import interpret
-from fedweave.kernels.torch.recording import Recorder, counting_norms, patched
+from fedweave.kernels.torch.recorder import Recorder, counting_norms, patched
 from fedweave.kernels.torch.rehearsal import ROWS, compare
 
 _EXPORTING = threading.RLock()  # An export patches PyTorch for the whole process.
@@ -33,10 +33,10 @@ _OURS = (os.path.dirname(__file__),)
 
 
 @dataclass(frozen=True)
-class Program:
+class ExportedCall:
     """The graph's inputs are the call's trained tensors, its state and its columns."""
 
-    graph: Graph
+    graph: AtenGraph
     structure: Any
 
     def __call__(self, inputs: Sequence[Any], key: Callable[[], jax.Array]) -> tuple[Any, Any]:
@@ -45,7 +45,7 @@ class Program:
         return jax.tree.unflatten(self.structure, outputs[:count]), outputs[count:]
 
 
-def export(call: Call, constants: lowering.Constants) -> Program:
+def export(call: ModuleCall, constants: lowering.Constants) -> ExportedCall:
     """Leaves the module, and every generator of random numbers, as they were."""
     with (
         _EXPORTING,
@@ -69,10 +69,10 @@ def export(call: Call, constants: lowering.Constants) -> Program:
         graph = lowering.lowered(exported, len(tensors), fixed, constants)
         # Last, since it runs on the user's own parameters, now known not to be written to.
         compare(call, tensors, generators, lowering.runnable(exported, call.stand_ins(tensors)))
-        return Program(graph, structure)
+        return ExportedCall(graph, structure)
 
 
-def _for_any_rows(call: Call, tensors: Sequence[Tensor]) -> tuple[Any, Any]:
+def _for_any_rows(call: ModuleCall, tensors: Sequence[Tensor]) -> tuple[Any, Any]:
     exported, structure = _exported(call, tensors)
     if _assumption(exported) is not None:
         # Perhaps by len(x), which has to give an int. Replacing it slows all of Python.
@@ -87,7 +87,7 @@ def _for_any_rows(call: Call, tensors: Sequence[Tensor]) -> tuple[Any, Any]:
     return exported, structure
 
 
-def _exported(call: Call, tensors: Sequence[Tensor]) -> tuple[Any, Any]:
+def _exported(call: ModuleCall, tensors: Sequence[Tensor]) -> tuple[Any, Any]:
     structures = []
 
     class Root(torch.nn.Module):  # type: ignore[misc]
@@ -147,7 +147,7 @@ def _line_of(guard: Any) -> Location | None:
     return None if inside else Location(frame.filename, frame.lineno)
 
 
-def _require_no_hooks(call: Call) -> None:
+def _require_no_hooks(call: ModuleCall) -> None:
     hooked = [
         name or "the module"
         for name, layer in call.module.named_modules()

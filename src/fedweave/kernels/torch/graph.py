@@ -88,7 +88,7 @@ class Backward:
 
 
 @dataclass(frozen=True)
-class Graph:
+class AtenGraph:
     inputs: tuple[tuple[str, Spec], ...]
     constants: Mapping[str, jax.Array]
     nodes: tuple[Node, ...]

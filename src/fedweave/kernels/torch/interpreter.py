@@ -16,15 +16,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import InconclusiveDimensionOperation
 
-from fedweave.kernels.torch.graph import Backward, Formula, Graph, Node, Ref, Spec, refusal
+from fedweave.kernels.torch.graph import AtenGraph, Backward, Formula, Node, Ref, Spec, refusal
 from fedweave.kernels.torch.layouts import Arranged, plain
 from fedweave.kernels.torch.rules import RULES
-from fedweave.kernels.torch.table import Rule, Step, Unsupported, widened
+from fedweave.kernels.torch.table import Rule, RuleContext, Unsupported, widened
 
 _WIDE = ("int64", "float64", "complex128")
 
 
-def interpret(graph: Graph, inputs: Sequence[Any], key: Callable[[], jax.Array]) -> list[Any]:
+def interpret(graph: AtenGraph, inputs: Sequence[Any], key: Callable[[], jax.Array]) -> list[Any]:
     """The graph's outputs, in at most 32 bits. `key` is called only if something is drawn."""
     env: dict[str, Any] = dict(graph.constants)
     for (name, spec), x in zip(graph.inputs, inputs, strict=True):
@@ -53,7 +53,7 @@ def _run(
     try:
         args = _read(node.args, env)
         shape, rows = _read(first.shape, env), (first.rows, node.given_rows)
-        step = Step(node.operation, shape, first.dtype, *rows, wanted, key, conditions)
+        step = RuleContext(node.operation, shape, first.dtype, *rows, wanted, key, conditions)
         given = [_held(x).dtype for x in jax.tree.leaves(args) if _is_tensor(x)]
         given += [np.dtype(np.int64) for x in args if isinstance(x, int) and abs(x) >= 2**31]
         with _precision([*given, *(spec.dtype for _, spec in results)]):
@@ -78,7 +78,7 @@ def _backward(code: Backward, sizes: Any, tensors: Any, cotangents: Sequence[Any
     return [plain(_read(gradient, env)) for gradient in code.gradients]
 
 
-def _apply(rule: Rule, args: Any, step: Step) -> Sequence[Any]:
+def _apply(rule: Rule, args: Any, step: RuleContext) -> Sequence[Any]:
     if rule.dtypes != "untouched":
         dtype = step.dtype if rule.dtypes == "result" else None
         args = _each(lambda x: _cast(x, widened(dtype or _held(x).dtype)), args)

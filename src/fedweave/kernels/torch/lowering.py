@@ -1,4 +1,4 @@
-"""From what `torch.export` gives to a `Graph`, in which every operation has a rule.
+"""From what `torch.export` gives to a `AtenGraph`, in which every operation has a rule.
 
 PyTorch's own decompositions rewrite the operations that have none.
 """
@@ -20,9 +20,9 @@ from fedweave.kernels.torch import decompositions, operators
 from fedweave.kernels.torch.extrapolation import misshapen
 from fedweave.kernels.torch.graph import (
     FUNCTIONS,
+    AtenGraph,
     Backward,
     Formula,
-    Graph,
     Node,
     Ref,
     Spec,
@@ -63,7 +63,7 @@ def runnable(exported: Any, given: list[Tensor]) -> Callable[[list[Tensor]], Seq
     return lambda columns: Unchecked(exported.graph_module).run(*held, *given, *columns)
 
 
-def lowered(exported: Any, count: int, fixed: Sequence[Tensor], constants: Constants) -> Graph:
+def lowered(exported: Any, count: int, fixed: Sequence[Tensor], constants: Constants) -> AtenGraph:
     """The first `count` inputs are the module's tensors, of which the last are `fixed`."""
     for module in exported.graph_module.modules():
         _require_fixed_shapes(module.graph)
@@ -94,7 +94,7 @@ def lowered(exported: Any, count: int, fixed: Sequence[Tensor], constants: Const
     if any(tensor.grad_fn is not None for tensor in read.values()):
         cause = "it reads a tensor that was computed from parameters beforehand"
         raise refusal(cause, advice="Compute it in forward(), or detach it.")
-    return Graph(
+    return AtenGraph(
         tuple((node.name, _spec(node.meta["val"])) for node in inputs),
         {name: constants[tensor] for name, tensor in read.items()},
         tuple(_with_backward_passes([*map(_with_rule, nodes)])),

@@ -12,7 +12,7 @@ import numpy as np
 
 from fedweave.errors import FedweaveError, Location
 from fedweave.kernels.torch.graph import refusal
-from fedweave.kernels.torch.recording import patched
+from fedweave.kernels.torch.recorder import patched
 
 
 def refused(location: Location | None = None) -> FedweaveError:

@@ -18,14 +18,14 @@ from torch import Tensor
 from fedweave.errors import FedweaveError, Location, user_line
 from fedweave.kernels.torch import python_draws
 from fedweave.kernels.torch.attributes import attributes
-from fedweave.kernels.torch.calls import Call
+from fedweave.kernels.torch.calls import ModuleCall
 from fedweave.kernels.torch.graph import refusal
 
 ROWS = 3
 
 
 def compare(
-    call: Call,
+    call: ModuleCall,
     tensors: Sequence[Tensor],
     generators: python_draws.Generators,
     graph: Callable[[list[Tensor]], Sequence[Tensor]],
@@ -53,7 +53,7 @@ def compare(
 class _Rehearsal:
     """Of a call whose module has been lent."""
 
-    def __init__(self, call: Call, generators: python_draws.Generators) -> None:
+    def __init__(self, call: ModuleCall, generators: python_draws.Generators) -> None:
         self._call, self._generators = call, generators
         self._state = [x.clone() for x in call.buffers()]
 

@@ -36,7 +36,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Step:
+class RuleContext:
     """What a rule may know of the operation at hand. Shape and dtype are the first result's."""
 
     operation: str

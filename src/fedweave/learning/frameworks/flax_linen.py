@@ -19,7 +19,7 @@ import fedweave as fw
 from fedweave.errors import FedweaveTypeError
 from fedweave.learning import functions
 from fedweave.learning.frameworks.flax_trees import arrays_of, dotted, with_arrays
-from fedweave.learning.frameworks.traced import Arrays, Module, Use, keywords
+from fedweave.learning.frameworks.traced import Arrays, TracedModule, Use, keywords
 from fedweave.learning.functions import Function
 from fedweave.types import values
 
@@ -29,7 +29,7 @@ _FLAGS |= dict.fromkeys(["deterministic", "use_running_average"], False)
 _UNKNOWN_SIZE = 32
 
 
-class Linen(Module):
+class Linen(TracedModule):
     """A parameter's name lacks its collection, and every other array's begins with its own."""
 
     draws = True  # Any of its methods may call make_rng.

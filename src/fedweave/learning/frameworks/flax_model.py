@@ -7,11 +7,11 @@ from flax import linen, nnx
 from fedweave.errors import FedweaveTypeError
 from fedweave.learning.frameworks.flax_linen import Linen
 from fedweave.learning.frameworks.flax_nnx import Nnx
-from fedweave.learning.frameworks.traced import Module
+from fedweave.learning.frameworks.traced import TracedModule
 from fedweave.learning.functions import Function
 
 
-def adapted(module: Any, variables: Any, loss: Function, batch_type: Any) -> Module:
+def adapted(module: Any, variables: Any, loss: Function, batch_type: Any) -> TracedModule:
     if isinstance(module, linen.Module):
         return Linen(module, variables, loss, batch_type)
     if not isinstance(module, nnx.Module):

@@ -7,10 +7,10 @@ import jax
 from flax import nnx
 
 from fedweave.learning.frameworks.flax_trees import arrays_of, dotted, with_arrays
-from fedweave.learning.frameworks.traced import Arrays, Module, Use
+from fedweave.learning.frameworks.traced import Arrays, TracedModule, Use
 
 
-class Nnx(Module):
+class Nnx(TracedModule):
     """A shared parameter is one array, under its first name. The graph keeps it tied."""
 
     def __init__(self, module: Any) -> None:

@@ -15,12 +15,12 @@ import keras
 
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
 from fedweave.learning.frameworks.keras_names import paths_of
-from fedweave.learning.frameworks.traced import Arrays, Module, Use
+from fedweave.learning.frameworks.traced import Arrays, TracedModule, Use
 
 _TURN = threading.RLock()  # One for all models, since they may share layers.
 
 
-class Keras(Module):
+class Keras(TracedModule):
     def __init__(self, module: Any) -> None:
         if (backend := keras.backend.backend()) != "jax":
             raise FedweaveValueError(

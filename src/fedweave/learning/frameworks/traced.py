@@ -38,7 +38,7 @@ class Use:
         return self.fn(module, self.batch, **{k: offered[k] for k in functions.declared(self.fn)})
 
 
-class Module(abc.ABC):
+class TracedModule(abc.ABC):
     """What is particular to a framework."""
 
     trainable: Arrays
@@ -66,7 +66,7 @@ class Module(abc.ABC):
 class TracedModel(Model):
     def __init__(
         self,
-        module: Module,
+        module: TracedModule,
         loss: Function,
         batch_type: Any,
         metrics: Metrics | None,

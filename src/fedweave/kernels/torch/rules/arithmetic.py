@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
-from fedweave.kernels.torch.table import Step, Unsupported, rule, widened
+from fedweave.kernels.torch.table import RuleContext, Unsupported, rule, widened
 
 _UNARY: dict[str, Callable[..., Any]] = {
     "acos": jnp.arccos,
@@ -89,7 +89,7 @@ _TESTS: dict[str, Callable[..., Any]] = {
 }
 
 
-def number(x: Any, step: Step) -> Array:
+def number(x: Any, step: RuleContext) -> Array:
     """A Python number, a size or a tensor, in the dtype in which the result is computed."""
     return jnp.asarray(x).astype(widened(step.dtype))
 
@@ -112,19 +112,19 @@ for _name, _function in _TESTS.items():
 
 
 @rule("add", "elementwise", "result")
-def _add(x: Any, y: Any, alpha: Any, *, step: Step) -> Array:
+def _add(x: Any, y: Any, alpha: Any, *, step: RuleContext) -> Array:
     x, y = number(x, step), number(y, step)
     return x + (y if alpha == 1 else y * number(alpha, step))
 
 
 @rule("sub", "elementwise", "result")
-def _sub(x: Any, y: Any, alpha: Any, *, step: Step) -> Array:
+def _sub(x: Any, y: Any, alpha: Any, *, step: RuleContext) -> Array:
     x, y = number(x, step), number(y, step)
     return x - (y if alpha == 1 else y * number(alpha, step))
 
 
 @rule("div", "elementwise", "result")
-def _div(x: Any, y: Any, rounding: str | None = None, *, step: Step) -> Array:
+def _div(x: Any, y: Any, rounding: str | None = None, *, step: RuleContext) -> Array:
     x, y = number(x, step), number(y, step)
     whole = jnp.issubdtype(x.dtype, jnp.integer)
     if whole:
@@ -137,7 +137,7 @@ def _div(x: Any, y: Any, rounding: str | None = None, *, step: Step) -> Array:
 
 
 @rule("pow", "elementwise", "result")
-def _pow(x: Any, y: Any, *, step: Step) -> Array:
+def _pow(x: Any, y: Any, *, step: RuleContext) -> Array:
     x = number(x, step)
     if isinstance(y, int | float) and float(y).is_integer():
         return lax.integer_pow(x, int(y))
@@ -153,7 +153,7 @@ def absolute(x: Array) -> Array:
 
 
 @rule("clamp", "elementwise", "result")
-def clamp(x: Array, low: Any, high: Any, *, step: Step) -> Array:
+def clamp(x: Array, low: Any, high: Any, *, step: RuleContext) -> Array:
     if low is not None:
         x = jnp.where(x < (low := number(low, step)), low, x)
     if high is not None:
@@ -162,7 +162,7 @@ def clamp(x: Array, low: Any, high: Any, *, step: Step) -> Array:
 
 
 @rule("where.self", "elementwise")
-def _where(condition: Array, x: Array, y: Array, *, step: Step) -> Array:
+def _where(condition: Array, x: Array, y: Array, *, step: RuleContext) -> Array:
     return jnp.where(condition, number(x, step), number(y, step))
 
 
@@ -183,13 +183,13 @@ def _item(x: Array) -> Array:
 
 
 @rule("_assert_async")
-def _assert(condition: Array, *_: Any, step: Step) -> tuple[()]:
+def _assert(condition: Array, *_: Any, step: RuleContext) -> tuple[()]:
     step.require(condition)
     return ()
 
 
 @rule("view.dtype", dtypes="untouched")
-def _bits(x: Array, _: Any, *, step: Step) -> Array:
+def _bits(x: Array, _: Any, *, step: RuleContext) -> Array:
     if x.dtype.itemsize != step.dtype.itemsize:
         raise Unsupported("between dtypes of different sizes")
     return jax.lax.bitcast_convert_type(x, step.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fedweave.kernels.torch.table import Step, Unsupported, rule
+from fedweave.kernels.torch.table import RuleContext, Unsupported, rule
 
 Indices = Sequence[Array | None]
 _MEAN, _MAX = 1, 2  # modes of a bag of embeddings
@@ -16,7 +16,7 @@ def _is_mask(index: Array | None) -> bool:
     return index is not None and index.dtype in (jnp.bool_, jnp.uint8)
 
 
-def _subscript(x: Array, indices: Indices, step: Step) -> tuple[Any, ...]:
+def _subscript(x: Array, indices: Indices, step: RuleContext) -> tuple[Any, ...]:
     if any(map(_is_mask, indices)):
         raise Unsupported("with a mask that selects as many values as the data says")
     return tuple(
@@ -26,12 +26,12 @@ def _subscript(x: Array, indices: Indices, step: Step) -> tuple[Any, ...]:
 
 
 @rule("index", dtypes="untouched")
-def _index(x: Array, indices: Indices, *, step: Step) -> Array:
+def _index(x: Array, indices: Indices, *, step: RuleContext) -> Array:
     return x.at[_subscript(x, indices, step)].get(mode="clip")
 
 
 @rule("index_put")
-def _index_put(x: Array, indices: Indices, new: Array, add: bool, *, step: Step) -> Array:
+def _index_put(x: Array, indices: Indices, new: Array, add: bool, *, step: RuleContext) -> Array:
     new = new.astype(x.dtype)
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     (axis, mask), *others = given
@@ -45,7 +45,7 @@ def _index_put(x: Array, indices: Indices, new: Array, add: bool, *, step: Step)
 
 
 @rule("index_select", dtypes="untouched")
-def _index_select(x: Array, axis: int, index: Array, *, step: Step) -> Array:
+def _index_select(x: Array, axis: int, index: Array, *, step: RuleContext) -> Array:
     x = jnp.atleast_1d(x)
     return jnp.take(x, step.positions(index, x.shape[axis]), axis, mode="clip").reshape(step.shape)
 
@@ -57,14 +57,14 @@ def _cut(x: Array, shape: Sequence[Any], but: int | None = None) -> Array:
 
 
 @rule("gather", dtypes="untouched")
-def _gather(x: Array, axis: int, index: Array, _: bool, *, step: Step) -> Array:
+def _gather(x: Array, axis: int, index: Array, _: bool, *, step: RuleContext) -> Array:
     x, index = jnp.atleast_1d(x), jnp.atleast_1d(index)
     index, axis = step.positions(index, x.shape[axis]), axis % x.ndim
     found = jnp.take_along_axis(_cut(x, index.shape, axis), index, axis, mode="clip")
     return found.reshape(step.shape)
 
 
-def _along(x: Array, axis: int, index: Array, new: Any, step: Step) -> tuple[Any, Array]:
+def _along(x: Array, axis: int, index: Array, new: Any, step: RuleContext) -> tuple[Any, Array]:
     """The subscript of a scatter, and the values that it writes."""
     grid = [lax.broadcasted_iota(jnp.int32, index.shape, each) for each in range(x.ndim)]
     grid[axis] = step.positions(index, x.shape[axis])
@@ -73,19 +73,28 @@ def _along(x: Array, axis: int, index: Array, new: Any, step: Step) -> tuple[Any
 
 
 @rule("scatter")
-def _scatter(x: Array, axis: int, index: Array, new: Any, how: str = "set", *, step: Step) -> Array:
+def _scatter(
+    x: Array, axis: int, index: Array, new: Any, how: str = "set", *, step: RuleContext
+) -> Array:
     at, new = _along(x, axis, index, new, step)
     return getattr(x.at[at], how)(new)
 
 
 @rule("scatter_add")
-def _scatter_add(x: Array, axis: int, index: Array, new: Array, *, step: Step) -> Array:
+def _scatter_add(x: Array, axis: int, index: Array, new: Array, *, step: RuleContext) -> Array:
     return _scatter(x, axis, index, new, "add", step=step)
 
 
 @rule("scatter_reduce")
 def _scatter_reduce(
-    x: Array, axis: int, index: Array, new: Array, how: str, include_self: bool, *, step: Step
+    x: Array,
+    axis: int,
+    index: Array,
+    new: Array,
+    how: str,
+    include_self: bool,
+    *,
+    step: RuleContext,
 ) -> Array:
     at, new = _along(x, axis, index, new, step)
     floats = jnp.issubdtype(x.dtype, jnp.floating)
@@ -105,7 +114,7 @@ def _scatter_reduce(
 
 
 @rule("masked_scatter")
-def _masked_scatter(x: Array, mask: Array, source: Array, *, step: Step) -> Array:
+def _masked_scatter(x: Array, mask: Array, source: Array, *, step: RuleContext) -> Array:
     mask = jnp.broadcast_to(mask, step.shape)
     taken = jnp.cumsum(mask.ravel(), dtype=jnp.int32).reshape(step.shape)
     step.require(taken <= source.size)
@@ -114,7 +123,7 @@ def _masked_scatter(x: Array, mask: Array, source: Array, *, step: Step) -> Arra
 
 @rule("embedding", dtypes="untouched")
 def _embedding(
-    table: Array, index: Array, padding: int, by_frequency: bool, _: bool, *, step: Step
+    table: Array, index: Array, padding: int, by_frequency: bool, _: bool, *, step: RuleContext
 ) -> Array:
     index = step.positions(index, table.shape[0])
     found = jnp.take(table, index, 0, mode="clip")
@@ -137,7 +146,7 @@ def _embedding_bag(
     has_end: bool,
     padding: int,
     *,
-    step: Step,
+    step: RuleContext,
 ) -> Array:
     if by_frequency:
         raise Unsupported("with scale_grad_by_freq")

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fedweave.kernels.torch.table import Step, rule
+from fedweave.kernels.torch.table import RuleContext, rule
 
 rule("complex", "elementwise")(
     lambda real, imaginary: lax.complex(*jnp.broadcast_arrays(real, imaginary))
@@ -32,7 +32,7 @@ def _real_fft(x: Array, axes: Sequence[int], normalisation: int, one_sided: bool
 
 @rule("_fft_c2r")
 def _inverse_real_fft(
-    x: Array, axes: Sequence[int], normalisation: int, _: int, *, step: Step
+    x: Array, axes: Sequence[int], normalisation: int, _: int, *, step: RuleContext
 ) -> Array:
     sizes = [step.shape[axis] for axis in axes]
     return _scaled(jnp.fft.irfftn(x, sizes, axes, norm="forward"), sizes, normalisation)
@@ -63,7 +63,7 @@ def _solve(a: Array, b: Array, left: bool) -> Array:
 
 @rule("linalg_solve_triangular")
 def _solve_triangular(
-    a: Array, b: Array, upper: bool, left: bool, unit: bool, *, step: Step
+    a: Array, b: Array, upper: bool, left: bool, unit: bool, *, step: RuleContext
 ) -> Any:
     a, b = (jnp.broadcast_to(x, (*step.shape[:-2], *x.shape[-2:])) for x in (a, b))
     return lax.linalg.triangular_solve(a, b, left_side=left, lower=not upper, unit_diagonal=unit)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fedweave.kernels.torch.layouts import Unmerged, plain
-from fedweave.kernels.torch.table import Step, rule
+from fedweave.kernels.torch.table import RuleContext, rule
 
 _NONE, _MEAN = 0, 1  # PyTorch's numbers for a `reduction`
 
@@ -25,7 +25,13 @@ def _classes_last(x: Array) -> Array:
 
 
 def _of_labels(
-    logs: Array, labels: Array, weight: Any, reduction: int, ignored: int, spread: float, step: Step
+    logs: Array,
+    labels: Array,
+    weight: Any,
+    reduction: int,
+    ignored: int,
+    spread: float,
+    step: RuleContext,
 ) -> Array:
     labels = labels.reshape(logs.shape[:-1])
     counted, classes = labels != ignored, logs.shape[-1]
@@ -53,7 +59,7 @@ def _cross_entropy(
     ignored: int,
     spread: float = 0.0,
     *,
-    step: Step,
+    step: RuleContext,
 ) -> Any:
     soft = x.shape == target.shape and "cross_entropy" in step.operation and len(x.shape) > 0
     apart = len(x.shape) == 2 and all(isinstance(y, Unmerged) and y.axis == 0 for y in (x, target))
@@ -84,7 +90,9 @@ _binary.defjvps(
 
 
 @rule("binary_cross_entropy")
-def _binary_cross_entropy(x: Array, y: Array, weight: Any, reduction: int, *, step: Step) -> Array:
+def _binary_cross_entropy(
+    x: Array, y: Array, weight: Any, reduction: int, *, step: RuleContext
+) -> Array:
     step.require((x >= 0) & (x <= 1) & (y >= 0) & (y <= 1))
     return _reduced(_binary(x, y) if weight is None else _binary(x, y) * weight, reduction)
 

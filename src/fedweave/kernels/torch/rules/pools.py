@@ -13,7 +13,7 @@ from jax import Array, lax
 from fedweave.kernels.torch.layouts import ChannelsLast, channels_last, plain
 from fedweave.kernels.torch.rules.convolutions import per_axis
 from fedweave.kernels.torch.rules.reductions import position
-from fedweave.kernels.torch.table import Step, rule
+from fedweave.kernels.torch.table import RuleContext, rule
 
 Sizes = Sequence[int]
 
@@ -24,7 +24,7 @@ def on_images(function: Callable[..., Any]) -> Callable[..., Any]:
     PyTorch also takes one image with no batch axis, so the rows may be on what it calls channels.
     """
 
-    def adapted(x: Any, *args: Any, step: Step) -> list[Any]:
+    def adapted(x: Any, *args: Any, step: RuleContext) -> list[Any]:
         rank = int(re.findall(r"(\d)d", step.operation)[0])
         batched = len(x.shape) == rank + 2
         images = channels_last(x) if batched else plain(x)[..., None]
@@ -62,7 +62,7 @@ def _avg_pool(
     counts_padding: bool,
     divisor: int | None = None,
     *,
-    step: Step,
+    step: RuleContext,
 ) -> Array:
     window, strides, edges = _geometry(x, out, window, strides, padding)
     counts = []
@@ -84,7 +84,7 @@ def _max_pool(
     dilation: Sizes,
     _: bool,
     *,
-    step: Step,
+    step: RuleContext,
 ) -> Any:
     window, strides, edges = _geometry(x, out, window, strides, padding)
     gaps = per_axis(dilation, len(out))
@@ -100,7 +100,7 @@ def _max_pool(
 
 @rule("adaptive_max_pool2d adaptive_max_pool3d", "any")
 @on_images
-def _adaptive_max_pool(x: Array, out: Sizes, _: Sizes, *, step: Step) -> tuple[Array, Array]:
+def _adaptive_max_pool(x: Array, out: Sizes, _: Sizes, *, step: RuleContext) -> tuple[Array, Array]:
     windows = []
     for size, n in zip(x.shape[1:-1], out, strict=True):
         starts, ends = np.arange(n) * size // n, -(-np.arange(1, n + 1) * size // n)

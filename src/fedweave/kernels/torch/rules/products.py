@@ -7,11 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fedweave.kernels.padding import row_axes
+from fedweave.kernels.jax.masking.padding import row_axes
 from fedweave.kernels.torch.layouts import Unmerged, plain
 from fedweave.kernels.torch.rules.draws import dropped
 from fedweave.kernels.torch.rules.reductions import norm
-from fedweave.kernels.torch.table import Step, rule, widened
+from fedweave.kernels.torch.table import RuleContext, rule, widened
 
 
 def contracted(x: Array, weight: Array, axis: int) -> Array:
@@ -84,7 +84,7 @@ def _attention(
     scale: float | None,
     grouped: bool,
     *,
-    step: Step,
+    step: RuleContext,
 ) -> Array:
     if grouped:
         key, value = (jnp.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))

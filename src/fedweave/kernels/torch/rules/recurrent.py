@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from fedweave.kernels.torch.rules.draws import dropped
 from fedweave.kernels.torch.rules.products import affine
-from fedweave.kernels.torch.table import Step, rule
+from fedweave.kernels.torch.table import RuleContext, rule
 
 State = tuple[Array, ...]
 Cell = Callable[[Array, Array, State], State]  # from the projected input and hidden state
@@ -64,7 +64,7 @@ def _recurrent(
     both_ways: bool,
     batch_first: bool,
     *,
-    step: Step,
+    step: RuleContext,
 ) -> list[Any]:
     x, ways, last = x.swapaxes(0, 1) if batch_first else x, 1 + both_ways, []
     each = len(weights) // (layers * ways)

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from fedweave.kernels.torch.layouts import ChannelsLast, plain
 from fedweave.kernels.torch.rules.arithmetic import absolute
-from fedweave.kernels.torch.table import Step, rule
+from fedweave.kernels.torch.table import RuleContext, rule
 
 Axes = int | Sequence[int] | None
 
@@ -28,7 +28,7 @@ def count(x: Array, axes: Sequence[int]) -> Array:
 
 
 def _reduction(function: Callable[..., Array]) -> Callable[..., Any]:
-    def reduced(x: Any, axes: Axes = None, keep: bool = False, *_: Any, step: Step) -> Any:
+    def reduced(x: Any, axes: Axes = None, keep: bool = False, *_: Any, step: RuleContext) -> Any:
         over = _axes(x, axes)
         if isinstance(x, ChannelsLast):
             found = x.holding(function(x.array, x.held_axes(over), keepdims=True))
@@ -66,19 +66,21 @@ def root(total: Array, order: float = 2) -> Array:
 
 
 @rule("var.correction")
-def _var(x: Array, axes: Axes, correction: float | None, _: bool, *, step: Step) -> Array:
+def _var(x: Array, axes: Axes, correction: float | None, _: bool, *, step: RuleContext) -> Array:
     over = _axes(x, axes)
     freedom = jnp.maximum(count(x, over) - (1 if correction is None else correction), 0)
     return (jnp.square(x - x.mean(over, keepdims=True)).sum(over) / freedom).reshape(step.shape)
 
 
 @rule("var_mean.correction")
-def _var_mean(x: Array, axes: Axes, correction: float | None, keep: bool, *, step: Step) -> Any:
+def _var_mean(
+    x: Array, axes: Axes, correction: float | None, keep: bool, *, step: RuleContext
+) -> Any:
     return _var(x, axes, correction, keep, step=step), x.mean(_axes(x, axes)).reshape(step.shape)
 
 
 @rule("std.correction")
-def _std(x: Array, axes: Axes, correction: float | None, keep: bool, *, step: Step) -> Array:
+def _std(x: Array, axes: Axes, correction: float | None, keep: bool, *, step: RuleContext) -> Array:
     return root(_var(x, axes, correction, keep, step=step))
 
 
@@ -97,12 +99,12 @@ def norm(x: Array, order: float, axes: tuple[int, ...]) -> Array:
 
 
 @rule("linalg_vector_norm")
-def _vector_norm(x: Array, order: float, axes: Axes, *_: Any, step: Step) -> Array:
+def _vector_norm(x: Array, order: float, axes: Axes, *_: Any, step: RuleContext) -> Array:
     return norm(x, order, _axes(x, axes)).reshape(step.shape)
 
 
 @rule("argmax argmin")
-def _position(x: Array, axis: int | None, _: bool, *, step: Step) -> Array:
+def _position(x: Array, axis: int | None, _: bool, *, step: RuleContext) -> Array:
     x, axis = (x.ravel(), 0) if axis is None or not x.ndim else (x, axis)
     return position(x, axis, "max" in step.operation).reshape(step.shape)
 
@@ -113,14 +115,14 @@ def position(x: Array, axis: int, largest: bool = True) -> Array:
     return jnp.expand_dims(found, axis)
 
 
-def _picked(x: Array, positions: Array, axis: int, step: Step) -> tuple[Array, Array]:
+def _picked(x: Array, positions: Array, axis: int, step: RuleContext) -> tuple[Array, Array]:
     """The gradient goes to the position that is returned, and to none that ties with it."""
     values = jnp.take_along_axis(x, positions.astype(jnp.int32), axis, mode="clip")
     return values.reshape(step.shape), positions.reshape(step.shape)
 
 
 @rule("max.dim min.dim")
-def _extreme(x: Array, axis: int, _: bool, *, step: Step) -> tuple[Array, Array]:
+def _extreme(x: Array, axis: int, _: bool, *, step: RuleContext) -> tuple[Array, Array]:
     x = jnp.atleast_1d(x)
     return _picked(x, position(x, axis, "max" in step.operation), axis, step)
 
@@ -130,17 +132,17 @@ def _order(x: Array, axis: int, descending: bool = False) -> Array:
 
 
 @rule("sort.default")
-def _sort(x: Array, axis: int, descending: bool, *, step: Step) -> tuple[Array, Array]:
+def _sort(x: Array, axis: int, descending: bool, *, step: RuleContext) -> tuple[Array, Array]:
     return _picked(x, _order(x, axis, descending), axis, step)
 
 
 @rule("sort.stable")
-def _stable_sort(x: Array, _: Any, axis: int, descending: bool, *, step: Step) -> Any:
+def _stable_sort(x: Array, _: Any, axis: int, descending: bool, *, step: RuleContext) -> Any:
     return _sort(x, axis, descending, step=step)
 
 
 @rule("topk")
-def _topk(x: Array, k: int, axis: int, largest: bool, _: bool, *, step: Step) -> Any:
+def _topk(x: Array, k: int, axis: int, largest: bool, _: bool, *, step: RuleContext) -> Any:
     keys = lax.stop_gradient(jnp.moveaxis(x, axis, -1))
     if not largest:
         keys = -keys if jnp.issubdtype(x.dtype, jnp.floating) else ~keys
@@ -148,19 +150,19 @@ def _topk(x: Array, k: int, axis: int, largest: bool, _: bool, *, step: Step) ->
 
 
 @rule("kthvalue")
-def _kth(x: Array, k: Any, axis: int, _: bool, *, step: Step) -> tuple[Array, Array]:
+def _kth(x: Array, k: Any, axis: int, _: bool, *, step: RuleContext) -> tuple[Array, Array]:
     return _picked(x, lax.slice_in_dim(_order(x, axis), k - 1, k, axis=axis), axis, step)
 
 
 @rule("median.dim")
-def _median_along(x: Array, axis: int, keep: bool, *, step: Step) -> tuple[Array, Array]:
+def _median_along(x: Array, axis: int, keep: bool, *, step: RuleContext) -> tuple[Array, Array]:
     values, positions = _kth(x, (x.shape[axis] + 1) // 2, axis, keep, step=step)
     missing = jnp.isnan(x).any(axis).reshape(step.shape)
     return jnp.where(missing, x.sum(axis).reshape(step.shape), values), positions
 
 
 @rule("median.default")
-def _median(x: Array, *, step: Step) -> Array:
+def _median(x: Array, *, step: RuleContext) -> Array:
     """Its gradient is shared among the elements that tie."""
     middle = lax.stop_gradient(_median_along(x.ravel(), 0, False, step=step)[0])
     ties = x == middle
@@ -177,7 +179,7 @@ rule("logcumsumexp", dtypes="result")(_running(lax.cumlogsumexp))
 
 
 @rule("cummax cummin")
-def _running_extreme(x: Array, axis: int, *, step: Step) -> tuple[Array, Array]:
+def _running_extreme(x: Array, axis: int, *, step: RuleContext) -> tuple[Array, Array]:
     axis %= x.ndim
     best = (lax.cummax if "max" in step.operation else lax.cummin)(lax.stop_gradient(x), axis)
     records = jnp.where((x == best) | jnp.isnan(x), lax.broadcasted_iota("int32", x.shape, axis), 0)

@@ -14,7 +14,7 @@ import torch
 from jax import Array, lax
 
 from fedweave.kernels.torch.rules.pools import Sizes, on_images
-from fedweave.kernels.torch.table import Step, rule
+from fedweave.kernels.torch.table import RuleContext, rule
 
 _DENSE = (
     256  # Up to this many inputs, a matrix product is faster than gathering the few that count.
@@ -63,7 +63,7 @@ def _mixed(x: Array, axis: int, positions: Any, weights: Any) -> Array:
     "any",
 )
 @on_images
-def _interpolate(x: Array, out: Sizes, _: Any, *options: Any, step: Step) -> Array:
+def _interpolate(x: Array, out: Sizes, _: Any, *options: Any, step: RuleContext) -> Array:
     *corners, scales = options
     kernel, rank = getattr(torch.ops.aten, step.operation.split(".")[1]).vec, len(out)
 
@@ -84,7 +84,7 @@ def _only(out: Sizes, axis: int) -> Sequence[int]:
 
 @rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", "any")
 @on_images
-def _adaptive_avg_pool(x: Array, out: Sizes, _: Sizes, *, step: Step) -> Array:
+def _adaptive_avg_pool(x: Array, out: Sizes, _: Sizes, *, step: RuleContext) -> Array:
     sizes = [*zip(x.shape[1:-1], out, strict=True)]
     if all(size % n == 0 for size, n in sizes):
         blocks = [part for size, n in sizes for part in (n, size // n)]

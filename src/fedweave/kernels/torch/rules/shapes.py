@@ -10,49 +10,49 @@ from jax import Array, lax
 from jax.export import is_symbolic_dim
 
 from fedweave.kernels.torch.layouts import ChannelsLast, Unmerged, channels_last, plain
-from fedweave.kernels.torch.table import Step, Unsupported, rule, widened
+from fedweave.kernels.torch.table import RuleContext, Unsupported, rule, widened
 
 
 @rule("empty empty_strided empty_permuted empty_like")
-def _empty(*_: Any, step: Step) -> Array:
+def _empty(*_: Any, step: RuleContext) -> Array:
     return jnp.zeros(step.shape, step.dtype)
 
 
 @rule("full full_like fill")
-def _full(_: Any, value: Any, *__: Any, step: Step) -> Array:
+def _full(_: Any, value: Any, *__: Any, step: RuleContext) -> Array:
     return _scalar(value, step=step)
 
 
 @rule("scalar_tensor")
-def _scalar(value: Any, *_: Any, step: Step) -> Array:
+def _scalar(value: Any, *_: Any, step: RuleContext) -> Array:
     return jnp.broadcast_to(jnp.asarray(value).astype(step.dtype), step.shape)
 
 
 @rule("arange.start_step")
-def _arange(start: Any, _: Any, stride: Any, *__: Any, step: Step) -> Array:
+def _arange(start: Any, _: Any, stride: Any, *__: Any, step: RuleContext) -> Array:
     if all(isinstance(x, int | float) for x in (start, stride, *step.shape)):
         return jnp.asarray(start + np.arange(*step.shape) * stride, step.dtype)
     return lax.iota(widened(step.dtype), *step.shape) * jnp.asarray(stride) + jnp.asarray(start)
 
 
 @rule("tril_indices triu_indices")
-def _triangle(rows: int, columns: int, offset: int, *_: Any, step: Step) -> Any:
+def _triangle(rows: int, columns: int, offset: int, *_: Any, step: RuleContext) -> Any:
     indices = np.tril_indices if "tril" in step.operation else np.triu_indices
     return np.stack(indices(rows, offset, columns))
 
 
 @rule("copy", dtypes="untouched")
-def _copy(_: Array, source: Any, __: bool, *, step: Step) -> Array:
+def _copy(_: Array, source: Any, __: bool, *, step: RuleContext) -> Array:
     return jnp.broadcast_to(jnp.asarray(source), step.shape)
 
 
 @rule("expand", dtypes="untouched")
-def _expand(x: Array, *_: Any, step: Step) -> Array:
+def _expand(x: Array, *_: Any, step: RuleContext) -> Array:
     return jnp.broadcast_to(x, step.shape)
 
 
 @rule("view.default squeeze unsqueeze", "any", "untouched")
-def _view(x: Any, *_: Any, step: Step) -> Any:
+def _view(x: Any, *_: Any, step: RuleContext) -> Any:
     shape = step.shape
     if x.shape == shape and step.given_rows == step.rows:
         return x
@@ -78,7 +78,7 @@ def _permute(x: Any, order: Sequence[int]) -> Any:
 
 
 @rule("repeat", dtypes="untouched")
-def _repeat(x: Array, counts: Sequence[Any], *, step: Step) -> Array:
+def _repeat(x: Array, counts: Sequence[Any], *, step: RuleContext) -> Array:
     sizes = [1] * (len(counts) - x.ndim) + [*x.shape]
     copies = [size for pair in zip(counts, sizes, strict=True) for size in pair]
     kept = range(2 * (len(counts) - x.ndim) + 1, len(copies), 2)
@@ -91,7 +91,7 @@ def _flip(x: Array, axes: Sequence[int]) -> Array:
 
 
 @rule("cat", "any", "result")
-def _cat(parts: Sequence[Any], axis: int, *, step: Step) -> Any:
+def _cat(parts: Sequence[Any], axis: int, *, step: RuleContext) -> Any:
     rank = len(step.shape)
     parts = [x for x in parts if len(x.shape) == rank]  # PyTorch passes over an empty vector.
     if images := next((x for x in parts if isinstance(x, ChannelsLast)), None):
@@ -115,7 +115,7 @@ def _start(start: Any, size: Any) -> Any:
 
 
 @rule("slice", dtypes="untouched")
-def _slice(x: Array, axis: int, start: Any, _: Any, stride: int, *, step: Step) -> Array:
+def _slice(x: Array, axis: int, start: Any, _: Any, stride: int, *, step: RuleContext) -> Array:
     if step.shape == x.shape:
         return x
     if (count := step.shape[axis]) == 0:
@@ -125,7 +125,7 @@ def _slice(x: Array, axis: int, start: Any, _: Any, stride: int, *, step: Step) 
 
 
 @rule("select", dtypes="untouched")
-def _select(x: Array, axis: int, index: Any, *, step: Step) -> Array:
+def _select(x: Array, axis: int, index: Any, *, step: RuleContext) -> Array:
     if isinstance(index, Array):
         index = step.positions(index, x.shape[axis], wraps=True)
         return lax.dynamic_index_in_dim(x, index, axis % x.ndim, keepdims=False)
@@ -145,14 +145,14 @@ def _slice_scatter(x: Array, part: Array, axis: int, start: Any, _: Any, stride:
 
 
 @rule("select_scatter", dtypes="untouched")
-def _select_scatter(x: Array, part: Array, axis: int, index: Any, *, step: Step) -> Array:
+def _select_scatter(x: Array, part: Array, axis: int, index: Any, *, step: RuleContext) -> Array:
     index = step.positions(jnp.asarray(index), x.shape[axis], wraps=True)
     here = lax.broadcasted_iota(jnp.int32, x.shape, axis % x.ndim) == index
     return jnp.where(here, jnp.expand_dims(part, axis).astype(x.dtype), x)
 
 
 @rule("diagonal", dtypes="untouched")
-def _diagonal(x: Array, offset: int, first: int, second: int, *, step: Step) -> Array:
+def _diagonal(x: Array, offset: int, first: int, second: int, *, step: RuleContext) -> Array:
     """As a masked sum, which also works along the rows."""
     x = jnp.moveaxis(x, (first, second), (-2, -1))
     down, across = (lax.broadcasted_iota(jnp.int32, x.shape[-2:], axis) for axis in (0, 1))
@@ -171,7 +171,7 @@ def _diagonal_scatter(x: Array, part: Array, offset: int, first: int, second: in
 
 
 @rule("unfold", dtypes="untouched")
-def _unfold(x: Array, axis: int, size: int, stride: int, *, step: Step) -> Array:
+def _unfold(x: Array, axis: int, size: int, stride: int, *, step: RuleContext) -> Array:
     axis %= x.ndim
     windows = np.arange(step.shape[axis])[:, None] * stride + np.arange(size)
     return jnp.moveaxis(jnp.take(x, windows.astype(np.int32), axis, mode="clip"), axis + 1, -1)
@@ -184,7 +184,7 @@ def _edges(pads: Sequence[Any], rank: int) -> list[tuple[Any, Any]]:
 
 
 @rule("constant_pad_nd", "any", "untouched")
-def _pad(x: Any, pads: Sequence[Any], value: Any, *, step: Step) -> Any:
+def _pad(x: Any, pads: Sequence[Any], value: Any, *, step: RuleContext) -> Any:
     edges = [(*edge, 0) for edge in _edges(pads, len(x.shape))]
     filler = jnp.asarray(value).astype(step.dtype)
     if isinstance(x, ChannelsLast):
@@ -194,7 +194,7 @@ def _pad(x: Any, pads: Sequence[Any], value: Any, *, step: Step) -> Any:
 
 @rule("reflection_pad1d reflection_pad2d reflection_pad3d", dtypes="untouched")
 @rule("replication_pad1d replication_pad2d replication_pad3d", dtypes="untouched")
-def _pad_with_itself(x: Array, pads: Sequence[int], *, step: Step) -> Array:
+def _pad_with_itself(x: Array, pads: Sequence[int], *, step: RuleContext) -> Array:
     edges = _edges(pads, x.ndim)
     mode: Any = "reflect" if "reflection" in step.operation else "edge"
     for axis, (low, high) in enumerate(edges):

@@ -1,0 +1,1 @@
+"""A computation cut into parts that another system can schedule."""

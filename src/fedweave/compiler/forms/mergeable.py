@@ -1,0 +1,176 @@
+"""The mergeable form: a computation that any sharding of its clients can run in pieces."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from fedweave.backends.arguments import Arguments, to_result
+from fedweave.backends.base import Backend, Invocation
+from fedweave.backends.cohorts import Cohort
+from fedweave.backends.columns import CohortColumn
+from fedweave.backends.context import current
+from fedweave.backends.shards.tables import SequenceTable
+from fedweave.compiler.forms import draws
+from fedweave.compiler.forms.halves import call_first, call_second, draws_of, joined, original_of
+from fedweave.compiler.forms.rewriting import (
+    AGGREGATIONS,
+    Flat,
+    expression_of,
+    named,
+    operator_of,
+    traced,
+)
+from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.ir.expressions import Expression, signature
+from fedweave.ir.placements import CLIENT_INDEX, ENTROPY
+from fedweave.language.coercion import fit
+from fedweave.language.computation import Computation
+from fedweave.language.parameters import Packing
+from fedweave.language.process import require_computation
+from fedweave.language.value import Value
+from fedweave.types import SERVER, Array, FederatedType, Leaves, StructType, Type
+
+
+@dataclasses.dataclass(frozen=True)
+class MergeableForm:
+    """`up_to_merge(argument)` gives a shard's partial result at the server, and the unplaced
+    `merge` joins two. `after_merge(argument, merged)` then gives the result, for each shard.
+    """
+
+    up_to_merge: Computation
+    merge: Computation
+    after_merge: Computation
+    _packing: Packing | None = dataclasses.field(default=None, repr=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        for name in ("up_to_merge", "merge", "after_merge"):
+            expression_of(require_computation(name, getattr(self, name)))
+        partial = self.up_to_merge.type_signature.result
+        if not isinstance(partial, FederatedType) or partial.placement is not SERVER:
+            raise FedweaveTypeError(
+                f"up_to_merge must give a value at the server, found {partial}."
+            )
+        _refuse(
+            "after_merge",
+            self.after_merge,
+            AGGREGATIONS,
+            "it would see only one shard. Aggregate in up_to_merge.",
+        )
+        for name in ("up_to_merge", "after_merge"):
+            _refuse(
+                name,
+                getattr(self, name),
+                [ENTROPY.name, CLIENT_INDEX.name],
+                "shards and parts would repeat each other. Take it as an argument, as in "
+                "<original_arg=..., draws=<entropy_0=..., client_index=...>>.",
+            )
+        self._stages  # noqa: B018 (tracing them checks that the parts fit together)
+
+    def as_computation(self) -> Computation:
+        """The way back: one computation, over all the clients at once."""
+        whole = joined("merged", self.up_to_merge, lambda partial: partial, self.after_merge)
+        return named(whole.__name__, whole._expression, self._packing or self._own_packing)
+
+    def run(self, *args: Any, backends: Sequence[Backend] | None = None, **kwargs: Any) -> Any:
+        """Calls it, with a consecutive share of the clients on each backend at once."""
+        context, parameter = current(), original_of(self.up_to_merge)
+        backends = [context.backend] if backends is None else backends
+        listed = isinstance(backends, Sequence) and all(isinstance(b, Backend) for b in backends)
+        if not listed or not backends:
+            raise FedweaveValueError(f"backends must list one or more, found {backends}.")
+        packing = self._packing or self._own_packing or Packing(parameter)
+        given = Arguments(packing.pack("run", args, kwargs), parameter)
+        count = context.num_clients if given.num_clients is None else given.num_clients
+        whole = Invocation(context.next_entropy(), count, given.client_ids)
+        draw, first, merge, second = (stage._expression for stage in self._stages)
+        shared = [*given.leaves, *backends[0].run(draw, [], whole)]
+        shards = np.array_split(np.arange(count or 0), len(backends))
+
+        def on_shard(program: Expression, more: Leaves, backend: Backend, shard: Array) -> Leaves:
+            pairs = zip(program.type.children[0].leaves, [*shared, *more], strict=True)
+            leaves = [
+                _of_shard(leaf, shard) if _per_client(type_) else leaf for type_, leaf in pairs
+            ]
+            ids, start = _of_shard(whole.client_ids, shard), int(shard[0]) if len(shard) else 0
+            own = Invocation(whole.entropy, count and len(shard), ids, start)
+            return backend.run(program, leaves, own)
+
+        result = signature(second).result
+        with ThreadPoolExecutor(len(backends)) as pool:
+            partials = pool.map(functools.partial(on_shard, first, []), backends, shards)
+            merged = functools.reduce(
+                lambda a, b: backends[0].run(merge, [*a, *b], whole), partials
+            )
+            needed = len(backends) if any(map(_per_client, result.leaves)) else 1
+            ends = [
+                *pool.map(functools.partial(on_shard, second, merged), backends[:needed], shards)
+            ]
+        leaves = [
+            [end[i][k] for end, shard in zip(ends, shards, strict=True) for k in range(len(shard))]
+            if _per_client(type_)
+            else ends[0][i]
+            for i, type_ in enumerate(result.leaves)
+        ]
+        return to_result(result, leaves, lambda: whole.num_clients)
+
+    @property
+    def _own_packing(self) -> Packing | None:
+        return None if len(draws_of(self.up_to_merge)) else self.up_to_merge._packing
+
+    @functools.cached_property
+    def _stages(self) -> tuple[Computation, ...]:
+        """The draws, and then the parts, all with one order of leaves: argument, draws, partial."""
+        first, second = self.up_to_merge, self.after_merge
+        partial: Any = first.type_signature.result
+        draw = traced("draw", None, lambda: draws.draw(draws_of(first), draws_of(second)))
+        original = original_of(first)
+        shared = [StructType([original] if original else []), draw.type_signature.result]
+
+        def merge(pair: Value) -> Value:
+            return Value(fit(self.merge(pair[0], pair[1]), partial.member, "merge's result"))
+
+        return (
+            draw,
+            traced("first", StructType(shared), lambda x: call_first(first, [*x[0]], [*x[1][0]])),
+            traced("merge", StructType([partial.member] * 2), merge),
+            traced(
+                "second",
+                StructType([*shared, partial]),
+                lambda x: call_second(second, [*x[0], x[2], *x[1][1]]),
+            ),
+        )
+
+
+def _refuse(name: str, part: Computation, operators: Sequence[str], reason: str) -> None:
+    for _, call in Flat.of(part._expression).calls(operators):
+        raise FedweaveTypeError(
+            f"{name} cannot call {operator_of(call)}, since {reason}", call.location
+        )
+
+
+def _per_client(leaf: Type) -> bool:
+    return isinstance(leaf, FederatedType) and leaf.per_client
+
+
+class _Part(Cohort):
+    """Some of a cohort's clients."""
+
+    def __init__(self, whole: Cohort, positions: Array) -> None:
+        self._whole, self._positions = whole, positions
+        self.batch_type, self.client_ids = whole.batch_type, _of_shard(whole.client_ids, positions)
+        self.lengths, self.rows = whole.lengths[positions], whole.rows[positions]
+
+    def table(self, positions: Array) -> SequenceTable:
+        return self._whole.table(self._positions[positions])
+
+
+def _of_shard(column: Any, shard: Array) -> Any:
+    if column is None:
+        return None
+    if isinstance(column, CohortColumn):
+        return dataclasses.replace(column, cohort=_Part(column.cohort, shard))
+    return column[shard[0] : shard[-1] + 1] if len(shard) else column[:0]

@@ -1,0 +1,159 @@
+"""`save` and `load`."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from fedweave.compiler.storage import envelope, records
+from fedweave.compiler.storage.reader import Hosts, Reader
+from fedweave.compiler.storage.writer import Writer
+from fedweave.errors import (
+    FedweaveError,
+    FedweaveTypeError,
+    FedweaveValueError,
+    adopted,
+)
+from fedweave.files import write_atomically
+from fedweave.ir.expressions import Kernel, walk
+from fedweave.kernels.host import HostFunction
+from fedweave.language.computation import Computation, Polymorphic
+from fedweave.language.decorators import on_data
+from fedweave.language.learning_process import LearningProcess
+from fedweave.language.parameters import packing_for
+from fedweave.language.process import IterativeProcess, require_computation
+from fedweave.types import FunctionType
+
+Program = Computation | IterativeProcess
+Supplied = Mapping[str, Callable[..., Any]] | Program
+PathLike = str | os.PathLike[str]
+
+_PARTS = {
+    "computation": ("computation",),
+    "iterative_process": ("initialize", "next"),
+    "learning_process": ("initialize", "next", "get_params", "set_params", "initialize_client"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    program: Any
+    hash: str
+    custom_calls: set[str]
+
+
+def save(program: Program, path: PathLike) -> str:
+    """Writes a computation or a process to a file that holds no Python, and gives its hash."""
+    sealed = seal(program)
+    write_atomically(Path(path), sealed.pieces)
+    return sealed.hash
+
+
+def content_hash(program: Program) -> str:
+    """The SHA-256 that `save` would store. Loading and saving again leaves it as it is."""
+    return seal(program).hash
+
+
+def load(path: PathLike, host: Supplied | None = None) -> Any:
+    """The computation or process that `save` wrote.
+
+    `host` supplies its host kernels: functions by name, or a program that has the same ones.
+    """
+    return read(path, supplier(host)).program
+
+
+def supplier(host: Supplied | None) -> Hosts:
+    if isinstance(host, Computation | IterativeProcess):
+        host = host_kernels(host)
+    return lambda name, type_: _host(host or {}, name, type_)
+
+
+def host_kernels(program: Program) -> dict[str, Computation]:
+    found = (each for part in _parts(program)[1].values() for each in walk(part._expression))
+    return {
+        each.function.name: Computation(each)
+        for each in found
+        if isinstance(each, Kernel) and isinstance(each.function, HostFunction)
+    }
+
+
+def _parts(program: Program) -> tuple[Any, dict[str, Computation]]:
+    if not isinstance(program, IterativeProcess):
+        return "computation", {"computation": require_computation("What is saved", program)}
+    kind = "learning_process" if isinstance(program, LearningProcess) else "iterative_process"
+    return kind, {name: part for name in _PARTS[kind] if (part := getattr(program, name))}
+
+
+def record_of(program: Program, writer: Writer) -> records.Program:
+    """A file's header. Its blobs are the writer's."""
+    kind, parts = _parts(program)
+    written = {name: writer.computation(part) for name, part in parts.items()}
+    return records.Program(kind, written, writer.types, writer.kernels)
+
+
+def seal(program: Program) -> envelope.Sealed:
+    content = record_of(program, writer := Writer())
+    try:
+        sealed = envelope.seal(content, writer.blobs.data)
+        # A file that is past one of the reader's limits is refused now, and not when it is needed.
+        program_of(content, Reader(content, writer.blobs.data, absent_host))
+    except FedweaveError as error:
+        raise FedweaveValueError(f"Cannot save the program: {error.message.rstrip('.')}.") from None
+    return sealed
+
+
+def read(path: PathLike, hosts: Hosts) -> Loaded:
+    try:
+        with open(path, "rb") as file:
+            return opened(file, hosts)
+    except OSError as error:
+        raise adopted(error, f"Cannot load {path}: {error.strerror}.", None) from None
+    except FedweaveError as error:
+        raise FedweaveValueError(f"Cannot load {path}: {error.message.rstrip('.')}.") from None
+
+
+def opened(file: BinaryIO, hosts: Hosts) -> Loaded:
+    found = envelope.unseal(file, records.Program)
+    reader = Reader(found.content, found.blobs, hosts)
+    return Loaded(program_of(found.content, reader), found.hash, reader.custom_calls)
+
+
+def program_of(content: records.Program, reader: Reader) -> Program:
+    expected, found = set(_PARTS[content.kind]), set(content.computations)
+    if not expected - {"initialize_client"} <= found <= expected:
+        raise FedweaveValueError(f"it has the parts {sorted(found)}, and not {sorted(expected)}")
+    parts = {name: reader.computation(record) for name, record in content.computations.items()}
+    if content.kind == "computation":
+        return parts[content.kind]
+    return (LearningProcess if content.kind == "learning_process" else IterativeProcess)(**parts)
+
+
+def absent_host(name: str, type_: FunctionType) -> HostFunction:
+    """A host kernel for a program that is only looked at."""
+
+    def absent(*argument: Any) -> Any:
+        raise FedweaveValueError(f"The host kernel {name!r} was not supplied.")
+
+    return HostFunction(absent, type_, name)
+
+
+def _host(
+    supplied: Mapping[str, Callable[..., Any]], name: str, type_: FunctionType
+) -> HostFunction:
+    if name not in supplied:
+        raise FedweaveValueError(
+            f"it needs the host kernel {name!r}, of type {type_}. "
+            f"Supply it, as in fw.load(path, host={{{name!r}: function}})"
+        )
+    fn, types = supplied[name], [type_.parameter] if type_.parameter else []
+    fn = fn.for_types(*types) if isinstance(fn, Polymorphic) else fn
+    if not isinstance(fn, Computation):
+        return HostFunction(on_data(fn, packing_for(fn, types)), type_, name, fn)
+    match fn._expression:
+        case Kernel(HostFunction() as own) if own.type.is_equivalent_to(type_):
+            return HostFunction(own.function, own.type, name, own.original)  # with its containers
+    raise FedweaveTypeError(
+        f"the host kernel {name!r} must be a function or a python_computation of type {type_}, "
+        f"found {fn!r}"
+    )

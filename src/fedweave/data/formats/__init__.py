@@ -1,0 +1,1 @@
+"""Reads the formats in which federated data sets are published."""

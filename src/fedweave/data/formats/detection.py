@@ -1,0 +1,67 @@
+"""Recognises the formats in which federated data sets are published, and loads one split."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import NamedTuple
+
+from fedweave.data.client_data import ClientData
+from fedweave.data.formats import idx, leaf, npz, tff_hdf5, tff_sqlite
+from fedweave.data.formats.conventions import UNSPLIT, Dtypes, Splits
+from fedweave.errors import FedweaveTypeError, FedweaveValueError
+
+
+class _Format(NamedTuple):
+    holds: Callable[[Path], bool]
+    opened: Callable[..., AbstractContextManager[Splits]]
+    takes_client: bool = False
+
+
+_FORMATS = (
+    _Format(leaf.holds, leaf.opened),
+    _Format(tff_sqlite.holds, tff_sqlite.opened),
+    _Format(tff_hdf5.holds, tff_hdf5.opened),
+    _Format(idx.holds, idx.opened, takes_client=True),
+    _Format(npz.holds, npz.opened, takes_client=True),
+)
+
+
+def reader_for(path: str | os.PathLike[str]) -> Callable[..., ClientData] | None:
+    """`reader(split=None, client=None, dtypes=None)`, or None for any other kind of file."""
+    format_ = _format_of(Path(path))
+    return functools.partial(_load, format_, Path(path)) if format_ else None
+
+
+def splits_of(path: str | os.PathLike[str]) -> list[str]:
+    """What `load` accepts as `split` for this path. A table has no splits."""
+    if not (format_ := _format_of(Path(path))):
+        return []
+    with format_.opened(Path(path)) as splits:
+        return sorted(splits.keys() - {UNSPLIT})
+
+
+def _format_of(path: Path) -> _Format | None:
+    return next((format_ for format_ in _FORMATS if format_.holds(path)), None)
+
+
+def _load(
+    format_: _Format,
+    path: Path,
+    split: str | None = None,
+    client: str | None = None,
+    dtypes: Dtypes | None = None,
+) -> ClientData:
+    if not isinstance(dtypes, Mapping | None):
+        raise FedweaveTypeError(f"dtypes must map {path}'s columns to dtypes, found {dtypes!r}.")
+    if client is not None and not format_.takes_client:
+        raise FedweaveValueError(f"{path} names its own clients. Leave out client={client!r}.")
+    with format_.opened(path, *([] if client is None else [client])) as splits:
+        names = sorted(splits)
+        chosen = split if split is not None else names[0] if len(names) == 1 else "train"
+        if chosen in names:
+            return splits[chosen](dtypes or {})
+        if names == [UNSPLIT]:
+            raise FedweaveValueError(f"{path} has no splits. Leave out split={split!r}.")
+        raise FedweaveValueError(f"{path} has no split {chosen!r}. Give one of {names} as split.")

@@ -1,0 +1,1 @@
+"""Reads tables: CSV, JSON Lines, Parquet, workbooks and data frames."""

@@ -1,0 +1,192 @@
+"""One attempt at a call, as the coordinator leads the sites through its phases."""
+
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from fedweave.backends.base import Invocation
+from fedweave.backends.columns import CohortColumn, Collected
+from fedweave.deploy.coordinator.hub import READY, Hub
+from fedweave.deploy.coordinator.references import AtSites, SiteCohort
+from fedweave.deploy.identity.roster import Roster
+from fedweave.deploy.protocol import messages
+from fedweave.deploy.protocol.masks import Terms
+from fedweave.deploy.protocol.messages import Body, Given, Kept, Masked, Upload, Violation, Work
+from fedweave.deploy.protocol.programs import Cut, OfferedProgram, bytes_of, sent_by, types_of
+from fedweave.deploy.protocol.secure_server import SecureServer
+from fedweave.errors import FedweaveRuntimeError, FedweaveValueError
+from fedweave.names import quoted
+from fedweave.passes.routines import Step, Var
+from fedweave.passes.split import aggregation, is_collection
+from fedweave.types import Leaves
+
+_SLACK = 1 << 16  # bytes of a message beside its values
+_EACH = 256  # and for each site or tensor that it names
+
+
+@dataclass(frozen=True)
+class Rules:
+    hub: Hub
+    roster: Roster
+    manifest: str
+    quorum: int | None
+    deadline: float
+    most_bytes: int
+    keep: Callable[[str], list[str]]
+
+
+class Failed(FedweaveRuntimeError):
+    """Nothing came of the attempt. Another may succeed."""
+
+
+class Attempt:
+    """`absent` says why each site that does not count does not."""
+
+    def __init__(
+        self, rules: Rules, program: OfferedProgram, sites: list[str], absent: Mapping[str, str]
+    ) -> None:
+        self._rules, self._program, self._sites = rules, program, sites
+        self.call, self.absent, self.stage = secrets.token_hex(16), dict(absent), 0
+        self.quorum, self.phase = min(rules.quorum or len(sites), len(sites)), 0
+        self._about = rules.manifest.encode()
+
+    @property
+    def counted(self) -> list[str]:
+        return [name for name in self._sites if name not in self.absent]
+
+    def run(self, arguments: Leaves, invocation: Invocation) -> Leaves:
+        self._call_the_roll()
+        executable = self._program.executable
+        held = executable.inputs(arguments, invocation)
+        entropy = invocation.entropy
+        drawn = entropy.is_seeded and any(var.per_client for _, var in executable.draws)
+        for number, cut in enumerate(self._program.cuts):
+            executable.advance(cut.phase.server, held)
+            self._program.derive(cut.shared, held)
+            broadcast = messages.packed(types_of(cut.down), [held[var] for var in cut.down])
+            self.phase, cohort = number, self.counted
+            threshold = max(self.quorum, len(cohort) // 2 + 1) if cut.secure else self.quorum
+            work = Work(self.call, self._program.hash, number, cohort, threshold, broadcast)
+            requests = dict.fromkeys(cohort, work)
+            if number == 0:
+                first = replace(work, seed=entropy.secret if drawn else None)
+                requests = {name: self.first_request(first, name, held) for name in cohort}
+            self._about = self._program.about(self._about, requests[cohort[0]])
+            self._phase(cut, work, {**requests}, held)
+            if number and self.counted != cohort:  # or one phase's count would divide another's sum
+                raise Failed(self.why("A site dropped out after the first phase."))
+        executable.advance(executable.plan.finish, held)
+        for result, var in enumerate(self._program.kept):
+            kept = Kept(self.call, result)
+            held[var] = AtSites({n: None if n in self.absent else kept for n in self._sites})
+        return executable.results(held, invocation)
+
+    def first_request(self, work: Work, name: str, held: Mapping[Var, Any]) -> Work:
+        position = self._sites.index(name)
+        inputs = [_input(var, held[var], name, position) for var in self._program.inputs]
+        return replace(work, inputs=(*inputs,), keep=(*self._rules.keep(name),))
+
+    def why(self, lead: str) -> str:
+        return lead + "".join(f"\n  {quoted(name)}: {why}" for name, why in self.absent.items())
+
+    def _call_the_roll(self) -> None:
+        """The cohort that the sites are told of has none that is known to be away, if it can."""
+        states, known = self._rules.hub.states(self.counted), self._rules.roster.sites
+        away = {name: state for name, state in states.items() if state != READY}
+        spared = len(states) - len(away) >= self.quorum
+        self.absent |= {name: why for name, why in away.items() if spared or name not in known}
+        if (count := len(self.counted)) < self.quorum:
+            lead = f"{count} of {len(self._sites)} sites can take part, and {self.quorum} must."
+            raise FedweaveRuntimeError(self.why(lead))
+
+    def _phase(self, cut: Cut, work: Work, requests: dict[str, Body], held: dict[Var, Any]) -> None:
+        plain, uploads = sent_by(cut.plain), dict[str, Leaves]()
+        size = bytes_of(plain)
+        limit = self._rules.most_bytes if size is None else size + _EACH * len(plain) + _SLACK
+
+        def take_plain(name: str, answer: Body) -> None:
+            if not isinstance(answer, Masked if cut.secure else Upload):
+                raise Violation(f"{type(answer).__name__} is out of turn.")
+            uploads[name] = messages.unpacked(types_of(plain), answer.plain)
+
+        if cut.secure:
+            self._secure_sums(cut, work, requests, held, take_plain, limit)
+        else:
+            self._ask(requests, take_plain, work.threshold, limit)
+        start = 0
+        for step in cut.plain:
+            own = slice(start, start := start + len(aggregation(step).sent))
+            self._fold(step, [uploads[name][own] for name in self.counted], held)
+
+    def _secure_sums(
+        self,
+        cut: Cut,
+        work: Work,
+        requests: dict[str, Body],
+        held: dict[Var, Any],
+        take_plain: Callable[[str, Body], None],
+        limit: int,
+    ) -> None:
+        rules, rings = self._rules, cut.rings(held, len(work.cohort))
+        server = SecureServer(
+            Terms(self._about, work.cohort, work.threshold, rings.vectors, rules.roster.sites)
+        )
+        limit += sum(total.nbytes for total in server.totals) + _EACH * len(work.cohort)
+
+        def accept(name: str, answer: Body) -> None:
+            if isinstance(answer, Masked):
+                take_plain(name, answer)
+            server.accept(name, answer)
+
+        try:
+            while requests:
+                self._ask(requests, accept, work.threshold, limit)
+                requests = server.advance()
+        except Violation as violation:
+            raise Failed(self.why(violation.message)) from None
+        for name in server.counted:  # One that left after its values came is in the sum.
+            self.absent.pop(name, None)
+        for fault, count in zip(cut.faults, rings.failures(server.totals).tolist(), strict=True):
+            if count:
+                raise FedweaveValueError(f"{fault}\n  at {count} of the sites")
+        totals = iter(rings.unpacked(server.totals))
+        for step in cut.secure:
+            self._fold(step, [[next(totals) for _ in aggregation(step).sent]], held)
+
+    def _ask(
+        self,
+        requests: dict[str, Body],
+        accept: Callable[[str, Body], None],
+        enough: int,
+        limit: int,
+    ) -> None:
+        rules, ticket = self._rules, f"{self.call}.{self.stage}"
+        out = rules.hub.exchange(ticket, requests, accept, enough, rules.deadline, limit)
+        self.absent |= out
+        if (count := len(requests) - len(out)) < enough:
+            raise Failed(
+                self.why(f"{count} of {len(self._sites)} sites answered, and {enough} must.")
+            )
+        self.stage += 1
+
+    def _fold(self, step: Step, members: list[Leaves], held: dict[Var, Any]) -> None:
+        """In the cohort's order, so the result does not depend on who answered first."""
+        fold = aggregation(step)
+        if is_collection(step):
+            columns = [[member[k] for member in members] for k in range(len(fold.sent))]
+            held[step.outputs[0]] = Collected(columns, len(members))
+            return
+        carry, captured = ([held[var] for var in part] for part in (fold.zero, fold.captured))
+        for member in members:
+            carry = self._program.executable.host.run(fold.accumulate, [*carry, *member, *captured])  # type: ignore[assignment]
+        held.update(zip(step.outputs, carry, strict=True))
+
+
+def _input(var: Var, column: Any, name: str, position: int) -> Any:
+    if isinstance(column, CohortColumn) and isinstance(column.cohort, SiteCohort):
+        return column.cohort.request
+    entry = column.entries[name] if isinstance(column, AtSites) else column[position]
+    return entry if isinstance(entry, Kept) else Given(messages.packed([var.type], [entry]))

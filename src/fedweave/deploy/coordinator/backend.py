@@ -1,0 +1,291 @@
+"""The backend whose clients are real sites."""
+
+import dataclasses
+import os
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+from fedweave.backends.arguments import Arguments
+from fedweave.backends.base import Backend, Invocation
+from fedweave.backends.columns import CohortColumn
+from fedweave.backends.compiled import Compiled
+from fedweave.backends.entropy import Entropy
+from fedweave.backends.walk import executable_of
+from fedweave.compiler.storage import files
+from fedweave.deploy.coordinator.attempts import Attempt, Failed, Rules
+from fedweave.deploy.coordinator.hub import ABSENT, BUSY, LATE, READY, Hub
+from fedweave.deploy.coordinator.references import AtSites, SiteCohort, SiteData
+from fedweave.deploy.identity.keys import Identity, PathLike
+from fedweave.deploy.identity.roster import Roster
+from fedweave.deploy.protocol import messages
+from fedweave.deploy.protocol.manifest import Manifest, Source, TableRecipe
+from fedweave.deploy.protocol.messages import Finish, Work
+from fedweave.deploy.protocol.offers import Offering
+from fedweave.deploy.protocol.programs import OfferedProgram, types_of
+from fedweave.errors import (
+    FedweaveRuntimeError,
+    FedweaveTypeError,
+    FedweaveValueError,
+    require_count,
+    require_number,
+)
+from fedweave.ir.expressions import Expression
+from fedweave.language.process import IterativeProcess, require_computation
+from fedweave.names import listed, quoted
+from fedweave.types import Leaves, to_type
+
+_RETRIES = 2  # of a call whose attempts fail with the same sites
+
+
+class Coordinator(Backend):
+    """Listens at `address` for the roster's sites. Calls run at them under `fw.using(coordinator)`.
+
+    A call needs a `quorum` of its cohort, by default all of it, and each exchange has `deadline`
+    seconds. A peer that answers no ping for `idle` seconds is taken to be gone.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        identity: Identity | PathLike,
+        roster: Roster | PathLike,
+        *,
+        quorum: int | None = None,
+        deadline: float = 600,
+        idle: float = 60,
+        max_upload_mb: float = 1000,
+        tell: Callable[[str], None] | None = None,
+    ) -> None:
+        identity = Identity(identity) if isinstance(identity, str | os.PathLike) else identity
+        self.roster = Roster(roster) if isinstance(roster, str | os.PathLike) else roster
+        if self.roster.coordinator.pem != identity.certificate.pem:
+            raise FedweaveValueError(f"{quoted(identity.name)} is not the roster's coordinator.")
+        self._quorum = None if quorum is None else require_count("quorum", quorum, 1)
+        if (self._quorum or 1) > len(self.roster.sites):
+            raise FedweaveValueError(
+                f"The roster has {len(self.roster.sites)} sites, and {quorum or 1} must answer."
+            )
+        self._deadline = require_number("deadline", deadline)
+        self._most_bytes = int(require_number("max_upload_mb", max_upload_mb) * 1e6)
+        self._tell = tell or (lambda line: warnings.warn(line, stacklevel=2))
+        self._programs, self._local = dict[Expression, OfferedProgram](), Compiled()
+        self._holders = weakref.WeakSet[Any]()  # of references to results at the sites
+        self._told, self._calling = dict[str, str](), threading.Lock()  # A site has one call open.
+        self._manifest: Manifest | None = None
+        self.counted = list[str]()  # the sites that the last call's result rests on
+        self._hub = Hub(address, identity, self.roster, idle)
+        self.address = self._hub.address
+
+    def data(self, batch_type: Any, name: str = "data") -> SiteData:
+        """Stands for the rows that each site of the roster has under this name."""
+        return SiteData(self, name, to_type(batch_type), [*self.roster.sites])
+
+    def offer(self, run: str, programs: Iterable[Any], cohorts: Iterable[Any], rounds: int) -> str:
+        """Asks the sites to approve a manifest, in the place of any earlier one. Gives its hash.
+
+        Each of `programs`, which are computations or processes, may be called `rounds` times.
+        `cohorts` shows each way in which the data will be batched, and at which sites.
+        """
+        return self._offer(run, programs, cohorts, rounds, None)
+
+    def wait(self, seconds: float = 600) -> list[str]:
+        """Waits for all the manifest's sites to approve it or, after `seconds`, for a quorum."""
+        deadline = time.monotonic() + require_number("seconds", seconds, "[0, inf]")
+        sources = self._offered().sources.values()
+        sites = sorted({name for source in sources for name in source.sites})
+        quorum = min(self._quorum or len(sites), len(sites))
+        self._hub.activity = "waiting for sites"
+        while True:
+            states, left = self._hub.states(sites), deadline - time.monotonic()
+            ready = [name for name, state in states.items() if state == READY]
+            decided = all(
+                s == READY or s.startswith(("refused", "not in")) for s in states.values()
+            )
+            if len(ready) >= quorum and (decided or left <= 0):
+                return ready
+            if left <= 0:
+                raise FedweaveRuntimeError(
+                    f"After {seconds:g} s, {len(ready)} of {len(sites)} sites are ready, "
+                    f"and {quorum} must be."
+                    + "".join(f"\n  {quoted(n)}: {s}" for n, s in states.items() if s != READY)
+                )
+            self._hub.wait(left)
+
+    def run(self, program: Expression, arguments: Leaves, invocation: Invocation) -> Leaves:
+        sites, absent = _sites_of(arguments)
+        if not sites or not executable_of(program).plan.phases:
+            if sites is None and executable_of(program).plan.phases:
+                raise FedweaveValueError(
+                    "No argument names the sites. Pass a cohort of coordinator.data(...)."
+                )
+            self.counted = self.counted if sites is None else []
+            return self._local.run(program, arguments, invocation)
+        approved = self._approved(program)
+        if invocation.entropy.is_seeded and approved.is_noisy:
+            raise FedweaveValueError("Whoever knows a seed can remove the noise. Give no seed.")
+        with self._calling:
+            self._hub.activity = f"calling {quoted(approved.computation.__name__)}"
+            results = self._attempted(approved, sites, absent, arguments, invocation)
+            self._holders.update(column for column in results if isinstance(column, AtSites))
+        return results
+
+    def close(self) -> None:
+        """Ends the run: each site that is connected stops."""
+        self._hub.dismiss()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        """After an error, the sites go on dialling, so that the run can be resumed."""
+        self._hub.close() if kind else self.close()
+
+    def __repr__(self) -> str:
+        return f"<Coordinator at {self.address}>"
+
+    def _offer(
+        self,
+        run: str,
+        programs: Iterable[Any],
+        cohorts: Iterable[Any],
+        rounds: int,
+        table: TableRecipe | None,
+    ) -> str:
+        if not (isinstance(run, str) and run):
+            raise FedweaveTypeError(f"A run's name is text, found {run!r}.")
+        offered, distinct = {}, {}
+        for each in programs:
+            own = (
+                each.next
+                if isinstance(each, IterativeProcess)
+                else require_computation("A program", each)
+            )
+            sealed = files.seal(own)
+            offered[own._expression] = OfferedProgram(b"".join(sealed.pieces), files.supplier(own))
+            distinct[sealed.hash] = sealed.pieces
+        rounds = require_count("rounds", rounds, 1)
+        self._manifest = Manifest(run, [*distinct], _sources(cohorts), rounds, table)
+        self._programs = offered
+        self._hub.offer(Offering(self._manifest, [*distinct.values()]))
+        return self._manifest.hash
+
+    def _finish(self, model: bytes, scoring: Any, argument: Any) -> None:
+        """Hands out the model. Each site runs `scoring` by itself, and keeps the result."""
+        rules, works = self._rules(), dict[str, Work]()
+        if scoring is not None:
+            program = self._approved(scoring._expression)
+            leaves = Arguments(argument, scoring.type_signature.parameter).leaves
+            held = dict(zip(program.graph.parameters, leaves, strict=True))
+            common = [var for var in held if not var.per_client]
+            values = messages.packed(types_of(common), [held[var] for var in common])
+            attempt = Attempt(rules, program, _sites_of(leaves)[0] or [], {})
+            work = Work(attempt.call, program.hash, 0, [], 0, values)
+            works = {name: attempt.first_request(work, name, held) for name in attempt.counted}
+        self._hub.activity = "handing out the model"
+        requests = {name: Finish(model, works.get(name)) for name in self.roster.sites}
+        ticket = f"finish.{time.time_ns()}"
+        out = self._hub.exchange(ticket, requests, lambda *_: None, 0, self._deadline, 0)
+        for name, why in out.items():
+            self._tell(f"{quoted(name)} did not get the model: {why}")
+
+    def _attempted(
+        self,
+        program: OfferedProgram,
+        sites: list[str],
+        absent: dict[str, str],
+        arguments: Leaves,
+        invocation: Invocation,
+    ) -> Leaves:
+        """Starts again without those who dropped out, or with them if they are needed and back."""
+        retries = _RETRIES
+        while True:
+            attempt = Attempt(self._rules(), program, sites, absent)
+            try:
+                results = attempt.run(arguments, invocation)
+            except Failed as failure:
+                if program.is_noisy and attempt.phase:
+                    raise FedweaveRuntimeError(
+                        f"{failure.message}\nNoised totals may have been broadcast, so this call "
+                        "has spent its privacy budget, and another would spend it again."
+                    ) from None
+                gone = {LATE, ABSENT, BUSY} & {*attempt.absent.values()}
+                if len(attempt.absent) > len(absent) and len(attempt.counted) >= attempt.quorum:
+                    absent = attempt.absent
+                elif gone or (retries := retries - 1) < 0:
+                    raise FedweaveRuntimeError(failure.message) from None
+                self._tell(f"The round starts again. {failure.message}")
+            else:
+                self._note(attempt)
+                return results
+            if not invocation.entropy.is_seeded:
+                invocation = dataclasses.replace(invocation, entropy=Entropy())
+
+    def _approved(self, program: Expression) -> OfferedProgram:
+        if program not in self._programs:
+            raise FedweaveValueError(
+                "This computation is not in the manifest. Give it to coordinator.offer first."
+            )
+        return self._programs[program]
+
+    def _offered(self) -> Manifest:
+        if self._manifest is None:
+            raise FedweaveValueError("Nothing has been offered to the sites. Call offer first.")
+        return self._manifest
+
+    def _rules(self) -> Rules:
+        def keep(site: str) -> list[str]:
+            return sorted({call for holder in [*self._holders] for call in holder.calls(site)})
+
+        terms = self._offered().hash, self._quorum, self._deadline, self._most_bytes
+        return Rules(self._hub, self.roster, *terms, keep)
+
+    def _note(self, attempt: Attempt) -> None:
+        """Tells of a site when it drops out, and not again in each round that it stays out."""
+        self.counted = attempt.counted
+        self._hub.calls += 1
+        for name, why in attempt.absent.items():
+            if self._told.get(name) != why:
+                self._tell(f"Going on without {quoted(name)}: {why}")
+        self._told = {
+            n: w for n, w in (self._told | attempt.absent).items() if n not in self.counted
+        }
+
+
+def _sites_of(arguments: Leaves) -> tuple[list[str] | None, dict[str, str]]:
+    """The sites that the arguments name, and those of them that lack one."""
+    named, absent = set[tuple[str, ...]](), dict[str, str]()
+    for column in arguments:
+        if isinstance(column, AtSites):
+            named.add((*column.entries,))
+            lacking = (name for name, entry in column.entries.items() if entry is None)
+            absent |= dict.fromkeys(lacking, "it was not in the call that made an argument")
+        elif isinstance(column, CohortColumn) and isinstance(column.cohort, SiteCohort):
+            named.add((*column.cohort.client_ids,))
+    if len(named) > 1:
+        first, second, *_ = named
+        raise FedweaveValueError(
+            f"One argument is at {listed(first)}, and another at {listed(second)}."
+        )
+    return [*named.pop()] if named else None, absent
+
+
+def _sources(cohorts: Iterable[Any]) -> dict[str, Source]:
+    sources: dict[str, Source] = {}
+    for cohort in cohorts:
+        if not isinstance(cohort, SiteCohort):
+            raise FedweaveTypeError(
+                f"Expected a cohort such as coordinator.data(type).batches(10), found {cohort!r}."
+            )
+        name, batch_type = cohort.request.source, str(cohort.batch_type)
+        earlier = sources.get(name, Source(batch_type, [], []))
+        if earlier.batch_type != batch_type:
+            raise FedweaveTypeError(
+                f"The data {quoted(name)} has two types. Give each its own name."
+            )
+        batchings = [*dict.fromkeys([*earlier.batchings, cohort.request.batching])]
+        sources[name] = Source(batch_type, sorted({*earlier.sites, *cohort.client_ids}), batchings)
+    return sources

@@ -1,0 +1,306 @@
+"""The coordinator's end of every site's stream.
+
+A site is whoever its certificate says, and only while the roster agrees. It has at most one open
+request, which is sent again if it reconnects. An answer counts only if it bears that request's
+ticket, and only once, so one that is late, repeated or replayed changes nothing. A site that is
+late is sent nothing until it has answered, so it never falls further behind.
+"""
+
+import collections
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from fedweave.deploy import transport
+from fedweave.deploy.identity.keys import Certificate, Identity
+from fedweave.deploy.identity.roster import Roster
+from fedweave.deploy.protocol import messages
+from fedweave.deploy.protocol.messages import (
+    METHOD,
+    PROTOCOL,
+    Body,
+    Hello,
+    Message,
+    Ready,
+    Refused,
+    Status,
+    Violation,
+)
+from fedweave.deploy.protocol.offers import HOLDS, NOTHING, Offering
+from fedweave.errors import FedweaveError, FedweaveValueError
+from fedweave.names import printable, quoted
+
+READY, ABSENT, LATE = "ready", "not connected", "no answer by the deadline"
+BUSY = "still working on an earlier request"
+
+_MOST_STREAMS = 4096
+_MOST_STRAYS = 100  # unasked messages in a row, before a stream is closed
+_LEAST_LIMIT = 1 << 16
+_POLL = 0.5  # seconds between looks at the roster, while waiting
+
+_Code = grpc.StatusCode
+
+
+@dataclass(eq=False)
+class _Link:
+    certificate: Certificate
+    holds: str | None  # the manifest that it ran when it dialled, if it is a site that says
+    name: str | None = None  # once it has said hello
+    purpose: str = "join"
+    offered: str = ""
+    state: str = "has not approved the manifest yet"
+    asked: str = ""
+    owes: bool = False  # an answer to what it was asked
+    end: tuple[Any, str] | None = None
+
+
+class Hub:
+    def __init__(self, address: str, identity: Identity, roster: Roster, idle: float) -> None:
+        self.activity, self.calls = "starting", 0
+        self._identity, self._roster = identity, roster
+        self._changed = threading.Condition()
+        self._links: dict[str, _Link] = {}
+        self._offer: Offering | None = None
+        self._ticket = ""  # the offer's
+        self._requests: dict[str, Message] = {}
+        self._answers: dict[str, Body | Violation] = {}
+        self._refused = collections.deque[str](maxlen=20)
+        self._limit = _LEAST_LIMIT
+        self._server = grpc.server(
+            ThreadPoolExecutor(_MOST_STREAMS), options=transport.options(idle)
+        )
+        service, method = METHOD[1:].split("/")
+        handlers = {method: grpc.stream_stream_rpc_method_handler(self._stream)}
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(service, handlers)]
+        )
+        trust = transport.server_credentials(identity, roster)
+        try:
+            port = self._server.add_secure_port(transport.require_address(address), trust)
+        except RuntimeError:
+            raise FedweaveValueError(
+                f"Cannot listen at {address}. It is in use, or is not this machine's."
+            ) from None
+        self.address = f"{address.rpartition(':')[0]}:{port}"
+        self._server.start()
+
+    def close(self) -> None:
+        self._server.stop(None).wait()
+
+    def dismiss(self) -> None:
+        """Tells the sites that are connected that the run is over."""
+        with self._changed:
+            for link in self._links.values():
+                link.end = link.end or (_Code.OK, "")
+            self._changed.notify_all()
+        self._server.stop(2).wait()
+
+    def offer(self, offer: Offering) -> None:
+        with self._changed:
+            self._offer, self._ticket = offer, offer.manifest.hash
+            self._changed.notify_all()
+
+    def states(self, names: Collection[str]) -> dict[str, str]:
+        with self._changed:
+            sites = self._roster.sites
+            return {name: self._state(name, sites) for name in names}
+
+    def status(self) -> Status:
+        with self._changed:
+            run = self._offer.manifest.run if self._offer else ""
+            states = self.states(self._roster.sites)
+            return Status(run, self.activity, self.calls, states, [*self._refused])
+
+    def wait(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait(min(seconds, _POLL))
+
+    def exchange(
+        self,
+        ticket: str,
+        requests: Mapping[str, Body],
+        accept: Callable[[str, Body], None],
+        enough: int,
+        seconds: float,
+        limit: int,
+    ) -> dict[str, str]:
+        """Gives each answer to `accept`, which may refuse it. Returns who is out, and why.
+
+        It waits for all who are ready, and for the others too while they could make up `enough`.
+        If nobody is needed, there is no hurry, and it waits for those who are busy as well.
+        """
+        deadline, waiting, out = time.monotonic() + seconds, {*requests}, dict[str, str]()
+        awaited = {READY} if enough else {READY, BUSY}
+        with self._changed:
+            self._limit = max(self._limit, limit)  # or a late answer would be cut off
+            self._requests = {name: Message(ticket, body) for name, body in requests.items()}
+            self._changed.notify_all()
+        try:
+            while waiting:
+                with self._changed:
+                    states, left = self.states(waiting), deadline - time.monotonic()
+                    needed = 0 < enough - (len(requests) - len(out) - len(waiting)) <= len(waiting)
+                    hopeful = left > 0 and (needed or not awaited.isdisjoint(states.values()))
+                    if not (self._answers or hopeful):
+                        return out | {n: LATE if s == READY else s for n, s in states.items()}
+                    if not self._answers:
+                        self._changed.wait(min(left, _POLL))
+                    answers, self._answers = self._answers, {}
+                waiting -= answers.keys()
+                while answers:
+                    name, answer = answers.popitem()
+                    if reason := self._fault(name, answer, accept):
+                        out[name] = reason
+            return out
+        finally:
+            with self._changed:
+                self._requests, self._answers = {}, {}
+
+    def _fault(
+        self, name: str, answer: Body | Violation, accept: Callable[[str, Body], None]
+    ) -> str | None:
+        if isinstance(answer, Refused):
+            return f"refused: {printable(answer.reason)}"
+        if isinstance(answer, Violation):
+            return f"its answer was refused: {printable(answer.message)}"
+        try:
+            accept(name, answer)
+        except Violation as violation:
+            return f"its answer was refused: {self._refuse(name, violation.message)}"
+        return None
+
+    def _refuse(self, name: str, reason: str) -> str:
+        with self._changed:
+            self._refused.append(f"{quoted(name)}: {printable(reason)}")
+        return printable(reason)
+
+    def _state(self, name: str, sites: Mapping[str, Certificate]) -> str:
+        link = self._links.get(name)
+        if link and not link.end and not self._admits(link, sites):
+            link.end = _Code.PERMISSION_DENIED, "This certificate has been revoked."
+            self._changed.notify_all()
+        if name not in sites:
+            return "not in the roster"
+        if link is None:
+            return ABSENT
+        state = link.state if self._offer and link.offered == self._ticket else _Link.state
+        if link.end:  # A site that refuses the manifest says why, and leaves.
+            return state if state.startswith("refused") else ABSENT
+        return BUSY if state == READY and link.owes and not self._is_open(link) else state
+
+    def _is_open(self, link: _Link) -> bool:
+        """Whether what it was last asked is still waited for."""
+        request = self._requests.get(link.certificate.name)
+        return request is not None and request.ticket == link.asked
+
+    def _admits(self, link: _Link, sites: Mapping[str, Certificate]) -> bool:
+        own = link.purpose == "status" and link.certificate.pem == self._identity.certificate.pem
+        known = sites.get(link.certificate.name)
+        return own or (known is not None and known.pem == link.certificate.pem)
+
+    def _stream(self, chunks: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        certificate = Certificate(context.auth_context()["x509_pem_cert"][0])
+        link = _Link(certificate, dict(context.invocation_metadata()).get(HOLDS))
+        threading.Thread(target=self._listen, args=(link, chunks), daemon=True).start()
+        if not context.add_callback(lambda: self._end(link, _Code.CANCELLED, "")):
+            return
+        while True:
+            with self._changed:
+                while not link.end and not (message := self._due(link)):
+                    self._changed.wait()
+            if link.end:
+                break
+            yield from messages.chunks(messages.encode(message))  # type: ignore[arg-type]
+            message = None
+            if link.purpose != "join":
+                return
+        context.set_code(link.end[0])
+        context.set_details(link.end[1])
+
+    def _due(self, link: _Link) -> Message | None:
+        if link.name is None:
+            return None
+        if link.purpose == "status":
+            return Message("", self.status())
+        if self._offer and link.offered != self._ticket:
+            link.offered, link.state = self._ticket, _Link.state
+            holds, link.holds = link.holds, link.holds and NOTHING
+            return Message(self._ticket, self._offer.for_site(holds))
+        request = self._requests.get(link.name)
+        if request and not link.owes and link.state == READY:
+            link.asked, link.owes = request.ticket, True
+            return request
+        return None
+
+    def _listen(self, link: _Link, chunks: Iterator[bytes]) -> None:
+        def limit() -> int:
+            return self._limit if link.asked else _LEAST_LIMIT
+
+        strays, name = 0, link.certificate.name
+        try:
+            for message in messages.received(chunks, limit):
+                with self._changed:
+                    strays = 0 if self._heard(link, message) else strays + 1
+                    self._changed.notify_all()
+                del message
+                if strays > _MOST_STRAYS:
+                    raise Violation(f"It sent {strays} messages in a row that nobody asked for.")
+        except FedweaveError as error:
+            code = _Code.INVALID_ARGUMENT if link.name else _Code.PERMISSION_DENIED
+            with self._changed:
+                if not link.end and self._is_open(link):  # or it would redial, and say it again
+                    self._answered(name, Violation(error.message))
+                self._end(link, code, self._refuse(name, error.message))
+        except grpc.RpcError:
+            pass
+        if link.purpose == "join":
+            self._end(link, _Code.CANCELLED, "")
+
+    def _heard(self, link: _Link, message: Message) -> bool:
+        """Whether the message was one that is waited for."""
+        body, name = message.body, link.certificate.name
+        if link.name is None:
+            self._greet(link, body)
+        elif link.purpose != "join" or link.end or not self._admits(link, self._roster.sites):
+            return False
+        elif message.ticket == link.offered and link.state == _Link.state:
+            reason = getattr(body, "reason", "it gave no reason")
+            link.state = READY if isinstance(body, Ready) else f"refused: {printable(reason)}"
+        elif message.ticket == link.asked and self._is_open(link):
+            link.owes = False
+            self._answered(name, body)
+        else:
+            link.owes &= message.ticket != link.asked
+            self._refuse(name, f"Its {type(body).__name__} is late, repeated or replayed.")
+            return False
+        return True
+
+    def _answered(self, name: str, answer: Body | Violation) -> None:
+        self._answers[name] = answer
+        del self._requests[name]
+
+    def _greet(self, link: _Link, hello: Body) -> None:
+        if not isinstance(hello, Hello):
+            raise Violation("A stream begins with Hello.")
+        if hello.protocol != PROTOCOL:
+            raise Violation(f"It speaks protocol {hello.protocol}, and the coordinator {PROTOCOL}.")
+        if hello.name != link.certificate.name:
+            raise Violation(f"That is not the certificate of {quoted(hello.name[:64])}.")
+        link.purpose = hello.purpose
+        if not self._admits(link, self._roster.sites):
+            raise Violation("That certificate is not a site's in the roster.")
+        link.name = hello.name
+        if hello.purpose == "join":
+            if earlier := self._links.get(hello.name):
+                self._end(earlier, _Code.FAILED_PRECONDITION, "The same site has joined again.")
+            self._links[hello.name] = link
+
+    def _end(self, link: _Link, code: Any, details: str) -> None:
+        with self._changed:
+            link.end = link.end or (code, details)
+            self._changed.notify_all()

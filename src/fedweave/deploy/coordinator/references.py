@@ -1,0 +1,154 @@
+"""What a coordinator holds in the place of the sites' data and results: names for them."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from fedweave.backends.arguments import ClientValues
+from fedweave.backends.cohorts import Cohort
+from fedweave.data import batching
+from fedweave.data.remote import RemoteData
+from fedweave.deploy.protocol.manifest import AllowedBatching
+from fedweave.deploy.protocol.messages import Kept, Rows
+from fedweave.errors import FedweaveKeyError, FedweaveTypeError, FedweaveValueError
+from fedweave.experiment.storage.checkpoints import KEPT
+from fedweave.files import write_atomically
+from fedweave.learning import ClientStates
+from fedweave.learning.client_states import distinct
+from fedweave.names import listed, quoted
+from fedweave.types import Array, Type
+
+if TYPE_CHECKING:
+    from fedweave.deploy.coordinator.backend import Coordinator
+
+
+class SiteData(RemoteData):
+    """The data that each site holds under one name. It is used as a `ClientData` is."""
+
+    def __init__(
+        self, coordinator: "Coordinator", name: str, batch_type: Type, sites: list[str]
+    ) -> None:
+        self.name, self.batch_type, self.client_ids = name, batch_type, sites
+        self.fingerprint = hashlib.sha256(f"{name} {batch_type}".encode()).hexdigest()
+        self.files: dict[str, bytes] = {}  # for the run's folder
+        self._coordinator, self._stores = coordinator, dict[Any, SiteStates]()
+
+    def select(self, ids: Iterable[Any]) -> "SiteData":
+        chosen = copy.copy(self)
+        chosen.client_ids = distinct(ids)
+        if unknown := sorted({*chosen.client_ids} - {*self.client_ids}):
+            raise FedweaveKeyError(f"There is no site {quoted(unknown[0])} among {listed(self)}.")
+        return chosen
+
+    def batches(
+        self,
+        size: int,
+        epochs: int = 1,
+        steps: int | None = None,
+        shuffle: int | None = None,
+        drop_last: bool = False,
+    ) -> "SiteCohort":
+        batching.Batching(size, epochs, steps, shuffle, drop_last)  # which checks them
+        how = AllowedBatching(int(size), int(epochs), steps and int(steps), bool(drop_last))
+        return SiteCohort(self, Rows(self.name, how, shuffle and int(shuffle) % 2**64))
+
+    def client_states(self, process: Any) -> "SiteStates":
+        """The one store for this process, which is used as a `ClientStates` is."""
+        if process not in self._stores:
+            self._stores[process] = SiteStates(process)
+            self._coordinator._holders.add(self._stores[process])
+        return self._stores[process]
+
+    def counted(self) -> int:
+        return len(self._coordinator.counted)
+
+    def record(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            write_atomically(folder / name, [content])
+
+    def __repr__(self) -> str:
+        return f"<data {self.name!r} at {len(self)} sites: {self.batch_type}>"
+
+
+class SiteCohort(Cohort):
+    def __init__(self, data: SiteData, request: Rows) -> None:
+        self.batch_type, self.client_ids, self.request = data.batch_type, data.client_ids, request
+        self.lengths = self.rows = np.zeros(len(data), int)  # which only the sites know
+
+    def table(self, positions: Array) -> NoReturn:
+        raise FedweaveValueError(
+            "These rows are at the sites. Pass the whole cohort to a computation of its type, "
+            "inside `with fw.using(coordinator)`."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class AtSites:
+    """A column. For each site, it has a `Kept`, a value to send it, or None if it dropped out."""
+
+    entries: Mapping[str, Any]
+
+    def calls(self, site: str) -> list[str]:
+        return [entry.call] if isinstance(entry := self.entries.get(site), Kept) else []
+
+    def __getitem__(self, position: Any) -> NoReturn:
+        raise FedweaveValueError(
+            "This value stays at the sites. It can only be passed on to a call."
+        )
+
+
+class SiteStates:
+    """Which call's result is each site's state. A checkpoint of this is what commits a round.
+
+    Sites also keep the few before it, which the older checkpoints name.
+    """
+
+    def __init__(self, process: Any) -> None:
+        local = ClientStates(process)
+        self._type, self._first = local._type, local._first
+        self._history: dict[str, list[list[Any]]] = {}  # each site's states, the newest last
+
+    def get(self, ids: Iterable[Any]) -> Sequence[Any]:
+        states = {name: self._history.get(name, [self._first])[-1] for name in distinct(ids)}
+        columns = [AtSites({n: s[k] for n, s in states.items()}) for k in range(len(self._first))]
+        return ClientValues(self._type, columns, len(states))
+
+    def put(self, ids: Iterable[Any], states: Any) -> None:
+        """A site that dropped out of the round keeps the state that it had."""
+        names, columns = distinct(ids), getattr(states, "_columns", [None])
+        if names and not all(isinstance(c, AtSites) and [*c.entries] == names for c in columns):
+            raise FedweaveTypeError("Put a round's states under the ids that they were got with.")
+        for name in names:
+            state = [column.entries[name] for column in columns]
+            if not any(entry is None for entry in state):
+                self._history[name] = [*self._history.get(name, [])[-KEPT:], state]
+
+    def calls(self, site: str) -> list[str]:
+        return [
+            e.call for state in self._history.get(site, []) for e in state if isinstance(e, Kept)
+        ]
+
+    def to_arrays(self) -> dict[str, Array]:
+        def spelled(entry: Any) -> Any:
+            return [entry.call, entry.result] if isinstance(entry, Kept) else None
+
+        plain = {n: [[*map(spelled, state)] for state in each] for n, each in self._history.items()}
+        return {"at_sites": np.frombuffer(json.dumps(plain).encode(), np.uint8)}
+
+    def from_arrays(self, process: Any, arrays: Mapping[str, Any]) -> "SiteStates":
+        """Itself, restored."""
+
+        def entry(spelled: Any, first: Array) -> Any:
+            return first if spelled is None else Kept(*spelled)
+
+        stored = json.loads(np.asarray(arrays["at_sites"]).tobytes())
+        self._history = {
+            n: [[*map(entry, s, self._first)] for s in each] for n, each in stored.items()
+        }
+        return self

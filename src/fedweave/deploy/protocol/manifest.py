@@ -1,0 +1,64 @@
+"""What a site's operator approves: all that a coordinator may ask of the site in one run."""
+
+import hashlib
+from typing import Annotated, Literal
+
+import msgspec
+
+from fedweave.data import Schema
+from fedweave.tabular.features import Features
+
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+
+
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class AllowedBatching(Record, frozen=True):
+    """All of it but the seed of the shuffle, which is the coordinator's to choose in each call."""
+
+    size: Count
+    epochs: Count
+    steps: Count | None
+    drop_last: bool
+
+    def __str__(self) -> str:
+        count, unit = (self.epochs, "epoch") if self.steps is None else (self.steps, "step")
+        length = f"{count:,} {unit}{'s' * (count != 1)}"
+        return f"{length} in batches of {self.size:,}" + ", full ones only" * self.drop_last
+
+
+class Source(Record, frozen=True):
+    """A data set of which each of `sites` has a part."""
+
+    batch_type: str
+    sites: list[str]
+    batchings: list[AllowedBatching]
+
+
+class TableRecipe(Record, frozen=True):
+    """How a site makes the sources from its own file."""
+
+    schema: Schema | None  # None for a published format
+    target: str | None
+    labels: tuple[str, ...]  # if any, rows with another target are left out
+    group: str | None
+    test: Annotated[float, msgspec.Meta(gt=0, lt=1)] | None  # None if whole sites are held out
+    seed: Count
+    columns: list[str]
+    features: Features | None  # None if the columns are used as they are
+
+
+class Manifest(Record, frozen=True):
+    run: str
+    programs: list[str]  # their hashes
+    sources: dict[str, Source]
+    rounds: Count  # the most calls of each program, whether or not they are committed
+    table: TableRecipe | None = None
+    version: Literal[1] = 1
+
+    @property
+    def hash(self) -> str:
+        """The SHA-256 of its JSON, which is a run folder's `manifest.json`."""
+        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()

@@ -1,0 +1,228 @@
+"""What a coordinator and a site say to each other, in MessagePack. docs/protocol.md explains it.
+
+A reader has only these types to build, and a value is checked against the type that the reader's
+own copy of the program gives it.
+"""
+
+import itertools
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from fedweave.compiler.storage import records
+from fedweave.compiler.storage.encoding import Blobs
+from fedweave.deploy.protocol.manifest import AllowedBatching, Count, Manifest, Record
+from fedweave.errors import FedweaveError, FedweaveRuntimeError
+from fedweave.types import Type
+
+PROTOCOL = 1
+METHOD = "/fedweave.Federation/Join"
+CHUNK_BYTES = 1 << 20
+
+CallId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+Key = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
+Short = Annotated[str, msgspec.Meta(max_length=2000)]
+
+_SIZE = struct.Struct("<Q")
+
+
+class Violation(FedweaveRuntimeError):
+    """The other side broke the protocol, or asked for what is not allowed."""
+
+
+class Values(Record, frozen=True):
+    leaves: list[records.Tensor | records.Sequence]
+    blobs: list[bytes]
+
+
+class _Tagged(Record, frozen=True, tag_field="is", tag=True):
+    pass
+
+
+class Hello(_Tagged, frozen=True):
+    protocol: int
+    name: Short
+    purpose: Literal["join", "check", "status"]
+
+
+class Status(_Tagged, frozen=True):
+    run: str
+    activity: str
+    calls: Count
+    sites: dict[str, str]  # "ready", or why not
+    refused: list[str]  # the latest messages that were
+
+
+class Offer(_Tagged, frozen=True):
+    manifest: Manifest
+    programs: list[bytes]
+
+
+class PiecedOffer(_Tagged, frozen=True):
+    """Each program's file is the `pieces` that it lists, joined."""
+
+    manifest: Manifest
+    pieces: list[bytes]
+    programs: list[list[Count]]
+
+
+class Ready(_Tagged, frozen=True):
+    pass
+
+
+class Refused(_Tagged, frozen=True):
+    reason: Short
+
+
+class Rows(_Tagged, frozen=True):
+    """An argument from the site's own data."""
+
+    source: str
+    batching: AllowedBatching
+    shuffle: Annotated[int, msgspec.Meta(ge=0)] | None
+
+
+class Kept(_Tagged, frozen=True):
+    """An argument that an earlier call left at the site, as this one of its results."""
+
+    call: CallId
+    result: Count
+
+
+class Given(_Tagged, frozen=True):
+    value: Values
+
+
+class Work(_Tagged, frozen=True):
+    """One phase. The first has the site's `inputs`, and names the calls whose results to `keep`."""
+
+    call: CallId
+    program: str
+    phase: Count
+    cohort: list[str]
+    threshold: Count
+    broadcast: Values
+    inputs: tuple[Rows | Kept | Given, ...] = ()
+    keep: tuple[CallId, ...] = ()
+    seed: Key | None = None
+
+
+class Upload(_Tagged, frozen=True):
+    plain: Values
+
+
+class Keys(_Tagged, frozen=True):
+    channel: Key
+    mask: Key
+    seed_hash: Key
+    signature: bytes
+
+
+class AllKeys(_Tagged, frozen=True):
+    keys: dict[str, Keys]
+
+
+class Shares(_Tagged, frozen=True):
+    """Encrypted, by whom they are for or, on the way down, by whom they are from."""
+
+    sealed: dict[str, bytes]
+
+
+class Masked(_Tagged, frozen=True):
+    vectors: list[bytes]
+    plain: Values = Values([], [])
+
+
+class Survivors(_Tagged, frozen=True):
+    names: list[str]
+
+
+class Consent(_Tagged, frozen=True):
+    signature: bytes
+
+
+class Unmask(_Tagged, frozen=True):
+    seeds_of: list[str]
+    keys_of: list[str]
+    consents: dict[str, bytes]
+
+
+class Revealed(_Tagged, frozen=True):
+    shares: dict[str, Key]
+
+
+class Finish(_Tagged, frozen=True):
+    """The final model, and a call that the site runs by itself to score it."""
+
+    model: bytes
+    scoring: Work | None
+
+
+Body = (
+    Hello | Status | Offer | PiecedOffer | Ready | Refused | Work | Upload | Finish
+    | Keys | AllKeys | Shares | Masked | Survivors | Consent | Unmask | Revealed
+)  # fmt: skip
+
+
+class Message(Record, frozen=True):
+    """An answer has the `ticket` of its request, and no two requests have the same."""
+
+    ticket: Short
+    body: Body
+
+
+_DECODER = msgspec.msgpack.Decoder(Message)
+
+
+def encode(message: Message) -> bytes:
+    return msgspec.msgpack.encode(message)
+
+
+def decode(data: bytes | bytearray) -> Message:
+    try:
+        return _DECODER.decode(data)
+    except (msgspec.DecodeError, RecursionError, ValueError, OverflowError) as error:
+        raise Violation(f"A message cannot be read: {str(error)[:200]}.") from None
+
+
+def chunks(data: bytes) -> Iterator[bytes]:
+    """The first begins with the size of the whole."""
+    yield _SIZE.pack(len(data)) + data[:CHUNK_BYTES]
+    for start in range(CHUNK_BYTES, len(data), CHUNK_BYTES):
+        yield data[start : start + CHUNK_BYTES]
+
+
+def received(stream: Iterable[bytes], limit: Callable[[], int]) -> Iterator[Message]:
+    """The messages in a stream of chunks. One past the limit is refused at its first chunk."""
+    stream = iter(stream)
+    for first in stream:
+        if len(first) < _SIZE.size:
+            raise Violation("A message does not begin with its size.")
+        if (size := _SIZE.unpack_from(first)[0]) > limit():
+            raise Violation(f"A message of {size:,} bytes is past the limit of {limit():,}.")
+        data, rest = bytearray(), itertools.chain([first[_SIZE.size :]], stream)
+        while len(data) < size:
+            if (chunk := next(rest, None)) is None:
+                return
+            if len(chunk) != min(CHUNK_BYTES, size - len(data)):
+                raise Violation("A message's chunks do not add up to its size.")
+            data += chunk
+        message = decode(data)
+        del data  # or it would be held while the stream is idle
+        yield message
+
+
+def packed(types: Iterable[Type], leaves: Iterable[Any]) -> Values:
+    blobs = Blobs()
+    return Values([blobs.put(t, leaf) for t, leaf in zip(types, leaves, strict=True)], blobs.data)
+
+
+def unpacked(types: Sequence[Type], values: Values) -> list[Any]:
+    if len(types) != len(values.leaves):
+        raise Violation(f"Expected {len(types)} values, found {len(values.leaves)}.")
+    try:
+        return [*map(Blobs(values.blobs).get, types, values.leaves)]
+    except FedweaveError as error:
+        raise Violation(f"A value does not have its type: {error.message[:300]}") from None

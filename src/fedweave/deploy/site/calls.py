@@ -1,0 +1,178 @@
+"""One call of an approved program, as a site goes through its phases. It does no networking."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+from msgspec.structs import replace
+
+from fedweave.backends.arguments import Arguments
+from fedweave.backends.entropy import Entropy
+from fedweave.data import ClientData
+from fedweave.deploy.identity.keys import Identity
+from fedweave.deploy.identity.roster import Roster
+from fedweave.deploy.protocol import messages
+from fedweave.deploy.protocol.manifest import Manifest
+from fedweave.deploy.protocol.masks import Terms
+from fedweave.deploy.protocol.messages import (
+    Body,
+    Given,
+    Kept,
+    Masked,
+    Rows,
+    Upload,
+    Values,
+    Violation,
+    Work,
+)
+from fedweave.deploy.protocol.programs import Cut, OfferedProgram, sent_by, types_of
+from fedweave.deploy.protocol.secure_site import SecureSite
+from fedweave.deploy.site.folder import SiteFolder
+from fedweave.deploy.site.policy import Policy
+from fedweave.errors import FedweaveError
+from fedweave.names import quoted
+from fedweave.passes.routines import Var
+from fedweave.types import at_clients
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A site, with a manifest that it has checked and approved."""
+
+    identity: Identity
+    roster: Roster
+    policy: Policy
+    folder: SiteFolder
+    manifest: Manifest
+    programs: Mapping[str, OfferedProgram]
+    data: Mapping[str, ClientData]
+    tell: Callable[[str], None]
+
+    def program(self, work: Work) -> OfferedProgram:
+        if work.program not in self.programs:
+            raise Violation("That program is not in the manifest that this site approved.")
+        return self.programs[work.program]
+
+    def inputs(self, work: Work) -> list[Any]:
+        """For each of the program's parameters at the clients, a column of this one site."""
+        variables = self.program(work).inputs
+        if len(work.inputs) != len(variables):
+            raise Violation(f"The program takes {len(variables)} inputs at a site.")
+        return [*map(self._input, variables, work.inputs)]
+
+    def _input(self, var: Var, given: Rows | Kept | Given) -> Any:
+        if isinstance(given, Given):
+            return messages.unpacked([var.type], given.value)
+        if isinstance(given, Kept):
+            value = self.folder.kept(self.manifest.run, given)
+            try:
+                return messages.unpacked([var.type], value)
+            except Violation:  # whose message has the value's shape
+                raise Violation(
+                    "That result of an earlier call does not fit the program."
+                ) from None
+        batching = given.batching
+        if given.source not in self.data:
+            raise Violation("That data is not in the manifest that this site approved.")
+        if batching not in self.manifest.sources[given.source].batchings:
+            raise Violation("That batching is not in the manifest that this site approved.")
+        try:
+            cohort = self.data[given.source].batches(
+                batching.size, batching.epochs, batching.steps, given.shuffle, batching.drop_last
+            )
+            return Arguments(cohort, at_clients(var.type)).leaves[0]
+        except FedweaveError:
+            raise Violation(f"The data {quoted(given.source)} does not fit the program.") from None
+
+
+class SiteCall:
+    """Building one checks the request, and charges it to the limit on rounds."""
+
+    def __init__(self, setting: Setting, work: Work) -> None:
+        manifest, folder = setting.manifest, setting.folder
+        self.id, self.program, self.phase = work.call, setting.program(work), -1
+        self._setting, self._cohort, self._plain = setting, work.cohort, Values([], [])
+        self._secure: SecureSite | None = None
+        self._about, self._failure = manifest.hash.encode(), cast(int | None, None)
+        self._require_cohort(work)
+        if work.call in folder.calls:
+            raise Violation("This site has begun that call before, and answers once.")
+        if folder.counts[manifest.run, work.program] >= manifest.rounds:
+            raise Violation(f"The {manifest.rounds:,} rounds that were approved are used up.")
+        if work.seed and self.program.is_noisy:
+            raise Violation("The program adds noise, and a seed would let it be removed.")
+        entropy = Entropy(work.seed) if work.seed else Entropy()
+        columns = self.program.executable.generated(
+            entropy, work.cohort.index(setting.identity.name)
+        )
+        columns.update(zip(self.program.inputs, setting.inputs(work), strict=True))
+        self._held = {var: column[0] for var, column in columns.items()}
+        folder.log("began", durable=False, run=manifest.run, program=work.program, call=work.call)
+        folder.keep_only(manifest.run, work.keep)
+
+    def answer(self, request: Body) -> Body:
+        if isinstance(request, Work):
+            return self._next_phase(request)
+        if self._secure is None:
+            raise Violation("This site is in no secure sum.")
+        reply = self._secure.answer(request)
+        return replace(reply, plain=self._plain) if isinstance(reply, Masked) else reply
+
+    def _next_phase(self, work: Work) -> Body:
+        program, held, setting = self.program, self._held, self._setting
+        if (work.program, work.phase) != (program.hash, self.phase + 1):
+            raise Violation("That phase is out of turn.")
+        if work.phase >= len(program.cuts):
+            raise Violation("The program has no such phase.")
+        self._require_cohort(work)
+        self.phase, self._cohort, self._secure = work.phase, work.cohort, None
+        cut, least = program.cuts[work.phase], setting.policy.min_cohort
+        if cut.secure and work.threshold < least:
+            raise Violation(f"The threshold is below this site's minimum, {least}.")
+        self._about = program.about(self._about, work)
+        broadcast = messages.unpacked(types_of(cut.down), work.broadcast)
+        held.update(zip(cut.down, broadcast, strict=True))
+        program.derive(cut.shared, held)
+        failure = self._failure = self._compute(cut) if self._failure is None else 0
+        plain = sent_by(cut.plain)
+        if failure is not None and (plain or not cut.secure):
+            raise Violation(cut.faults[failure])
+        self._plain = messages.packed(types_of(plain), [held[var] for var in plain])
+        if program.kept and failure is None and work.phase == len(program.cuts) - 1:
+            results = messages.packed(types_of(program.kept), [held[var] for var in program.kept])
+            setting.folder.propose(setting.manifest.run, self.id, results)
+        if not cut.secure:
+            return Upload(self._plain)
+        rings = cut.rings(held, len(work.cohort))
+        values = [held[var] for var in sent_by(cut.secure)] if failure is None else []
+        terms = Terms(self._about, work.cohort, work.threshold, rings.vectors, setting.roster.sites)
+        identity, vectors = setting.identity, rings.packed(values, failure)
+        self._secure = SecureSite(terms, identity.name, identity._sign, vectors)
+        return self._secure.keys
+
+    def _compute(self, cut: Cut) -> int | None:
+        """Which of `cut.faults` it met, if any. The error itself may hold data, and stays here."""
+        client, held = cut.phase.client, self._held
+        try:
+            outputs = self.program.executable.host.run(client, [held[var] for var in client.inputs])
+            held.update(zip(client.outputs, map(_settled, outputs), strict=True))
+        except Exception as error:
+            said = getattr(error, "message", repr(error))
+            self._setting.tell(f"The program failed here: {said}")
+            return cut.faults.index(said) if said in cut.faults else 0
+        return None
+
+    def _require_cohort(self, work: Work) -> None:
+        setting, distinct = self._setting, {*work.cohort}
+        fits = {setting.identity.name} <= distinct <= {*self._cohort}
+        if not fits or len(distinct) < len(work.cohort):
+            raise Violation("The cohort lacks this site, has a name twice, or has grown.")
+        if unknown := distinct - setting.roster.sites.keys():
+            raise Violation(f"{min(unknown)[:64]!r} is not a site in this site's roster.")
+        if len(distinct) < (least := setting.policy.min_cohort):
+            raise Violation(f"A cohort of {len(distinct)} is below this site's minimum, {least}.")
+
+
+def _settled(leaf: Any) -> Any:
+    """XLA runs in the background, and this waits for it, so that its errors are met here."""
+    return leaf.block_until_ready() if hasattr(leaf, "block_until_ready") else leaf

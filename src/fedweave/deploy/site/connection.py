@@ -1,0 +1,251 @@
+"""A site: it dials out, answers what its manifest allows, and logs all that it sends."""
+
+import hashlib
+import os
+import random
+import threading
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from fedweave.backends.arguments import to_result
+from fedweave.backends.base import Invocation
+from fedweave.backends.compiled import Compiled
+from fedweave.backends.entropy import Entropy
+from fedweave.compiler.storage import files
+from fedweave.data import ClientData
+from fedweave.deploy import transport
+from fedweave.deploy.identity.keys import Identity, PathLike
+from fedweave.deploy.identity.roster import Roster
+from fedweave.deploy.protocol import messages
+from fedweave.deploy.protocol.manifest import Manifest
+from fedweave.deploy.protocol.messages import (
+    Body,
+    Finish,
+    Masked,
+    Message,
+    Offer,
+    Ready,
+    Refused,
+    Upload,
+    Violation,
+    Work,
+)
+from fedweave.deploy.protocol.offers import NOTHING
+from fedweave.deploy.protocol.programs import FAILED, types_of
+from fedweave.deploy.site import tables
+from fedweave.deploy.site.calls import Setting, SiteCall
+from fedweave.deploy.site.folder import SiteFolder
+from fedweave.deploy.site.policy import Policy
+from fedweave.deploy.site.review import Review, reviewed
+from fedweave.errors import FedweaveError, FedweaveRuntimeError, FedweaveValueError, require_number
+from fedweave.experiment.rounds import row_of
+from fedweave.experiment.storage.folder import MODEL
+from fedweave.files import write_atomically
+from fedweave.names import printable, quoted
+
+METRICS = "metrics.json"
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+
+
+class Site:
+    """`data` is a `ClientData`, a dict of them by name, or for `fedweave serve` a file.
+
+    `approve(review)` is asked once for each manifest that `policy` allows. `host` supplies host
+    kernels, as for `fw.load`. The folder `out` holds the audit log and the site's state.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        identity: Identity | PathLike,
+        roster: Roster | PathLike,
+        data: Any,
+        out: PathLike,
+        *,
+        approve: Callable[[Any], bool],
+        policy: Policy | PathLike | None = None,
+        host: Any = None,
+        idle: float = 60,
+        tell: Callable[[str], None] | None = None,
+    ) -> None:
+        self._address, self._idle = transport.require_address(address), require_number("idle", idle)
+        self._identity = Identity(identity) if isinstance(identity, str | os.PathLike) else identity
+        self._roster = Roster(roster) if isinstance(roster, str | os.PathLike) else roster
+        known = self._roster.sites.get(self._identity.name)
+        if known is None or known.pem != self._identity.certificate.pem:
+            raise FedweaveValueError(
+                f"{quoted(self._identity.name)} is not a site in its own roster."
+            )
+        self._data, self._approve, self._policy = data, approve, Policy.of(policy)
+        self._host = host if isinstance(host, Mapping) else files.host_kernels(host) if host else {}
+        self._tell = tell or (lambda line: warnings.warn(line, stacklevel=2))
+        self._folder, self._stopped = SiteFolder(Path(out)), threading.Event()
+        self._setting: Setting | None = None
+        self._call: SiteCall | None = None
+        self._last: Message | None = None
+        self._connection: transport.Connection | None = None
+
+    def check(self) -> Review:
+        """What the coordinator offers, tried against the policy and the data. Nothing is sent."""
+        with self._dialled("check") as connection:
+            for message in connection:
+                if isinstance(message.body, Offer):
+                    return self._reviewed(message.body)
+        raise FedweaveRuntimeError("The coordinator has nothing on offer.")
+
+    def run(self, patience: float = 3600) -> None:
+        """Takes part until the run ends, or until `patience` seconds pass with no coordinator."""
+        patience, pause, said = require_number("patience", patience, "[0, inf]"), _FIRST_PAUSE, ""
+        heard = time.monotonic()
+        with self._folder.opened():
+            while not self._stopped.is_set():
+                try:
+                    with self._dialled("join") as self._connection:
+                        for request in () if self._stopped.is_set() else self._connection:
+                            self._connection.send(self._logged(self._answer(request)))
+                            heard, pause, said = time.monotonic(), _FIRST_PAUSE, ""
+                            del request
+                    return
+                except transport.Disconnected as error:
+                    heard = heard if said else time.monotonic()
+                    lost = f"Cannot reach {self._address}: {printable(error.message)}"
+                if self._stopped.is_set():
+                    return
+                if time.monotonic() - heard >= patience:
+                    raise FedweaveRuntimeError(lost)
+                if not said:
+                    self._tell(said := f"{lost} Trying again.")
+                self._stopped.wait(pause * random.uniform(0.5, 1))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def stop(self) -> None:
+        """Makes `run` return, from another thread."""
+        self._stopped.set()
+        if self._connection:
+            self._connection.close()
+
+    def _dialled(self, purpose: str) -> Any:
+        limit = int(self._policy.max_download_mb * 1e6)
+        holds = self._setting.manifest.hash if self._setting and purpose == "join" else NOTHING
+        return transport.dialled(
+            self._address, self._identity, self._roster, purpose, limit, self._idle, holds
+        )
+
+    def _answer(self, request: Message) -> Message:
+        """A request that comes again, after a reconnection, gets the same answer."""
+        body = request.body
+        if isinstance(body, Offer):
+            return Message(request.ticket, self._offered(body))
+        if self._last is None or self._last.ticket != request.ticket:
+            self._last = None  # so that two large answers are never held at once
+            try:
+                answer = self._worked(body)
+            except FedweaveError as error:
+                self._tell(f"Refused a request: {printable(error.message)}")
+                answer = Refused(error.message[:2000] if isinstance(error, Violation) else FAILED)
+            self._last = Message(request.ticket, answer)
+        return self._last
+
+    def _offered(self, offer: Offer) -> Body:
+        """If this site cannot take part, it says so, and then stops with the reason."""
+        manifest = offer.manifest
+        if self._setting and self._setting.manifest == manifest:
+            return Ready()
+        self._setting = self._call = None
+        try:
+            review = self._reviewed(offer)
+            if review.hash not in self._folder.approved:
+                if self._approve(review) is not True:
+                    raise Violation("The site's operator did not approve the manifest.")
+                self._folder.log(
+                    "approved", run=manifest.run, manifest=review.hash, content=manifest.programs
+                )
+        except FedweaveError as error:
+            public = (
+                error.message if isinstance(error, Violation) else "The site's data does not fit."
+            )
+            self._leave(Message(manifest.hash, Refused(public[:2000])))
+            raise
+        parts = self._identity, self._roster, self._policy, self._folder, manifest
+        self._setting = Setting(*parts, review.programs, review.data, self._tell)
+        return Ready()
+
+    def _leave(self, last: Message) -> None:
+        assert self._connection is not None
+        self._connection.send(self._logged(last))
+        self._connection.hang_up()
+
+    def _reviewed(self, offer: Offer) -> Review:
+        def data(manifest: Manifest, wanted: list[str]) -> Mapping[str, ClientData]:
+            if manifest.table is not None and not isinstance(self._data, Mapping):
+                return tables.sources(manifest.table, wanted, self._data, self._identity.name)
+            if not isinstance(self._data, Mapping | ClientData):
+                raise FedweaveValueError(
+                    "This coordinator describes no table. Join it from Python."
+                )
+            return self._data if isinstance(self._data, Mapping) else {"data": self._data}
+
+        return reviewed(offer, self._identity.name, self._policy, self._host, data)
+
+    def _worked(self, request: Body) -> Body:
+        if self._setting is None:
+            raise Violation("This site has approved no manifest.")
+        if isinstance(request, Finish):
+            self._finish(self._setting, request)
+            return Ready()
+        call, self._call = self._call, None  # After any refusal, the call is over.
+        if isinstance(request, Work) and request.phase == 0:
+            del call
+            call = SiteCall(self._setting, request)
+        if call is None or getattr(request, "call", call.id) != call.id:
+            raise Violation("This site is not in that call. It may have been restarted.")
+        answer, self._call = call.answer(request), call
+        return answer
+
+    def _finish(self, setting: Setting, finish: Finish) -> None:
+        write_atomically(self._folder.path / MODEL, [finish.model])
+        try:
+            if finish.scoring:
+                self._score(setting, finish.scoring)
+        except FedweaveError as error:  # No limit counts these calls, so not even this may leave.
+            self._tell(f"The final model cannot be scored: {printable(error.message)}")
+
+    def _score(self, setting: Setting, work: Work) -> None:
+        program = setting.program(work)
+        common = [var for var in program.graph.parameters if not var.per_client]
+        held = dict(zip(common, messages.unpacked(types_of(common), work.broadcast), strict=True))
+        held.update(zip(program.inputs, setting.inputs(work), strict=True))
+        arguments = [held[var] for var in program.graph.parameters]
+        leaves = Compiled(1).run(
+            program.computation._expression, arguments, Invocation(Entropy(), 1)
+        )
+        scores = row_of(to_result(program.graph.type.result, leaves, lambda: 1))
+        write_atomically(self._folder.path / METRICS, [msgspec.json.encode(scores), b"\n"])
+
+    def _logged(self, message: Message) -> bytes:
+        """The message's bytes, once they are in the audit log."""
+        data, body, call = messages.encode(message), message.body, self._call
+        if len(data) > self._policy.max_upload_mb * 1e6 and not isinstance(body, Refused):
+            refusal = Refused("The answer is past this site's max_upload_mb.")
+            self._call, self._last = None, Message(message.ticket, refusal)
+            return self._logged(self._last)
+        fields: dict[str, Any] = {"content": [body.reason] if isinstance(body, Refused) else []}
+        if self._setting:
+            fields["run"] = self._setting.manifest.run
+        if call and not isinstance(body, Ready | Refused):
+            fields |= {"program": call.program.hash, "call": call.id, "phase": call.phase}
+            if isinstance(body, Upload | Masked):
+                fields["content"] = [
+                    f"{upload.protection}: {item.path} {item.type}"
+                    for upload in call.program.explanation.phases[call.phase].uploads
+                    for item in upload.items
+                ]
+        digest = hashlib.sha256(data).hexdigest()
+        self._folder.log(type(body).__name__, bytes=len(data), sha256=digest, **fields)
+        return data

@@ -1,0 +1,93 @@
+"""A manifest in words, for the operator who must approve it: what is read, and all that leaves."""
+
+import math
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from fedweave.compiler.explanation import COLLECTED, PLAIN, SECURE, ExplainedPhase, Item
+from fedweave.data import ClientData
+from fedweave.deploy.protocol.manifest import Manifest, TableRecipe
+from fedweave.deploy.protocol.programs import OfferedProgram
+from fedweave.deploy.site.policy import USUAL_CALLS
+from fedweave.deploy.site.tables import LABELS, NUMBERS
+from fedweave.names import listed, printable, quoted
+from fedweave.types import TensorType
+
+_LEAVES = {
+    COLLECTED: "COLLECTED, so the coordinator receives this site's own",
+    PLAIN: "in the clear, so the coordinator sees this site's own",
+    SECURE: "in a secure sum, so the coordinator learns only the sites' total",
+}
+_WIDTH = 100
+
+
+def described(
+    manifest: Manifest, programs: Iterable[OfferedProgram], data: Mapping[str, ClientData]
+) -> Iterator[str]:
+    """Lines. A long one goes on at an indent of its own, so no name can pass for a line."""
+    lines = [*_terms(manifest, data), *(line for each in programs for line in _program(each))]
+    for line in map(printable, lines):
+        wrapped = textwrap.wrap(line, _WIDTH, subsequent_indent=" " * 6, break_on_hyphens=False)
+        yield from wrapped or [""]
+
+
+def _terms(manifest: Manifest, data: Mapping[str, ClientData]) -> Iterator[str]:
+    sites = sorted({name for source in manifest.sources.values() for name in source.sites})
+    yield f"Manifest {manifest.hash}"
+    yield f"Run {quoted(manifest.run)}, at {listed(sites)}."
+    yield f"Limit on calls of each program: {manifest.rounds:,}."
+    if manifest.table:
+        yield from _columns(manifest.table)
+    for name, rows in data.items():
+        source = manifest.sources[name]
+        how = " or ".join(map(str, source.batchings))
+        among = f", at {listed(source.sites)}" * (sorted(source.sites) != sites)
+        what = f" of {source.batch_type}" * (manifest.table is None)
+        yield f"Data {quoted(name)}{among}: {rows.sizes.sum():,} rows{what} here, for {how}."
+        if manifest.table and name == NUMBERS:
+            yield "  The survey learns each column's count, mean, variance, least and greatest."
+        elif manifest.table and name.startswith(LABELS):
+            yield "  The survey may learn every value of that column here, with its count."
+
+
+def _columns(table: TableRecipe) -> Iterator[str]:
+    roles = {table.target: " (the target)", table.group: " (the group)"}
+    names = ", ".join(quoted(name) + roles.get(name, "") for name in table.columns)
+    yield f"Columns read, and no others: {names}."
+    if table.test:
+        yield f"{table.test:.0%} of the rows are held out, for testing."
+
+
+def _program(program: OfferedProgram) -> Iterator[str]:
+    explanation = program.explanation
+    yield from ("", f"Program {quoted(program.computation.__name__)}, {program.hash[:16]}")
+    if unusual := sorted(program.custom_calls - {*USUAL_CALLS}):
+        yield f"  Custom calls: {listed(unusual, len(unusual))}"
+    for number, phase in enumerate(explanation.phases, 1):
+        if len(explanation.phases) > 1:
+            yield f"  Phase {number}"
+        yield from _phase(phase)
+    if explanation.kept:
+        yield f"  Stays here: {_count(explanation.kept)}"
+
+
+def _phase(phase: ExplainedPhase) -> Iterator[str]:
+    if hosts := [name.removesuffix(" (host)") for name in phase.clients if name.endswith("(host)")]:
+        yield f"  Runs this site's own copy of {', '.join(hosts)}"
+    for protection, words in _LEAVES.items():
+        if items := [i for u in phase.uploads if u.protection == protection for i in u.items]:
+            yield f"  Leaves {words}: {_count(items)}"
+            yield f"    {', '.join(map(_item, items))}"
+
+
+def _item(item: Item) -> str:
+    name = item.path.removeprefix("value").removeprefix(".value.").removeprefix(".")
+    return f"{name}={item.type}" if any(map(str.isalpha, name)) else str(item.type)
+
+
+def _count(items: Sequence[Item]) -> str:
+    shapes = [i.type.shape for i in items if i.bytes is not None and isinstance(i.type, TensorType)]
+    if len(shapes) < len(items):
+        return "values of any size"
+    count = sum(math.prod(size or 0 for size in shape) for shape in shapes)
+    return f"{count:,} number{'s' * (count != 1)}"

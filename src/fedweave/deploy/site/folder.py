@@ -1,0 +1,104 @@
+"""What a site keeps on its disk: its audit log, and the results that stay with it.
+
+Whatever leaves is in the log first. The log is also the site's memory of what its operator approved
+and which calls it has answered, so a restart neither asks again nor answers twice.
+"""
+
+import contextlib
+import datetime
+import hashlib
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import msgspec
+
+from fedweave.compiler.storage import envelope, records
+from fedweave.deploy.protocol.messages import Kept, Values, Violation
+from fedweave.errors import FedweaveError, FedweaveRuntimeError, FedweaveValueError
+from fedweave.files import append, write_atomically
+from fedweave.names import printable
+
+VERSION = 1
+AUDIT, KEPT = "audit.jsonl", "kept"
+
+
+class Entry(msgspec.Struct, omit_defaults=True):
+    """`event` is "approved", "began", or the kind of a message that was sent."""
+
+    version: int
+    time: str
+    event: str
+    run: str = ""
+    manifest: str = ""
+    program: str = ""
+    call: str = ""
+    phase: int | None = None
+    bytes: int = 0
+    sha256: str = ""
+    content: list[str] = []
+
+
+class SiteFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.approved, self.calls = set[str](), set[str]()
+        self.counts = Counter[tuple[str, str]]()  # of calls, by run and program
+        self._torn = False
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / ".lock", blocking=False).acquire()
+        except filelock.Timeout:
+            raise FedweaveRuntimeError(f"Another site is using {printable(self.path)}.") from None
+        with lock, open(self.path / AUDIT, "a+b") as log:
+            log.seek(0)
+            self.counts.clear()
+            for line in log:
+                self._torn = not line.endswith(b"\n")
+                with contextlib.suppress(msgspec.DecodeError, UnicodeError):  # cut short by a crash
+                    self._remember(msgspec.json.decode(line, type=Entry))
+            yield
+
+    def log(self, event: str, durable: bool = True, **fields: Any) -> None:
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+        entry = Entry(VERSION, now, event, **fields)
+        append(self.path / AUDIT, b"\n" * self._torn + msgspec.json.encode(entry) + b"\n", durable)
+        self._torn = False
+        self._remember(entry)
+
+    def propose(self, run: str, call: str, results: Values) -> None:
+        """They become the site's state only if a later call names them."""
+        (folder := self._kept(run)).mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / call, envelope.seal(results.leaves, results.blobs).pieces)
+
+    def kept(self, run: str, wanted: Kept) -> Values:
+        try:
+            with open(self._kept(run) / wanted.call, "rb") as file:
+                _, leaves, blobs = envelope.unseal(file, list[records.Tensor | records.Sequence])
+        except (OSError, FedweaveError):
+            raise Violation(f"This site has lost its state from the call {wanted.call}.") from None
+        return Values(leaves[wanted.result : wanted.result + 1], blobs)
+
+    def keep_only(self, run: str, calls: Collection[str]) -> None:
+        for file in self._kept(run).glob("*"):
+            if file.name not in calls:
+                file.unlink()
+
+    def _kept(self, run: str) -> Path:
+        return self.path / KEPT / hashlib.sha256(run.encode()).hexdigest()[:16]
+
+    def _remember(self, entry: Entry) -> None:
+        if entry.version != VERSION:
+            raise FedweaveValueError(
+                f"{printable(self.path / AUDIT)} is from a later release. Upgrade Fedweave."
+            )
+        if entry.event == "approved":
+            self.approved.add(entry.manifest)
+        elif entry.event == "began":
+            self.calls.add(entry.call)
+            self.counts[entry.run, entry.program] += 1

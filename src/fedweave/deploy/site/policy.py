@@ -1,0 +1,83 @@
+"""What a site allows, whatever its operator is shown and approves."""
+
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from fedweave.compiler.explanation import COLLECTED, PLAIN
+from fedweave.deploy.identity.keys import PathLike
+from fedweave.deploy.protocol.manifest import Manifest
+from fedweave.deploy.protocol.programs import OfferedProgram, bytes_of, sent_by
+from fedweave.errors import FedweaveValueError
+from fedweave.experiment.config import settings
+from fedweave.names import listed, printable, quoted
+
+_Positive = Annotated[int, msgspec.Meta(ge=1)]
+_Size = Annotated[float, msgspec.Meta(gt=0, le=1e6)]
+
+# JAX's own: a check of shapes, and operations that XLA expands or has built in.
+USUAL_CALLS = (
+    "Sharding",
+    "cu_threefry2x32_ffi",
+    "mhlo.erf",
+    "mhlo.topk",
+    "shape_assertion",
+    "stablehlo.dynamic_reduce_window",
+    "stablehlo.dynamic_top_k",
+)
+
+
+class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """`plain` and `collect` let the coordinator see this site's own values."""
+
+    version: Literal[1] = 1
+    min_cohort: _Positive = 2
+    plain: bool = True
+    collect: bool = False
+    custom_calls: tuple[str, ...] = USUAL_CALLS
+    max_rounds: _Positive | None = None
+    max_download_mb: _Size = 1000
+    max_upload_mb: _Size = 1000
+
+    @staticmethod
+    def of(given: "Policy | PathLike | None") -> "Policy":
+        """Checked, or read from a TOML file with the same keys."""
+        where, fields = "The policy", dict[str, Any]()
+        try:
+            if isinstance(given, Policy):
+                fields = msgspec.structs.asdict(given)
+            elif given is not None:
+                where = f"The policy {printable(given)}"
+                fields = tomllib.loads(Path(given).read_text("utf-8-sig"))
+            if not fields and given is not None:
+                raise ValueError("it is empty")
+            return msgspec.convert(settings.keyed("", fields, Policy.__struct_fields__), Policy)
+        except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
+            reason = getattr(error, "strerror", None) or getattr(error, "message", error)
+            raise FedweaveValueError(f"{where}: {printable(reason).rstrip('.')}.") from None
+
+
+def objections(
+    policy: Policy, manifest: Manifest, programs: list[OfferedProgram], site: str
+) -> Iterator[str]:
+    """What can be told before the first round. Each call is checked again."""
+    own = [len(source.sites) for source in manifest.sources.values() if site in source.sites]
+    if own and min(own) < policy.min_cohort:
+        yield f"A cohort of {min(own)} is below this site's minimum, {policy.min_cohort}."
+    if policy.max_rounds and manifest.rounds > policy.max_rounds:
+        yield f"It asks for {manifest.rounds:,} rounds, and max_rounds is {policy.max_rounds:,}."
+    for program in programs:
+        name = quoted(program.computation.__name__)
+        protections = {each.protection for p in program.explanation.phases for each in p.uploads}
+        if PLAIN in protections and not policy.plain:
+            yield f"{name} aggregates outside the secure sum, and plain is false."
+        if COLLECTED in protections and not policy.collect:
+            yield f"{name} collects single sites' values, and collect is false."
+        if calls := sorted(program.custom_calls - {*policy.custom_calls}):
+            yield f"{name} makes the custom calls {listed(calls)}, which custom_calls lacks."
+        sizes = [bytes_of(sent_by(cut.phase.aggregations)) or 0 for cut in program.cuts]
+        if (most := max(sizes, default=0) / 1e6) > policy.max_upload_mb:
+            yield f"{name} uploads {most:.3g} MB, and max_upload_mb is {policy.max_upload_mb:g}."

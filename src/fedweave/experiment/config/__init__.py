@@ -1,0 +1,1 @@
+"""The experiment file, and the functions that its tables name."""

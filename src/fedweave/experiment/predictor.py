@@ -1,0 +1,116 @@
+"""Uses a run's built-in model on new rows."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any, cast
+
+import jax
+import msgspec
+import numpy as np
+
+import fedweave as fw
+from fedweave.data import ClientData, Column, Schema, load, splits_of
+from fedweave.errors import FedweaveValueError
+from fedweave.experiment.rounds import row_of
+from fedweave.experiment.storage.weights import read_weights
+from fedweave.names import Names, printable, quoted
+from fedweave.tabular import models
+from fedweave.tabular.features import Classes, Rows
+from fedweave.tabular.metadata import Stored, stored_in
+from fedweave.tabular.roles import with_target
+from fedweave.tabular.sources import is_table
+from fedweave.tabular.survey import BATCH, usable_columns
+from fedweave.types import Array
+
+Run = str | os.PathLike[str]
+
+_PIECE = 2**22  # numbers in the widest layer, at a time
+_DAYS = (-719162, 2932896)  # from 1970 to the years 1 and 9999
+
+
+def predict(run: Run, data: Any, **options: Any) -> dict[str, Array]:
+    """Columns with an entry for each row: the target and, for a class, its probability.
+
+    `data` is a `ClientData`, or what `fw.data.load` reads with these `options`.
+    """
+    stored, params = read_model(run)
+    features, target = stored.features, stored.features.target
+    rows = _rows(stored, data, [each.column for each in features.inputs], options)
+    columns: Rows = {each.column: rows.column(each.column) for each in features.inputs}
+    step = max(_PIECE // max([features.width, *stored.hidden]), 1)
+    pieces = (
+        features.x({name: column[start : start + step] for name, column in columns.items()})
+        for start in range(0, int(rows.sizes.sum()) or 1, step)
+    )
+    forward = jax.jit(models.outputs)
+    outputs = (forward(params, {"x": x}) for x in pieces)
+    if isinstance(target, Classes):
+        best = [(np.argmax(each, 1), np.max(jax.nn.softmax(each), 1)) for each in outputs]
+        codes, chances = map(np.concatenate, zip(*best, strict=True))
+        name = "its probability" if target.column == "probability" else "probability"
+        return {target.column: np.array(target.labels, object)[codes], name: chances}
+    values = target.centre + target.scale * np.concatenate(list(outputs), dtype=np.float64)[:, 0]
+    if stored.schema.columns[target.column].kind == "date":
+        values = np.rint(np.clip(values, *_DAYS) * 86400).astype("datetime64[s]")
+    return {target.column: values}
+
+
+def evaluate(run: Run, data: Any, **options: Any) -> dict[str, Any]:
+    """The pooled metrics over the rows that have a target. `data` is as for `predict`."""
+    stored, params = read_model(run)
+    features, target = stored.features, stored.features.target
+    rows = _rows(stored, data, [*(each.column for each in features.inputs), target.column], options)
+    scored = features.apply(with_target(rows, target.column, (), []))
+    model = models.build(features, params, scored.batch_type)
+    metrics = row_of(fw.learning.evaluation(model)(params, scored.batches(BATCH)))
+    if not isinstance(target, Classes) and metrics["loss"] is not None:
+        metrics["rmse"] = target.scale * math.sqrt(metrics["loss"])
+    return metrics | {"num_without_target": int(rows.sizes.sum() - scored.sizes.sum())}
+
+
+def read_model(run: str | os.PathLike[str]) -> tuple[Stored, Any]:
+    """The description and the parameters in a run folder, or a safetensors file."""
+    tensors, metadata = read_weights(run)
+    if (stored := stored_in(metadata, printable(run))) is not None:
+        shapes = models.layer_shapes(stored.features, stored.hidden)
+        expected: dict[str, Any] = {f"layers.{k}.w": shape for k, shape in enumerate(shapes)}
+        expected |= {f"layers.{k}.b": shape[1:] for k, shape in enumerate(shapes)}
+        if expected == {name: tensor.shape for name, tensor in tensors.items()}:
+            layers = [{p: tensors[f"layers.{k}.{p}"] for p in "wb"} for k in range(len(shapes))]
+            return stored, {"layers": layers}
+    raise FedweaveValueError(
+        f"The model of {printable(run)} is not a built-in one, and a run stores no code. Build it "
+        "in Python, and give it the weights from fw.experiment.load_weights(run, like=params)."
+    )
+
+
+def _rows(stored: Stored, data: Any, needed: list[str], options: dict[str, Any]) -> ClientData:
+    """A table is read as training's was. Of a benchmark, the test split comes first."""
+    if not is_table(data):
+        if options.get("split") is None and "test" in splits_of(Path(data).expanduser()):
+            options = options | {"split": "test"}
+        data = load(data, **options)
+    elif not isinstance(data, ClientData):
+        schema = _amended(stored.schema, Schema.of(options.get("schema")), needed)
+        options = options | {"schema": schema, "keep": needed, "dtypes": "float64"}
+        try:
+            data = load(data, **options)
+        except FedweaveValueError as error:
+            error.add_context("The run's schema was used. --schema and --columns amend it.")
+            raise
+    names = Names(list(usable_columns(data)), "The data")
+    for name in needed:
+        if (found := names.names[names.find(name, "which the model needs")]) != name:
+            raise FedweaveValueError(f"Rename the column {quoted(found)} to {quoted(name)}.")
+    return cast(ClientData, data)
+
+
+def _amended(stored: Schema, given: Schema, needed: list[str]) -> Schema:
+    """Field by field, so that another decimal mark does not turn a missing -999 into a number."""
+    columns, names = {name: stored.columns[name] for name in needed}, Names(needed, "")
+    for name, column in given.columns.items():
+        name = name if (k := names.get(name)) is None else needed[k]
+        fields = msgspec.to_builtins(columns.get(name, Column())) | msgspec.to_builtins(column)
+        columns[name] = msgspec.convert(fields, Column)
+    return Schema(columns, given.header or stored.header)

@@ -1,0 +1,72 @@
+"""What the clients could have had without federating: a model each, or one from pooled rows.
+
+A baseline is the run's own process with a cohort of one, from the same first weights, for as many
+rounds. So the model, both optimizers, their schedules and the batches are the run's, whatever the
+algorithm is, and nothing is tuned for either side.
+"""
+
+import dataclasses
+import math
+import time
+from typing import Any
+
+import numpy as np
+
+from fedweave.data import ClientData
+from fedweave.experiment import scores
+from fedweave.experiment.report import heterogeneity
+from fedweave.experiment.rounds import Batching, Rounds
+from fedweave.experiment.storage import details
+from fedweave.experiment.storage.details import Alone, Baselines, shortened
+from fedweave.experiment.storage.folder import Row
+
+
+def measure_baselines(
+    federated: Rounds, history: list[Row], test: ClientData, warm_start: Any, seconds: float
+) -> Baselines:
+    """Lone clients are drawn at random, until they have taken about `seconds`."""
+    data, metric = federated.rows, scores.headline(federated.process.model.metrics)
+
+    def trained(rows: ClientData, batching: Batching) -> Any:
+        """In each round, the next of the clients of `rows` trains."""
+        rounds = Rounds(federated.process, rows, batching, federated.seed)
+        rounds.start(warm_start)
+        for index in range(len(history)):
+            rounds.advance(index + 1, [rows.client_ids[index % len(rows)]])
+        return rounds.params
+
+    def score(params: Any, rows: ClientData = test) -> Any:
+        with federated.seeded("evaluation", len(history)):
+            return scores.score(federated, params, rows, metric)
+
+    final = federated.params
+    cohort = max(sum(row["clients"] for row in history) / len(history), 1)
+    pooled = score(trained(*_pooled(data, federated.batching, cohort, len(history))))
+    alone, deadline = [], math.inf
+    for client in heterogeneity.drawn(data, details.MOST_ALONE):
+        params = trained(data.select([client]), federated.batching)
+        alone.append(found := Alone(shortened(client), len(data[client]), score(params)))
+        if client in test and len(test[client]):
+            own = test.select([client])
+            found.own_score, found.federated_own_score = score(params, own), score(final, own)
+        # The clock starts after the first, which may have had to compile.
+        deadline = min(deadline, time.monotonic() + seconds)
+        if time.monotonic() >= deadline:
+            break
+    alone.sort(key=lambda each: (-each.rows, each.client))
+    clients = int(np.count_nonzero(data.sizes))
+    return Baselines(metric, int(test.sizes.sum()), score(final), pooled, clients, alone)
+
+
+def _pooled(
+    data: ClientData, batching: Batching, cohort: float, rounds: int
+) -> tuple[ClientData, Batching]:
+    """All the rows, shuffled, in parts that each give a round the work of a mean cohort."""
+    total = int(data.sizes.sum())
+    each = min(math.ceil(total * cohort / len(data)), total)
+    # Where the rows do not divide evenly, the last part is filled from the first.
+    parts = min(math.ceil(total / each), rounds)
+    order = np.random.default_rng(0).choice(total, min(total, parts * each), replace=False)
+    rows = data.take(np.resize(order, parts * each), np.repeat(np.arange(parts), each))
+    steps = batching.steps and math.ceil(batching.steps * cohort)
+    return rows, dataclasses.replace(batching, steps=steps)

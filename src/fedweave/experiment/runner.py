@@ -1,0 +1,236 @@
+"""Runs an experiment: its file is checked, its defaults are settled, and the loop trains."""
+
+import dataclasses
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import fedweave as fw
+from fedweave.aggregators import is_secure
+from fedweave.data import ClientData
+from fedweave.data.remote import has_rows
+from fedweave.errors import FedweaveValueError
+from fedweave.experiment.config import builders, file, kinds, parts, settings
+from fedweave.experiment.config.file import Experiment
+from fedweave.experiment.config.parts import Part
+from fedweave.experiment.loading import task_of
+from fedweave.experiment.loop import Result, train
+from fedweave.experiment.rounds import Evaluate
+from fedweave.experiment.storage import folder
+from fedweave.experiment.task import Defaults, Task
+from fedweave.names import printable
+from fedweave.privacy.composition import private_layer
+from fedweave.tabular import sources
+
+
+def run(
+    experiment: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> Result:
+    """Trains as a TOML file says, or a dict of the same content. `overrides` has dotted keys.
+
+    `out` is a new run folder or, with `resume`, one to go on in. With none, nothing is written.
+    With `progress`, what was inferred and how the run ended are printed to standard error.
+    """
+    path = destination(experiment, out, resume)
+    plan = planned(file.read(experiment, (overrides or {}).items()), path if resume else None)
+    for line in plan.notes if progress else ():
+        print(printable(line), file=sys.stderr)
+    for line in plan.warnings:
+        warnings.warn(printable(line), stacklevel=2)
+    result = plan.train(path, resume, progress)
+    for line in plan.outcome(result) if progress else ():
+        print(printable(line), file=sys.stderr)
+    return result
+
+
+def destination(source: Any, out: str | os.PathLike[str] | None, resume: bool) -> Path | None:
+    """`out`, if a run may start or go on there. A run's own `config.toml` resumes where it lies."""
+    own = isinstance(source, str | os.PathLike) and Path(source).name == folder.CONFIG
+    if out is None and resume:
+        if not (own and Path(source).with_name(folder.MANIFEST).exists()):
+            raise FedweaveValueError(
+                f"Say which run to resume: give its folder as --out, or its {folder.CONFIG} as "
+                "the experiment."
+            )
+        out = Path(source).parent
+    if out is None:
+        return None
+    folder.require_usable(Path(out), resume)
+    return Path(out)
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadyExperiment:
+    """An experiment that is ready to train. Nothing has been written yet."""
+
+    experiment: Experiment
+    task: Task
+    process: Any
+    notes: list[str]
+    warnings: list[str]
+    evaluate: Evaluate | None = None
+
+    def train(self, out: Path | None, resume: bool, progress: bool = True) -> Result:
+        experiment, options = self.experiment, self.experiment.training
+        is_table = experiment.data.path is not None and sources.is_table(experiment.data.path)
+        is_local = isinstance(self.task.train, ClientData)
+        with experiment.reader.code.blaming(), builders.backend(experiment if is_local else None):
+            return train(
+                self.process,
+                self.task.train,
+                experiment.rounds or 0,
+                batch_size=options.batch_size or 0,
+                epochs=options.epochs or 1,
+                steps=options.steps,
+                shuffle=options.shuffle,
+                sampler=builders.sampler(experiment),
+                test=self.task.test if has_rows(self.task.test) else None,
+                evaluate=self.evaluate,
+                evaluate_every=options.evaluate_every,
+                seed=experiment.seed,
+                delta=experiment.budget.delta,
+                warm_start=options.warm_start,
+                out=out,
+                resume=resume,
+                baselines=options.baselines and is_table and is_local and out is not None,
+                progress=progress,
+                tensorboard=options.tensorboard,
+                config=experiment.tables(),
+                metadata=self.task.metadata,
+            )
+
+    def outcome(self, result: Result) -> Iterator[str]:
+        last, target = result.history[-1], self.experiment.budget.epsilon
+        scores = [
+            f"{name.removeprefix('test_')} {'undefined' if value is None else f'{value:.4g}'}"
+            for name, value in last.items()
+            if name.startswith("test_") and isinstance(value, float | None)
+        ]
+        if scores:
+            yield f"On held-out data, after round {last['round']}: {', '.join(scores)}."
+        if result.privacy:
+            yield f"Privacy spent: {result.privacy} It does not cover the held-out data."
+            if target is not None and result.privacy.epsilon > target:
+                yield "That is more than privacy.epsilon, since rounds were added or redone."
+
+
+def planned(
+    experiment: Experiment, resumed: Path | None, task_of: Callable[[Experiment], Task] = task_of
+) -> ReadyExperiment:
+    """Reads the data, settles every default and builds the process."""
+    with experiment.reader.code.blaming():
+        builders.check(experiment)
+        task = task_of(experiment)
+        ids = task.train.client_ids
+        experiment = _settled(_continued(experiment, resumed), task.defaults, len(ids))
+        with parts.under("sampler"):  # A cohort that cannot be had would else leave a folder.
+            task.train.select(builders.sampler(experiment)(ids, 1))
+        nest = builders.aggregator(experiment, ids)
+        process = builders.process(experiment, task.model, nest, len(ids))
+        spend = builders.forecast(experiment, nest, ids) if experiment.privacy else None
+    notes = [*task.notes, *_notes(experiment, task, nest, spend)]
+    return ReadyExperiment(
+        experiment, task, process, notes, [*task.warnings, *_warnings(experiment, task, spend)]
+    )
+
+
+def _continued(experiment: Experiment, resumed: Path | None) -> Experiment:
+    """A resumed run keeps its last round unless given another, and always keeps its noise."""
+    if resumed is None or not (resumed / folder.MANIFEST).exists():
+        return experiment
+    earlier, budget = folder.RunFolder(resumed).config, experiment.budget
+    rounds = settings.typed(f"{resumed / folder.CONFIG}: rounds", earlier.get("rounds"), int)
+    if budget.epsilon is not None and budget.rounds is None:
+        paid_for = earlier.get("privacy", {}).get("rounds", rounds)
+        budget = msgspec.structs.replace(budget, rounds=paid_for)
+    return dataclasses.replace(experiment, rounds=experiment.rounds or rounds, budget=budget)
+
+
+def _settled(experiment: Experiment, defaults: Defaults, clients: int) -> Experiment:
+    given, budget = experiment.training, experiment.budget
+    rounds = experiment.rounds or budget.rounds or defaults.rounds
+    if budget.rounds == rounds:  # Left out, so that a new run of another length is calibrated anew.
+        budget = msgspec.structs.replace(budget, rounds=None)
+    training = msgspec.structs.replace(given, batch_size=given.batch_size or defaults.batch_size)
+    if given.epochs is None and given.steps is None:
+        epochs = None if defaults.steps else defaults.epochs
+        training = msgspec.structs.replace(training, epochs=epochs, steps=defaults.steps)
+    return dataclasses.replace(
+        experiment,
+        rounds=rounds,
+        budget=budget,
+        training=training,
+        algorithm=_with_optimizers(experiment, defaults),
+        sampler=experiment.sampler or _sampler(experiment, defaults.clients_per_round, clients),
+    )
+
+
+def _sampler(experiment: Experiment, size: int | None, clients: int) -> Part:
+    table: Any = "everyone" if size is None else {"name": "uniform", "size": size}
+    if size and experiment.privacy and not experiment.privacy.takes("restart_every"):
+        table = {"name": "poisson", "rate": float(f"{size / clients:.2g}")}
+    return experiment.reader.part("sampler", table, kinds.SAMPLER)
+
+
+def _with_optimizers(experiment: Experiment, defaults: Defaults) -> Part:
+    algorithm = experiment.algorithm
+    client = defaults.client_optimizer, defaults.client_rate
+    server = defaults.server_optimizer, defaults.server_rate
+    if not algorithm.takes("client_optimizer") and server[0] == "sgd":
+        server = client  # It steps on a gradient, and not on an update.
+    arguments = dict(algorithm.arguments)
+    for key, (name, rate) in {"client_optimizer": client, "server_optimizer": server}.items():
+        given = arguments.get(key, {} if algorithm.wants(key) else None)
+        if isinstance(given, dict):
+            rated = {} if settings.match("learning_rate", given) else {"learning_rate": rate}
+            table = {"name": name} | rated | given
+            arguments[key] = experiment.reader.part(f"algorithm.{key}", table, kinds.OPTIMIZER)
+    return dataclasses.replace(algorithm, arguments=arguments)
+
+
+def _notes(
+    experiment: Experiment, task: Task, nest: Any, spend: "fw.privacy.Spend | None"
+) -> Iterator[str]:
+    if spend is None and isinstance(task.train, ClientData) and isinstance(task.test, ClientData):
+        sizes = task.train.sizes
+        span = " to ".join(f"{size:,}" for size in sorted({sizes.min(), sizes.max()}))
+        clients = f"{len(sizes):,} clients that hold {span} each"
+        yield (
+            f"Training on {sizes.sum():,} rows of {clients if len(sizes) > 1 else 'one client'}, "
+            f"with {task.test.sizes.sum():,} rows held out."
+        )
+    model = experiment.own_model.summary() if experiment.own_model else experiment.model.kind
+    yield f"Model: {model}. Algorithm: {experiment.algorithm.summary()}."
+    sampler = experiment.sampler.summary() if experiment.sampler else ""
+    aggregator = f" Aggregator: {experiment.aggregator.summary()}." if experiment.aggregator else ""
+    yield f"Rounds: {experiment.rounds:,}. Sampler: {sampler}.{aggregator}"
+    if spend is not None:
+        noise = private_layer(nest).noise_multiplier
+        yield f"Noise multiplier: {noise:.4g}. With no round redone, it spends at most {spend}"
+    if is_secure(nest) and isinstance(task.train, ClientData):
+        yield "Secure sums are simulated, with their bounds and rounding: no cryptography ran."
+
+
+def _warnings(
+    experiment: Experiment, task: Task, spend: "fw.privacy.Spend | None"
+) -> Iterator[str]:
+    budget = experiment.budget
+    if not has_rows(task.test):
+        yield "No row is held out, so the model is not tested. Raise data.test."
+    if spend is None and len(task.train) == 1:
+        yield "There is only one client. Name the column of clients, or give a [partition]."
+    if spend and budget.epsilon is not None and spend.epsilon > budget.epsilon:
+        yield (
+            f"The noise is set for {budget.rounds:,} rounds, so {experiment.rounds:,} spend more "
+            "than privacy.epsilon. To keep within it, start a new run, with no privacy.rounds."
+        )

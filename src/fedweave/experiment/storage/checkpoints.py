@@ -1,0 +1,70 @@
+"""Checkpoints: encoded values, each with a version and a hash, and independent of any program."""
+
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import fedweave as fw
+from fedweave.errors import FedweaveValueError
+from fedweave.experiment.storage.folder import Row
+from fedweave.files import write_atomically
+from fedweave.types.runtime import to_leaves, to_python
+
+KEPT = 3
+
+
+@dataclass
+class Checkpoint:
+    """Everything that a run carries from one round to the next. Samplers have no state."""
+
+    state: Any
+    history: list[Row] = field(default_factory=list)
+    ledger_lines: int = 0
+    client_states: Any = ()
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, state_type: fw.Type) -> None:
+        self._folder = folder
+        self._state_type = fw.transform_type(
+            state_type, lambda t: t.member if isinstance(t, fw.FederatedType) else t
+        )
+        folder.mkdir(mode=0o700, exist_ok=True)  # The state may hold secrets, such as noise.
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        history = msgspec.json.encode(checkpoint.history).decode()
+        value = vars(checkpoint) | {"history": history}
+        type_ = {
+            k: self._state_type if k == "state" else fw.infer_type(v) for k, v in value.items()
+        }
+        path = self._folder / f"round-{len(checkpoint.history):08d}.fw"
+        write_atomically(path, [fw.compiler.encode_value(value, type_)])
+        for old in self._paths()[KEPT:]:
+            old.unlink()
+
+    def newest(self) -> Checkpoint | None:
+        """The newest intact one. Those after it are set aside, with a warning."""
+        faults: dict[Path, str] = {}
+        for path in self._paths():
+            try:
+                stored = fw.compiler.decode_value(path.read_bytes())
+            except fw.FedweaveError as error:
+                faults[path] = error.message
+                continue
+            for damaged, fault in faults.items():
+                warnings.warn(f"{damaged}: {fault} Going on from {path.name}.", stacklevel=2)
+                damaged.replace(damaged.with_suffix(".damaged"))
+            leaves = to_leaves(stored.state, self._state_type, "the checkpoint's state")
+            history = msgspec.json.decode(stored.history, type=list[Row])
+            state = to_python(self._state_type, leaves)
+            return Checkpoint(state, history, int(stored.ledger_lines), stored.client_states)
+        if faults:
+            listed = "".join(f"\n  {path.name}: {fault}" for path, fault in faults.items())
+            raise FedweaveValueError(f"No checkpoint in {self._folder} can be read.{listed}")
+        return None
+
+    def _paths(self) -> list[Path]:
+        return sorted(self._folder.glob("round-*.fw"), reverse=True)

@@ -1,0 +1,95 @@
+"""What a run writes down about itself before its first round."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+import numpy as np
+
+import fedweave as fw
+from fedweave.aggregators import is_secure
+from fedweave.data.remote import Data, RemoteData
+from fedweave.data.samplers import Sampler
+from fedweave.experiment.rounds import Rounds
+from fedweave.experiment.storage.folder import FORMAT, Row, RunManifest, flattened
+from fedweave.ir.expressions import Kernel, Literal, walk
+from fedweave.kernels.fingerprints import Fingerprint, digest
+from fedweave.kernels.host import HostFunction
+from fedweave.kernels.jax.function import JaxFunction
+from fedweave.privacy.composition import private_layer
+from fedweave.types import TEXT
+
+
+def loop_settings(rounds: Rounds, sampler: Sampler, every: int, delta: float) -> Row:
+    """They include all that the ledger's account rests on, which must not change in mid-run."""
+    aggregator = getattr(rounds.process, "aggregator", None)
+    settings = asdict(rounds.batching) | {
+        "seed": rounds.seed,
+        "evaluate_every": every,
+        "cohort_size": sampler.expected_size(len(rounds.data)),
+        "sampling_rate": sampler.sampling_rate,
+        "secret_cohorts": sampler.secret,
+        "sampler_seed": getattr(sampler, "seed", None),
+        "secure": is_secure(aggregator),
+    }
+    if isinstance(rounds.data, RemoteData):
+        # Sites may be added and revoked between one start and the next.
+        settings |= {"at_sites": True, "cohort_size": None}
+    if (layer := private_layer(aggregator)) is not None:
+        settings |= {"noise_multiplier": float(layer.noise_multiplier), "delta": float(delta)}
+        settings["restart_every"] = getattr(layer, "restart_every", None)
+    return settings
+
+
+def default_config(settings: Row, last: int) -> Row:
+    """Reports show it, and under DP the size of a cohort may tell how many clients there are."""
+    withheld = {"cohort_size"} if "noise_multiplier" in settings else set()
+    given = {k: v for k, v in settings.items() if v is not None and k not in withheld}
+    return {"rounds": last} | given
+
+
+def manifest(
+    rounds: Rounds, test: Data | None, settings: Row, config: Mapping[str, Any], warm: bool
+) -> RunManifest:
+    try:
+        program = fw.compiler.content_hash(rounds.process.next)
+    except fw.FedweaveError:  # A round that cannot be saved can still be trained.
+        program = _digest_of_traces(rounds.process.next)
+    fixed = flattened({key: table for key, table in config.items() if key != "backend"})
+    declared = {k: v for k, v in fixed.items() if k.rpartition(".")[2] != "rounds"}
+    data = " ".join(each.fingerprint for each in (rounds.data, test) if each is not None)
+    stored = msgspec.json.decode(msgspec.json.encode(declared | flattened(settings, "loop.")))
+    software = ", ".join(f"{name} {version(name)}" for name in ("fedweave", "jax", "optax"))
+    counts = {} if "noise_multiplier" in settings else _counts(rounds.data, test)
+    kernels = _host_kernels(rounds.process.next)
+    return RunManifest(FORMAT, stored, data, program, software, warm, counts, kernels)
+
+
+def _digest_of_traces(one_round: fw.Computation) -> str:
+    """Of its literals and its JAX kernels' first traces, without the addresses in their text."""
+    parts: list[Any] = []
+    for each in walk(one_round._expression):
+        arrays = [each.value] if isinstance(each, Literal) else []
+        if isinstance(each, Kernel) and isinstance(each.function, JaxFunction):
+            parts.append(re.sub(r" at 0x\w+", "", str(trace := each.function.traces.first)))
+            arrays = [x for x in trace.consts if isinstance(x.dtype, np.dtype)]
+        numbers = (np.asarray(x) for x in arrays if x.dtype != TEXT)
+        parts += (hashlib.sha256(x.tobytes()).hexdigest() for x in numbers)
+    return digest(parts)
+
+
+def _host_kernels(one_round: fw.Computation) -> dict[str, Fingerprint]:
+    used = (each.function for each in walk(one_round._expression) if isinstance(each, Kernel))
+    hosts = dict.fromkeys(each for each in used if isinstance(each, HostFunction))
+    return {f"{number} {each.name}": each.fingerprint() for number, each in enumerate(hosts)}
+
+
+def _counts(data: Data, test: Data | None) -> dict[str, int]:
+    if isinstance(data, RemoteData) or isinstance(test, RemoteData):
+        return {}
+    held_out = 0 if test is None else int(test.sizes.sum())
+    return {"clients": len(data), "training rows": int(data.sizes.sum()), "held-out rows": held_out}

@@ -1,0 +1,1 @@
+"""JAX functions as kernels: tracing with symbolic sizes, masking, rewriting and exporting."""

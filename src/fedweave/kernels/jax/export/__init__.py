@@ -1,0 +1,1 @@
+"""Kernels as StableHLO, which runs without the Python that defined them."""

@@ -1,0 +1,219 @@
+"""The primitives that may see symbolic rows, and how each is kept from reading padding.
+
+If the live part of every operand is right, then so is the live part of every result, whatever the
+padding holds. Each rule keeps that true: it finds that rows do not mix, or it writes an identity
+over the padding where they do, or it moves the live rows to their places. Whatever has no rule is
+refused, so a new primitive is safe.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.export import is_symbolic_dim
+from jax.extend.core import JaxprEqn
+
+from fedweave.kernels.jax.masking import indexing, movement
+from fedweave.kernels.jax.masking.padding import (
+    LiveRows,
+    Operation,
+    Unmaskable,
+    has_symbol,
+    multiple_of,
+    row_axes,
+)
+
+__all__ = ["ELEMENTWISE", "RULES", "LiveRows", "Unmaskable", "has_symbol", "mask"]
+
+Rule = Callable[[Operation], None]
+
+
+def mask(eqn: JaxprEqn, args: Sequence[Any], rows: Mapping[str, LiveRows]) -> Operation:
+    """An equation on padded rows: its `results`, or else the operands and parameters to bind."""
+    name = eqn.primitive.name
+    if name not in ELEMENTWISE and name not in RULES:
+        raise Unmaskable(f"{name} of an array with rows")
+    shapes, out_shapes = ([v.aval.shape for v in vs] for vs in (eqn.invars, eqn.outvars))  # type: ignore[attr-defined]
+    op = Operation(eqn.primitive, list(args), dict(eqn.params), shapes, out_shapes, rows)
+    op.padded(out_shapes)  # Refuses a size that has no padded form.
+    if name in RULES:
+        RULES[name](op)
+    if op.results is None:
+        op.params = op.padded_params()
+    return op
+
+
+def _as_is(op: Operation) -> None:
+    """Axes are added, dropped or reordered, and every row stays where it is."""
+
+
+def _named(key: str) -> Callable[[Operation], list[int]]:
+    return lambda op: np.ravel(op.params[key]).tolist()
+
+
+def _windowed(op: Operation) -> None:
+    """No window may reach along the rows."""
+    keys = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
+    steps = [op.params[key] for key in keys if key in op.params]
+    axes = [
+        axis
+        for axis, pad in enumerate(op.params["padding"])
+        if tuple(pad) != (0, 0) or any(step[axis] != 1 for step in steps)
+    ]
+    op.require_fixed(axes, op.shapes + op.out_shapes)
+
+
+def _combining(key: str, identity: Callable[[Any], Any]) -> Rule:
+    """The rule for a reduction, cumulative or not, over the axes in a parameter."""
+
+    def rule(op: Operation) -> None:
+        if axes := set(_named(key)(op)).intersection(row_axes(op.shapes[0])):
+            op.fill(0, axes, identity(op.args[0].dtype))
+
+    return rule
+
+
+def _zero(dtype: Any) -> Any:
+    return np.zeros((), dtype)
+
+
+def _one(dtype: Any) -> Any:
+    return np.ones((), dtype)
+
+
+def _all_bits(dtype: Any) -> Any:
+    return ~np.zeros((), dtype)
+
+
+def _extremes(dtype: Any) -> Any:
+    if dtype == jnp.bool_:
+        return np.array([False, True])
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.array([jnp.iinfo(dtype).min, jnp.iinfo(dtype).max], dtype)
+    if dtype in (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64):
+        return np.array([-np.inf, np.inf], dtype)
+    raise Unmaskable(f"comparing {dtype} values along the rows")
+
+
+def _lowest(dtype: Any) -> Any:
+    return _extremes(dtype)[0]
+
+
+def _highest(dtype: Any) -> Any:
+    return _extremes(dtype)[1]
+
+
+def _dot(op: Operation) -> None:
+    # Both sides, since zero times NaN is NaN.
+    for operand, contracted in enumerate(op.params["dimension_numbers"][0]):
+        op.fill(operand, contracted, 0)
+
+
+def _convolution(op: Operation) -> None:
+    """Rows may be the batch, the contracted features (a filter's gradient) or the groups (vmap)."""
+    (lhs, rhs), (lhs_spec, rhs_spec, _) = op.shapes, op.params["dimension_numbers"]
+    op.require_fixed(lhs_spec[2:], [lhs])
+    op.require_fixed(rhs_spec[2:], [rhs])
+    for key, axis in ("batch_group_count", lhs_spec[0]), ("feature_group_count", lhs_spec[1]):
+        # Groups of a fixed size keep the live ones first. A fixed number of groups does not.
+        groups = op.params[key]
+        if groups != 1 and has_symbol([lhs[axis] // groups, rhs[rhs_spec[0]] // groups]):
+            raise op.refusal()
+        if is_symbolic_dim(groups) and not multiple_of(groups):
+            raise op.refusal()
+    if is_symbolic_dim(rhs[rhs_spec[1]]):
+        op.fill(0, [lhs_spec[1]], 0)
+        op.fill(1, [rhs_spec[1]], 0)
+
+
+def _iterative(op: Operation) -> None:
+    """These loop until every element has converged, which a wild one may never do."""
+    for operand, shape in enumerate(op.shapes):
+        op.fill(operand, row_axes(shape), 1)
+
+
+def _random(op: Operation) -> None:
+    """Partitionable threefry hashes each flat position, so a longer draw extends a shorter one."""
+    if str(op.args[0].dtype) != "key<fry>" or op.params.get("num_streams", 1) != 1:
+        raise Unmaskable("random numbers for rows from a generator other than threefry")
+    axes = row_axes(op.params.get("shape", ()))
+    if axes and not jax.threefry_partitionable.value:
+        raise Unmaskable("random numbers for rows without jax_threefry_partitionable")
+    if axes and math.prod(op.params["shape"][: axes[-1]]) != 1:
+        op.params["shape"] = (count := math.prod(op.params["shape"]),)
+        op.results = [movement.reshaped(op, op.bind(), (*op.shapes[0], count), op.out_shapes[0])]
+
+
+# By name, since each version of JAX has only some of them.
+ELEMENTWISE = frozenset(
+    """
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
+    device_put digamma div empty eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd
+    ge gt imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min
+    mul mulhi name ne neg nextafter not one_minus_square optimization_barrier or polygamma
+    polynomial population_count pow random_clone random_seed random_unwrap random_wrap real
+    reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
+    sign sin sinh sinpi sqrt square stop_gradient sub tan tanh tanpi threefry2x32 xor zeta
+    """.split()  # noqa: SIM905
+)
+
+RULES: Mapping[str, Rule] = {
+    "bitcast_convert_type": _as_is,
+    "broadcast_in_dim": _as_is,
+    "iota": _as_is,
+    "squeeze": _as_is,
+    "stack": _as_is,
+    "transpose": _as_is,
+    "unstack": _as_is,
+    "concatenate": movement.concatenate,
+    "pad": movement.pad,
+    "reshape": movement.reshape,
+    "rev": movement.rev,
+    "slice": movement.slice_,
+    "sort": movement.sort,
+    "split": movement.split,
+    "tile": movement.tile,
+    "top_k": movement.top_k,
+    "reduce_window_max": _windowed,
+    "reduce_window_min": _windowed,
+    "reduce_window_sum": _windowed,
+    "select_and_gather_add": _windowed,
+    "select_and_scatter_add": _windowed,
+    # A tie goes to the first index, which is live.
+    "argmax": _combining("axes", _lowest),
+    "argmin": _combining("axes", _highest),
+    "reduce_and": _combining("axes", _all_bits),
+    "reduce_max": _combining("axes", _lowest),
+    "reduce_min": _combining("axes", _highest),
+    "reduce_or": _combining("axes", _zero),
+    "reduce_prod": _combining("axes", _one),
+    "reduce_sum": _combining("axes", _zero),
+    "reduce_xor": _combining("axes", _zero),
+    "cumlogsumexp": _combining("axis", _lowest),
+    "cummax": _combining("axis", _lowest),
+    "cummin": _combining("axis", _highest),
+    "cumprod": _combining("axis", _one),
+    "cumsum": _combining("axis", _zero),
+    "dot_general": _dot,
+    "conv_general_dilated": _convolution,
+    "igamma": _iterative,
+    "igamma_grad_a": _iterative,
+    "igammac": _iterative,
+    "regularized_incomplete_beta": _iterative,
+    "random_bits": _random,
+    "random_fold_in": _random,
+    "random_split": _random,
+    "dynamic_slice": indexing.dynamic_slice,
+    "dynamic_update_slice": indexing.dynamic_update_slice,
+    "gather": indexing.gather,
+    "scatter": indexing.scatter,
+    "scatter-add": indexing.scatter,
+    "scatter-max": indexing.scatter,
+    "scatter-min": indexing.scatter,
+    "scatter-mul": indexing.scatter,
+    "scatter-sub": indexing.scatter,
+}

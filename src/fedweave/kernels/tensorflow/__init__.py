@@ -1,0 +1,1 @@
+"""TensorFlow functions as kernels. Each module imports TensorFlow, so import it late."""

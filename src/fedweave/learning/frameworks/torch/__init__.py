@@ -1,0 +1,1 @@
+"""PyTorch modules as models, native or compiled. Import it late, as it imports PyTorch."""

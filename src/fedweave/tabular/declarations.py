@@ -1,0 +1,52 @@
+"""What a private run must declare, since it may learn nothing from the data without noise."""
+
+import datetime
+from collections.abc import Collection, Iterable
+
+import msgspec
+
+from fedweave.data import Column, Schema
+from fedweave.errors import FedweaveValueError
+from fedweave.names import Names
+from fedweave.tabular.inputs import Known
+from fedweave.tabular.sources import DataConfig
+
+
+def public_schema(config: DataConfig, declared: Schema) -> Schema:
+    """Leaves nothing to be drafted, or one client's cells could decide how another's are read."""
+    columns = dict(declared.columns)
+    names = Names(list(columns), "")
+
+    def settle(name: str, kind: str) -> None:
+        name = name if (k := names.get(name)) is None else names.names[k]
+        column = columns.get(name, Column())
+        columns[name] = msgspec.structs.replace(column, kind=column.kind or kind)
+
+    for name, (low, _) in config.ranges.items():
+        settle(name, "date" if isinstance(low, datetime.date) else "number")
+    if config.positive and config.target:
+        settle(config.target, "category")
+    for name, column in columns.items():
+        if column.kind == "number":
+            columns[name] = msgspec.structs.replace(column, decimal=column.decimal or ".")
+        elif column.kind == "date":
+            columns[name] = msgspec.structs.replace(column, order=column.order or "ymd")
+    return msgspec.structs.replace(declared, columns=columns)
+
+
+def require_declared(columns: Iterable[Known], labelled: Collection[str]) -> None:
+    """Shows what to write, with no value from the data. The `labelled` columns need labels."""
+    ranges, labels = [], []
+    for known in columns:
+        key = Schema({known.name: Column()}).to_toml().splitlines()[-1].rpartition(" = ")[0]
+        if known.name in labelled and not known.labels:
+            labels.append(f'{key} = {{ labels = ["A", "B", ...] }}')
+        elif not (known.labels or known.bounds):
+            ranges.append(f"{key} = [{'YYYY-MM-DD, YYYY-MM-DD' if known.is_date else 'LOW, HIGH'}]")
+    tables = {"[data.ranges]": ranges, "[data.schema]": labels}
+    if shown := ["\n".join([title, *lines]) for title, lines in tables.items() if lines]:
+        lead = (
+            "A private run cannot learn ranges or labels from the data. Declare them as public, "
+            "from what you know without looking at it, or drop these columns:"
+        )
+        raise FedweaveValueError("\n\n".join([lead, *shown]))

@@ -1,0 +1,100 @@
+"""Which column is the target, which are inputs, and what is declared of each."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from fedweave.data import ClientData, Column, Schema
+from fedweave.data.groups import count_rows
+from fedweave.errors import FedweaveValueError
+from fedweave.names import Names, listed, quoted
+from fedweave.tabular.declarations import public_schema
+from fedweave.tabular.features import UNKNOWN, Classes, present
+from fedweave.tabular.inputs import Known
+from fedweave.tabular.sources import DataConfig, ranges_of, same_column
+from fedweave.tabular.survey import usable_columns
+from fedweave.types import TEXT
+
+
+def declared_schema(data: DataConfig, private: bool) -> Schema:
+    for role, name in [("client", data.client), ("group", data.group)]:
+        if same_column(name, data.target):
+            raise FedweaveValueError(f"{quoted(str(name))} cannot be both {role} and target.")
+    for role, name in [("target", data.target), ("group", data.group)]:
+        if any(same_column(name, dropped) for dropped in data.drop):
+            raise FedweaveValueError(f"{quoted(str(name))} is the {role}, so it cannot be dropped.")
+    schema = Schema.of(data.schema)
+    if data.group and not any(same_column(data.group, n) for n in [data.client, *schema.columns]):
+        # As text, 007 is not 7, and a long id keeps its last digits.
+        columns = schema.columns | {data.group: Column("category")}
+        schema = msgspec.structs.replace(schema, columns=columns)
+    schema = msgspec.structs.replace(schema, header=tuple(data.columns) or schema.header)
+    return public_schema(data, schema) if private else schema
+
+
+def columns_of(
+    rows: ClientData, data: DataConfig, declared: Schema, notes: list[str], dropped: bool
+) -> tuple[list[Known], str | None]:
+    """The inputs and then the target, and the group's column. A table that we read is `dropped`."""
+    count_rows(rows)
+    types = usable_columns(rows)
+    names = Names(list(types), "The data")
+    wanted = data.target or next(
+        (n for n in ("y", "label") if n in types and not rows.schema), None
+    )
+    if wanted is None:
+        raise FedweaveValueError(f"Name the target: the column to predict, of {listed(types)}.")
+    target = names.names[names.find(wanted, "which is the target")]
+    group = None
+    if data.group and not same_column(data.group, data.client):
+        group = names.names[names.find(data.group, "to group by")]
+    unusable = [n for n in getattr(rows.batch_type, "names", ()) if n not in {*types, *data.drop}]
+    if unusable:
+        notes.append(f"Left out {listed(map(str, unusable))}: neither numbers nor one label.")
+    if not (dropped and rows.schema):
+        for name in set(data.drop) - set(getattr(rows.batch_type, "names", ())):
+            names.find(name, "to drop")
+    gone = Names([*data.drop, *filter(None, [data.client])], "")
+
+    def by_column(entries: Mapping[str, Any], why: str) -> dict[str, Any]:
+        kept = {name: entry for name, entry in entries.items() if gone.get(name) is None}
+        return {names.names[names.find(name, why)]: entry for name, entry in kept.items()}
+
+    ranges = by_column(ranges_of(data), "which has a range")
+    columns = by_column(declared.columns, "which the schema declares")
+    if text := [name for name in ranges if types[name].dtype == TEXT]:
+        raise FedweaveValueError(f"{listed(text)} holds text, so it has labels and no range.")
+    read = rows.schema.columns if rows.schema else columns
+    inputs = [name for name in types if name not in (target, group) and gone.get(name) is None]
+    shapes: dict[str, Any] = {name: type_.shape[1:] for name, type_ in types.items()}
+    dates = {name for name, column in read.items() if column.kind == "date"}
+    known = [
+        Known(name, shapes[name], name in dates, columns.get(name), ranges.get(name), None)
+        for name in [*inputs, target]
+    ]
+    return known, group
+
+
+def with_target(
+    data: ClientData, target: str, labels: tuple[str, ...], notes: list[str] | None
+) -> ClientData:
+    """The rows that have a target, and one of `labels` if any. With no `notes`, none is counted."""
+    Names(list(usable_columns(data)), "The data").find(target, "which is the target")
+    values = data.column(target)
+    if values.size != len(values):
+        raise FedweaveValueError(
+            f"The target {quoted(target)} has the shape {list(values.shape[1:])} in each row. "
+            "A built-in model predicts one number or label."
+        )
+    kept = present(values.ravel())
+    unlisted = Classes(target, labels).encode(values) == UNKNOWN if labels else kept & False
+    if notes is not None:
+        for lost, why in [(~kept, "no value"), (unlisted, "an undeclared label")]:
+            if count := int(lost.sum()):
+                notes.append(
+                    f"Left out {count:,} row{'s' * (count > 1)} with {why} of {quoted(target)}."
+                )
+        if not (kept & ~unlisted).any():
+            raise FedweaveValueError(f"No row has a usable value of the target {quoted(target)}.")
+    return data if kept.all() and not unlisted.any() else data.take(kept & ~unlisted)

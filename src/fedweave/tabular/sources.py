@@ -1,0 +1,100 @@
+"""An experiment's `[data]`: what it declares, and the rows that it names."""
+
+import datetime
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from fedweave.data import ClientData, Schema, load, splits_of
+from fedweave.data.formats.detection import reader_for
+from fedweave.errors import FedweaveValueError
+from fedweave.names import Names, quoted
+
+Bound = float | datetime.date
+
+
+class DataConfig(
+    msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True, omit_defaults=True
+):
+    """With no `hold_out`, a data set's own test split is used, or else rows where that can be."""
+
+    path: str | None = None
+    client: str | None = None
+    target: str | None = None
+    drop: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+    positive: tuple[str | bool | int | float, ...] = ()
+    group: str | None = None
+    test: Annotated[float, msgspec.Meta(gt=0, lt=1)] = 0.2
+    test_path: str | None = None
+    hold_out: Literal["rows", "clients"] | None = None
+    schema: str | dict[str, Any] | None = None
+    ranges: dict[str, tuple[Bound, Bound]] = {}
+    separator: str | None = None
+    sheet: str | None = None
+    encoding: str | None = None
+
+
+def is_table(source: Any) -> bool:
+    """Whether it is not in one of the benchmarks' formats."""
+    return not (isinstance(source, str | os.PathLike) and reader_for(Path(source).expanduser()))
+
+
+def same_column(a: str | None, b: str | None) -> bool:
+    return a is not None and b is not None and Names([a], "").get(b) is not None
+
+
+def read(config: DataConfig, schema: Schema) -> ClientData:
+    """The rows of `path`, or of its training split."""
+    if config.path is None:
+        raise FedweaveValueError("There is no data. Give its path.")
+    if is_table(config.path):
+        return _table(config, config.path, schema, drop=config.drop)
+    return load(config.path, config.client, **_text_options(config))
+
+
+def read_test(config: DataConfig, train: ClientData) -> ClientData | None:
+    """The rows of `test_path`, or of the test split beside those of `path`, if there are any."""
+    path = config.test_path or config.path
+    if path is None:
+        return None
+    if not is_table(path):
+        if {"train", "test"} <= {*splits_of(Path(path).expanduser())}:
+            return load(path, config.client, split="test")
+        return load(path, config.client) if config.test_path else None
+    if not config.test_path:
+        return None
+    schema = train.schema or Schema()
+    return _table(config, path, schema, keep=list(schema.columns) or None)
+
+
+def _table(config: DataConfig, path: str, schema: Schema, **chosen: Any) -> ClientData:
+    # float32 would lose a date's time of day, and the last digits of a large number.
+    options = chosen | _text_options(config)
+    return load(path, config.client, schema=schema, dtypes="float64", **options)
+
+
+def _text_options(config: DataConfig) -> dict[str, Any]:
+    options = {"separator": config.separator, "sheet": config.sheet, "encoding": config.encoding}
+    return options | {"columns": config.columns or None}
+
+
+def ranges_of(config: DataConfig) -> Mapping[str, tuple[float, float]]:
+    """With dates as days since 1970, as `load` reads them."""
+    ranges = {name: (_days(low), _days(high)) for name, (low, high) in config.ranges.items()}
+    for name, (low, high) in ranges.items():
+        if not -math.inf < low < high < math.inf:
+            raise FedweaveValueError(
+                f"The range of {quoted(name)} must be [low, high], with finite low < high."
+            )
+    return ranges
+
+
+def _days(bound: Bound) -> float:
+    if isinstance(bound, datetime.date):
+        return float(bound.toordinal() - datetime.date(1970, 1, 1).toordinal())
+    return float(bound)
