@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 # Installing compiles no bytecode, since most of it is never imported. So keep what is.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo federation lint check test bench bench-gpu bench-peers reproduce
+.PHONY: setup demo federation lint check test docs bench bench-gpu bench-peers reproduce
 
 setup: $(INSTALLED)
 
@@ -29,6 +29,10 @@ check: lint
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# Builds the manual into site/. A broken link or reference fails it.
+docs: setup
+	$(BIN)/mkdocs build --strict
 
 # `make bench NAMES="rounds chains"` runs only those.
 bench: setup
