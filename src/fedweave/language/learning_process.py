@@ -1,7 +1,5 @@
 """What every learning algorithm returns. It stands here so that a saved one can be loaded."""
 
-from typing import Any
-
 from fedweave.errors import FedweaveTypeError
 from fedweave.language.computation import Computation
 from fedweave.language.process import IterativeProcess, require_computation, require_fit
@@ -15,10 +13,6 @@ class LearningProcess(IterativeProcess):
     which gives a new client's state, a round is `next(state, cohort, client_states)`, and gives
     `(state, metrics, client_states)`.
     """
-
-    # For the training loop to evaluate, and to account for. Neither is saved.
-    model: Any = None
-    aggregator: Any = None
 
     def __init__(
         self,

@@ -13,6 +13,11 @@ from fedweave.types import StructType, Type
 class IterativeProcess:
     """`state = initialize()`, and then `next(state, ...)` gives the next state, alone or first."""
 
+    initialize_client: Computation | None = None
+    # For the training loop to evaluate, and to account for. Neither is saved.
+    model: Any = None
+    aggregator: Any = None
+
     def __init__(self, initialize: Computation, next: Computation) -> None:
         self.initialize = require_computation("initialize", initialize)
         self.next = require_computation("next", next)
