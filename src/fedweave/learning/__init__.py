@@ -2,21 +2,21 @@
 
 from fedweave.language.learning_process import LearningProcess
 from fedweave.learning.adjustments import Adjustment
+from fedweave.learning.algorithms.fed_avg import fed_avg
+from fedweave.learning.algorithms.fed_nova import fed_nova
+from fedweave.learning.algorithms.fed_per import fed_per
+from fedweave.learning.algorithms.fed_prox import fed_prox
+from fedweave.learning.algorithms.fed_sgd import fed_sgd
+from fedweave.learning.algorithms.k_means import k_means
+from fedweave.learning.algorithms.mime_lite import mime_lite
+from fedweave.learning.algorithms.scaffold import scaffold
 from fedweave.learning.client_states import ClientStates
 from fedweave.learning.evaluation import evaluation, fine_tuned_evaluation, personal_evaluation
-from fedweave.learning.fed_avg import fed_avg
-from fedweave.learning.fed_nova import fed_nova
-from fedweave.learning.fed_per import fed_per
-from fedweave.learning.fed_prox import fed_prox
-from fedweave.learning.fed_sgd import fed_sgd
-from fedweave.learning.k_means import k_means
 from fedweave.learning.local import Local, Start
 from fedweave.learning.local_training import local_training
 from fedweave.learning.losses import Total
 from fedweave.learning.metrics import Metric, auc, confusion_matrix
-from fedweave.learning.mime_lite import mime_lite
 from fedweave.learning.model import Model
-from fedweave.learning.scaffold import scaffold
 from fedweave.learning.server import Server
 from fedweave.learning.weights import ModelWeights
 

@@ -9,7 +9,7 @@ from fedweave.aggregators import Aggregator, side_sum
 from fedweave.aggregators.base import require_aggregator
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
 from fedweave.language.learning_process import LearningProcess
-from fedweave.learning.fed_per import Personal, personalised
+from fedweave.learning.algorithms.fed_per import Personal, personalised
 from fedweave.learning.local import Start
 from fedweave.learning.model import Model, require_model
 from fedweave.learning.server import cohort_type

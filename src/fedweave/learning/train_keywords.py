@@ -22,9 +22,9 @@ class KeywordAdjustment(Adjustment):
 
 def adjustments_for(start: Any, strength: float, correction: Any, state: Any) -> list[Adjustment]:
     # Late, since each algorithm's file imports Model.
-    from fedweave.learning.fed_prox import proximal
-    from fedweave.learning.mime_lite import shared_state
-    from fedweave.learning.scaffold import corrected
+    from fedweave.learning.algorithms.fed_prox import proximal
+    from fedweave.learning.algorithms.mime_lite import shared_state
+    from fedweave.learning.algorithms.scaffold import corrected
 
     return [
         *([] if correction is None else [corrected(correction)]),
