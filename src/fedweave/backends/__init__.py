@@ -3,13 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fedweave.backends.base import Backend
 from fedweave.backends.compiled import Compiled
 from fedweave.backends.reference import Reference
 
 if TYPE_CHECKING:
     from fedweave.cluster.backend import Ray
 
-__all__ = ["Compiled", "Ray", "Reference"]
+__all__ = ["Backend", "Compiled", "Ray", "Reference"]
 
 
 def __getattr__(name: str) -> Any:

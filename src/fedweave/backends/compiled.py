@@ -51,7 +51,7 @@ class Compiled(Backend):
     def workers(self) -> int:
         return len(self._targets)
 
-    @property
+    @functools.cached_property
     def strategy(self) -> str:
         return "vmap" if self._targets[0].blocks else "loop"
 

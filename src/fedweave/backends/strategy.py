@@ -50,7 +50,7 @@ def strategy(work: ClientWork, backend: Backend) -> str:
     try:
         with jax.enable_x64(True):
             jax.eval_shape(folded)
-            if getattr(backend, "strategy", None) == "vmap":
+            if backend.strategy == "vmap":
                 jax.eval_shape(lambda: side_by_side(client, {}, jnp.ones(2, jnp.int32)))
                 way = "blocks of clients under vmap"
     except Unbatchable as refusal:

@@ -9,7 +9,7 @@ import functools
 import pickle
 import threading
 import weakref
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -85,12 +85,6 @@ class Ray(Backend):
     def close(self) -> None:
         """Ends its workers. The cluster stays up."""
         self._crew.dismiss()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"Ray(workers={self.workers})"

@@ -7,7 +7,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any
 
 from fedweave.backends.arguments import Arguments
 from fedweave.backends.base import Backend, Invocation
@@ -136,9 +136,6 @@ class Coordinator(Backend):
     def close(self) -> None:
         """Ends the run: each site that is connected stops."""
         self._hub.dismiss()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: Any, *_: Any) -> None:
         """After an error, the sites go on dialling, so that the run can be resumed."""

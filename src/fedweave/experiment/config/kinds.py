@@ -59,4 +59,4 @@ SAMPLER = Kind(
     ("seed",),
     direct=True,
 )
-BACKEND = Kind({name.lower(): getattr(fw.backends, name) for name in fw.backends.__all__})
+BACKEND = Kind({n.lower(): getattr(fw.backends, n) for n in fw.backends.__all__ if n != "Backend"})
