@@ -27,6 +27,7 @@ SLOW = [
     *("learning/test_adjustments.py", "learning/test_losses.py", "kernels/test_exact_sizes.py"),
     *("experiment/test_report.py", "experiment/test_resuming.py", "experiment/test_task_public.py"),
     *("deploy/test_faults.py", "deploy/test_federation.py", "deploy/test_offers.py"),
+    "deploy/test_one_path.py",
 ]
 
 # The tests compile thousands of small programs, and run each a few times. So XLA compiles each in

@@ -33,10 +33,10 @@ def test_five_seeds_average_94_percent(tmp_path, monkeypatch, capsys):
 
 def test_clients_are_uneven_and_hold_no_held_out_image():
     task = runner.planned(file.read(EXPERIMENT), None).task
-    assert task.train.sizes.sum() + task.test.sizes.sum() == 1797
-    assert task.train.sizes.max() > 5 * task.train.sizes.min()
-    seen = {image.tobytes() for image in task.train.column("x")}
-    assert seen.isdisjoint(image.tobytes() for image in task.test.column("x"))
+    assert task.train.rows.sizes.sum() + task.test.rows.sizes.sum() == 1797
+    assert task.train.rows.sizes.max() > 5 * task.train.rows.sizes.min()
+    seen = {image.tobytes() for image in task.train.rows.column("x")}
+    assert seen.isdisjoint(image.tobytes() for image in task.test.rows.column("x"))
 
 
 @pytest.mark.parametrize(

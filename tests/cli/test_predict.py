@@ -71,7 +71,7 @@ def trained(tmp_path_factory):
     }
     plan = runner.planned(config.read(experiment, []), None)
     result = plan.train(folder / "run", resume=False, progress=False)
-    chances = jax.nn.softmax(outputs(result.params, {"x": plan.task.test.column("x")}))
+    chances = jax.nn.softmax(outputs(result.params, {"x": plan.task.test.rows.column("x")}))
     return folder / "run", test, np.asarray(chances), result.history[-1]
 
 

@@ -4,18 +4,18 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import threading
 from pathlib import Path
 
 import msgspec
 import pytest
 
-from fedweave.deploy import Site
-from fedweave.deploy.coordinator.samples import sample_of
-from fedweave.deploy.coordinator.site_survey import SiteSurvey
-from fedweave.deploy.protocol.manifest import Manifest
+from fedweave.deploy import Coordinator, Site
+from fedweave.deploy.coordinator.experiment import at_sites
 from fedweave.experiment.config import file
-from fedweave.tabular.roles import declared_schema
+from fedweave.deploy.protocol.manifest import Manifest
+from fedweave.tabular.metadata import stored_in
 from tests.deploy import operators
 from tests.deploy.operators import (
     DECLARED,
@@ -207,15 +207,21 @@ def test_pytorch_runs_only_where_the_operator_supplies_it(address, capsys):
     assert lines_of("at-south/metrics.json")[0]["num_examples"] > 0
 
 
-def test_a_run_folders_manifest_and_survey_of_version_1_are_read():
+def test_a_run_folders_manifest_and_survey_of_version_1_are_read(address):
     stored = (GOLDEN / "manifest.json").read_bytes()
     manifest = msgspec.json.decode(stored, type=Manifest)
     assert manifest.hash == hashlib.sha256(stored).hexdigest()
     assert json.loads(stored)["version"] == 1 and manifest.sources["train"].sites == [*SITES]
 
-    data = file.read(write_experiment(), for_sites=True).data
-    sample, answers = sample_of(data, declared_schema(data, False)), GOLDEN / "survey.fw"
-    survey = SiteSurvey(sample, None, [], [], None, answers.read_bytes())
-    facts = survey.facts(manifest.table.columns)
-    assert {*facts["ward"].labels} == {"east", "west", "north wing", "south wing"}
-    assert facts["age"].mean == pytest.approx(manifest.table.features.inputs[0].centre)
+    assert {*manifest.table.features.inputs[1].labels} == {"east", "west", "north wing", "south wing"}
+
+    # With the stored answers, no site is asked again: none is there to answer.
+    Path("run").mkdir()
+    for name in "manifest.json", "survey.fw":
+        shutil.copy(GOLDEN / name, "run")
+    experiment = file.read(write_experiment(), for_sites=True)
+    with Coordinator(address, "hub", "roster.toml") as hub:
+        options = {"resume": True, "wait": 0, "survey": True, "log": print}
+        task = at_sites(experiment, hub, Path("run"), **options).task
+    assert task.notes[0].startswith("Classification of 'sick' as 'no', 'yes'")
+    assert stored_in(task.metadata, "").features == manifest.table.features

@@ -8,9 +8,8 @@ import pytest
 import fedweave as fw
 from fedweave.cli import main
 from fedweave.data import samplers
-from fedweave.experiment import ending
-from fedweave.experiment.report import baselines, heterogeneity
-from fedweave.experiment.rounds import Batching
+from fedweave.experiment.report import baselines, heterogeneity, writer
+from fedweave.experiment.rounds import LocalBatching
 from fedweave.experiment.storage.folder import RunFolder
 from fedweave.tabular.features import Classes, Quantity
 from tests.experiment.runs import GOLDEN, Killed, dying, process, rows, train
@@ -34,7 +33,7 @@ def squared_error(params, data):
 def plain(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "plain"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ending, "_LEAST_SECONDS", 600)
+        patch.setattr(writer, "_LEAST_SECONDS", 600)
         return folder, train(rounds=4, test=rows(1), out=folder, baselines=True)
 
 
@@ -64,7 +63,7 @@ def test_a_lone_client_is_the_process_with_no_other_scored_on_the_same_rows(plai
 
 def test_pooled_training_takes_a_cohorts_work_in_a_round_from_all_the_rows():
     data = fw.data.ClientData.from_arrays({"row": np.arange(96)}, np.arange(96) // 8)
-    parts, batching = baselines._pooled(data, Batching(4, 1, 3, True), cohort=5, rounds=9)
+    parts, batching = baselines._pooled(data, LocalBatching(4, 1, 3, True), cohort=5, rounds=9)
     assert (parts.sizes.tolist(), batching.steps) == ([40, 40, 40], 15)
     assert set(parts.column("row")) == set(range(96))
     assert len(set(parts["0"]["row"] // 8)) > 5
@@ -73,8 +72,8 @@ def test_pooled_training_takes_a_cohorts_work_in_a_round_from_all_the_rows():
 
 def test_lone_clients_are_sampled_when_time_is_short(plain, tmp_path, monkeypatch):
     measure = baselines.measure_baselines
-    monkeypatch.setattr(ending, "_LEAST_SECONDS", 0)
-    monkeypatch.setattr(ending, "measure_baselines", lambda *given: measure(*given[:-1], 0))
+    monkeypatch.setattr(writer, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(writer, "measure_baselines", lambda *given: measure(*given[:-1], 0))
     train(rounds=1, test=rows(1), out=tmp_path, baselines=True)
     assert "Shown: 1 of 12 clients, drawn at random" in page(tmp_path)
 
@@ -91,8 +90,8 @@ def test_baselines_that_would_be_unfair_are_left_out_with_the_reason(tmp_path):
 
 @pytest.mark.parametrize("part", ["measure_baselines", "write_report"])
 def test_a_failure_after_training_loses_nothing(part, tmp_path, monkeypatch):
-    monkeypatch.setattr(ending, "measure_baselines", lambda *_: None)
-    monkeypatch.setattr(ending, part, lambda *_: 1 / 0)
+    monkeypatch.setattr(writer, "measure_baselines", lambda *_: None)
+    monkeypatch.setattr(writer, part, lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="could not be made: ZeroDivisionError"):
         result = train(rounds=1, out=tmp_path, baselines=True)
     assert fw.experiment.load_weights(tmp_path, result.params)["b"] == result.params["b"]

@@ -6,8 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import fedweave as fw
-from fedweave.experiment import ending
-from fedweave.experiment.report import write_report
+from fedweave.experiment.report import write_report, writer
 from fedweave.tabular.features import Category, Classes, Features
 from fedweave.tabular.metadata import metadata_of
 from tests.experiment.runs import GOLDEN, loss, rows
@@ -29,7 +28,7 @@ pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="There is no chromium o
 
 def test_names_stay_text_nothing_runs_or_is_fetched_and_the_page_fits(tmp_path, monkeypatch):
     """The names are those of clients, metrics, labels, a column, settings and the folder."""
-    monkeypatch.setattr(ending, "_LEAST_SECONDS", 600)
+    monkeypatch.setattr(writer, "_LEAST_SECONDS", 600)
     columns = {"x": rows().column("x")[:14], "y": np.arange(14) // 2}
     features = Features((Category("x", ("a", "b")),), Classes("<script>$", tuple(NAMES)))
     data = fw.data.ClientData.from_arrays(columns, NAMES * 2)

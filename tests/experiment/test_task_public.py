@@ -36,5 +36,5 @@ def test_a_regression_explains_enough_of_the_held_out_rows(file, client, target,
 
 def test_the_heart_hospitals_beat_the_commonest_label_by_15_points():
     plan, last = trained("heart", columns=HEART.split(), target="num", positive=[1, 2, 3, 4])
-    labels = plan.task.test.column("y")
+    labels = plan.task.test.rows.column("y")
     assert last["test_accuracy"] >= np.bincount(labels).max() / len(labels) + 0.15

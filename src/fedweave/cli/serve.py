@@ -55,7 +55,7 @@ def serve(
 ) -> None:
     """Run an experiment at the roster's sites."""
     from fedweave.deploy import Coordinator
-    from fedweave.deploy.coordinator.serving import Serving, require_servable
+    from fedweave.deploy.coordinator.experiment import at_sites, hand_out
     from fedweave.experiment import runner
     from fedweave.experiment.config import file
     from fedweave.experiment.storage import folder
@@ -64,7 +64,7 @@ def serve(
     overrides = overrides_of({"rounds": rounds}, assignments)
     with plain_messages(), contextlib.ExitStack() as stack:
         out = runner.destination(source, out, resume)
-        require_servable(experiment := file.read(source, overrides, for_sites=True))
+        experiment = file.read(source, overrides, for_sites=True)
         coordinator = stack.enter_context(
             Coordinator(
                 listen, identity, roster, quorum=quorum, deadline=deadline, idle=idle, tell=warn
@@ -76,9 +76,12 @@ def serve(
             out.mkdir(parents=True, exist_ok=True)
         say(f"Listening at {coordinator.address}. Run folder: {out}")
         try:
-            serving = Serving(experiment, coordinator, out, resume, wait, survey, say)
-            introduce(serving.plan)
-            result = serving.train(progress=True)
+            ready = at_sites(
+                experiment, coordinator, out, resume=resume, wait=wait, survey=survey, log=say
+            )
+            introduce(ready)
+            result = ready.train(out, resume)
+            hand_out(ready, result, coordinator, out)
         except BaseException:
             if (out / folder.MANIFEST).exists():
                 words = [out, "--resume", "--listen", coordinator.address, "--identity", identity]
@@ -86,7 +89,7 @@ def serve(
                 again = f"fedweave serve {shlex.join(map(str, words))}"
                 say(f"Stopped. The sites keep dialling. To go on, run: {again}", sys.stderr)
             raise
-    for line in serving.plan.outcome(result):
+    for line in ready.outcome(result):
         say(line)
     say(f"Done. Report: {out / folder.REPORT}")
 

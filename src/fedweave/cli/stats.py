@@ -39,12 +39,12 @@ def stats(
     """Count, and describe, each column over all the clients."""
     import json
 
-    from fedweave.tabular.survey import Survey, usable_columns
+    from fedweave.tabular.survey import facts_of
 
     options = {"schema": schema, "separator": separator, "sheet": sheet, "encoding": encoding}
     loaded = load_exactly(data, client, columns, drop, options)
     kinds = {name: c.kind for name, c in loaded.schema.columns.items()} if loaded.schema else {}
-    facts = Survey(loaded).facts([*usable_columns(loaded)])
+    facts = facts_of(loaded)
     table = {name: _entry(found, kinds.get(name) == "date") for name, found in facts.items()}
     show(json.dumps(table, indent=2) if as_json else "\n".join(_lines(table)))
 

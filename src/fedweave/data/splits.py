@@ -27,22 +27,25 @@ def split_rows(
     return data.take(~held), data.take(held)
 
 
-def held_out(data: ClientData, test: float, group: Any, seed: int) -> Array:
-    """Which rows `split_rows` tests on."""
+def held_out(
+    data: ClientData, test: float, group: Any, seed: int, at_least_one: bool = True
+) -> Array:
+    """Which rows `split_rows` tests on. A client that splits alone needs no `at_least_one`."""
     count_rows(data)
     test, _ = _start(test, seed)
     streams = mixed(~seeds(data._store.id_hashes[data._clients], seed))  # apart from the shuffles'
     owners, rows = ranges(data.sizes)
     keys = mixed(streams[owners] + rows.astype(np.uint64))
     if group is None:
-        held = _share_of_each(owners, keys, test, streams)
+        held = _share_of_each(owners, keys, test, streams, at_least_one)
     else:
         groups = codes_of(keys_of(data, group, "group"))
         # A group that spans clients is decided with one of them: that of a random row.
         order = np.argsort(keys)
         chosen = order[np.unique(groups[order], return_index=True)[1]]
-        held = _share_of_each(owners[chosen], mixed(keys[chosen]), test, streams)[groups]
-    if not held.any():
+        held = _share_of_each(owners[chosen], mixed(keys[chosen]), test, streams, at_least_one)
+        held = held[groups]
+    if at_least_one and not held.any():
         unit = "row" if group is None else "group"
         raise FedweaveValueError(
             f"No client has a second {unit} to test on. Split by client instead."
@@ -55,14 +58,18 @@ def split_clients(
 ) -> tuple[ClientData, ClientData]:
     """Holds out the share `test` of the clients, leaving each side at least one. Copies no row."""
     count_rows(data)
+    train_ids, test_ids = split_ids(data.client_ids, test, seed)
+    return data.select(train_ids), data.select(test_ids)
+
+
+def split_ids(client_ids: list[str], test: float, seed: int) -> tuple[list[str], list[str]]:
     test, rng = _start(test, seed)
-    if len(data) < 2:
+    if len(ids := np.array(client_ids, object)) < 2:
         raise FedweaveValueError(
-            f"A split by client needs two clients, found {len(data)}. Split by row instead."
+            f"A split by client needs two clients, found {len(ids)}. Split by row instead."
         )
-    held = rng.permutation(len(data)) < np.clip(round(test * len(data)), 1, len(data) - 1)
-    ids = np.array(data.client_ids, object)
-    return data.select(ids[~held].tolist()), data.select(ids[held].tolist())
+    held = rng.permutation(len(ids)) < np.clip(round(test * len(ids)), 1, len(ids) - 1)
+    return ids[~held].tolist(), ids[held].tolist()
 
 
 def _start(test: float, seed: int) -> tuple[float, np.random.Generator]:
@@ -70,13 +77,15 @@ def _start(test: float, seed: int) -> tuple[float, np.random.Generator]:
     return require_number("test", test, "(0, 1)"), rng
 
 
-def _share_of_each(owners: Array, keys: Array, share: float, streams: Array) -> Array:
+def _share_of_each(
+    owners: Array, keys: Array, share: float, streams: Array, at_least_one: bool
+) -> Array:
     """The members with the lowest keys."""
     sizes = np.bincount(owners, minlength=len(streams))
     spare = np.maximum(sizes - 1, 0)
     # Rounded at random, or clients of two rows would never be tested.
     quotas = np.minimum(np.floor(sizes * share + streams / 2.0**64), spare)
-    if spare.any() and not quotas.any():
+    if at_least_one and spare.any() and not quotas.any():
         quotas[spare.argmax()] = 1
     order = np.argsort(
         owners.astype(np.uint64) << np.uint64(32) | keys >> np.uint64(32), kind="stable"

@@ -1,7 +1,9 @@
 """From data and a process to a trained model, in a run folder that can be resumed."""
 
+from fedweave.experiment.callbacks import TrainingStep
 from fedweave.experiment.loop import Result, train
+from fedweave.experiment.monitors import early_stopping
 from fedweave.experiment.runner import run
 from fedweave.experiment.storage.weights import load_weights
 
-__all__ = ["Result", "load_weights", "run", "train"]
+__all__ = ["Result", "TrainingStep", "early_stopping", "load_weights", "run", "train"]

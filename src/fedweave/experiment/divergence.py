@@ -16,7 +16,7 @@ import numpy as np
 from fedweave.compiler.storage.files import host_kernels
 from fedweave.data import ClientData
 from fedweave.errors import FedweaveError
-from fedweave.experiment.storage.folder import Row
+from fedweave.experiment.history import Row
 from fedweave.learning.weights import leaves_of
 from fedweave.names import listed
 from fedweave.passes.pipeline import plan_of
@@ -31,22 +31,24 @@ Recount = Callable[[Sequence[str]], int]
 class Divergence:
     """Each client is named once, and so is each other kind of trouble."""
 
-    def __init__(self) -> None:
+    def __init__(self, process: Any, rows: ClientData | None) -> None:
+        self._process, self._rows = process, rows
         self._named: list[str] = []
         self._searching = True
 
-    def check(self, row: Row, cohort: Sequence[str], recount: Recount | None) -> None:
-        """`recount(clients)` runs the round on those alone, and gives how many it left out."""
+    def check(self, row: Row, cohort: Sequence[str], rerun: Recount) -> None:
+        """`rerun(clients)` runs the round on those alone, and gives how many it left out."""
         if not (count := row.get("num_non_finite")):
             return
         if not row.get("num_examples"):
-            warnings.warn(f"No client's update was finite. {_ADVICE}", stacklevel=4)
+            warnings.warn(f"No client's update was finite. {_ADVICE}", stacklevel=5)
             return
         others = [client for client in cohort if client not in self._named]
         unexplained = count - (len(cohort) - len(others))
         if not self._searching or unexplained <= 0:
             return
         found: list[str] = []
+        recount = self._rows and _search(self._process, self._rows, rerun, cohort, count)
         with contextlib.suppress(FedweaveError):  # an aggregator may refuse so few clients
             wanted = min(unexplained, _MOST_NAMED - len(self._named))
             found += islice(_culprits(others, recount), wanted) if recount else ()
@@ -60,11 +62,11 @@ class Divergence:
         warnings.warn(
             f"Round {row['round']} left out {who}, whose update was not finite. {_ADVICE} "
             "The metric num_non_finite counts such clients in each round.",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 
-def search_for(
+def _search(
     process: Any, data: ClientData, rerun: Recount, cohort: Sequence[str], count: int
 ) -> Recount | None:
     """How to find the `count` clients that a round left out, if they may be named."""

@@ -1,8 +1,12 @@
-"""The training loop: it checks what it is given, runs the rounds, and has the report written."""
+"""The training loop. All that is shown or stored hangs off it as callbacks.
+
+A round is charged to the privacy ledger, run, checkpointed and then reported, in that order. So
+whenever a run is killed, the ledger holds at least what was released. A checkpoint never has the
+evaluation that only a run's end gets, so a run that is extended equals one that never stopped.
+"""
 
 import contextlib
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,25 +14,34 @@ from typing import Any
 
 import fedweave as fw
 from fedweave.aggregators import is_private
-from fedweave.data.remote import Data, RemoteData
-from fedweave.data.samplers import as_sampler, everyone
+from fedweave.clients import Clients, as_clients
+from fedweave.data import ClientData
+from fedweave.data.samplers import Sampler, as_sampler, everyone
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, require_count
-from fedweave.experiment import progress as showing
-from fedweave.experiment import scores
-from fedweave.experiment.ending import Ending
-from fedweave.experiment.rounds import Batching, Evaluate, Rounds
-from fedweave.experiment.stepping import Run
+from fedweave.experiment.callbacks import Callback, TrainingStep, UserCallbacks
+from fedweave.experiment.divergence import Divergence
+from fedweave.experiment.history import Row
+from fedweave.experiment.monitors import BestStep, Mode
+from fedweave.experiment.progress import ProgressBar, TensorBoard, tensorboard_writer
+from fedweave.experiment.report.writer import ReportWriter
+from fedweave.experiment.rounds import Evaluate, LocalBatching, Rounds
 from fedweave.experiment.storage import folder as files
 from fedweave.experiment.storage import manifests
-from fedweave.experiment.storage.accounts import Account, amplifying_rate, require_deployable
-from fedweave.experiment.storage.folder import Row
+from fedweave.experiment.storage.accounts import Account, amplifying_rate
+from fedweave.experiment.storage.recorder import Recorder
 
 
 @dataclass(frozen=True)
 class Result:
-    """How a run ended: its `params`, `state`, `history`, `client_states` and `privacy`.
+    """How a run ended.
 
-    `history` has a flat dict for each round, as `metrics.jsonl` does.
+    Attributes:
+        params: The trained parameters: the last round's or, with `keep_best`, the best round's.
+        state: The server's state after the last round.
+        history: A flat dict of metrics for each round, as in `metrics.jsonl`.
+        client_states: The store of the clients' states, if the process keeps any.
+        privacy: What all the rounds have spent, if the aggregator is differentially private.
+        best_round: With `keep_best`, the round that `params` is from.
     """
 
     params: Any
@@ -36,11 +49,12 @@ class Result:
     history: list[Row]
     client_states: Any
     privacy: "fw.privacy.Spend | None"
+    best_round: int | None = None
 
 
 def train(
     process: fw.IterativeProcess,
-    data: Data,
+    data: ClientData | Clients,
     rounds: int,
     *,
     batch_size: int = 32,
@@ -48,7 +62,7 @@ def train(
     steps: int | None = None,
     shuffle: bool = True,
     sampler: Callable[[Sequence[str], int], Any] | None = None,
-    test: Data | None = None,
+    test: ClientData | Clients | None = None,
     evaluate: Evaluate | None = None,
     evaluate_every: int = 10,
     seed: int | None = None,
@@ -61,100 +75,182 @@ def train(
     tensorboard: bool = False,
     config: Mapping[str, Any] | None = None,
     metadata: Mapping[str, str] | None = None,
+    callbacks: Sequence[Callable[[TrainingStep], Any]] = (),
+    keep_best: str | tuple[str, Mode] | None = None,
 ) -> Result:
-    """Runs `process.next(state, cohort)` up to round `rounds`, on the clients that `sampler` picks.
+    """Trains for some rounds, with evaluation, checkpoints, a privacy ledger and a report.
 
-    The process's model is scored on `test`, or `evaluate(params)` gives metrics, every so many
-    rounds and after the last. `out` is a new run folder or, with `resume`, one to go on in.
-    `config` is recorded there and compared on resuming, and `metadata` is stored with the weights.
-    With `baselines`, the folder's report sets the model beside training alone and pooled.
+    Args:
+        process: An algorithm such as `fed_avg` gives, or any whose round is `next(state, cohort)`.
+        data: The clients that train: a `ClientData`, or real sites' `coordinator.data(...)`.
+        rounds: The number of the last round.
+        batch_size: The rows in each of a client's batches.
+        epochs: A client's passes over its rows in a round.
+        steps: A client's batches in a round, in place of `epochs`.
+        shuffle: Whether a client's rows are shuffled for each epoch.
+        sampler: Picks each round's cohort: one of `fw.data.samplers`, or a function
+            `(client_ids, round) -> ids`. By default, every client takes part.
+        test: Clients on which `process.model` is scored. The metrics get the prefix `test_`.
+        evaluate: A function from the parameters to a dict of metrics, in place of that scoring.
+        evaluate_every: The rounds between evaluations. The last round is always evaluated.
+        seed: Decides the shuffles and all entropy, noise included. A sampler has its own seed.
+        delta: The delta of the guarantee, if `process.aggregator` is differentially private.
+        warm_start: Initial parameters, or a run folder or safetensors file that holds them.
+        out: A new folder for the model, metrics, checkpoints and report.
+        resume: Whether to continue the run in `out`.
+        baselines: Whether the report compares the model with training alone, and on pooled rows.
+        progress: Whether to show a progress bar.
+        tensorboard: Whether to write TensorBoard's events in `out`.
+        config: Your own settings, which are recorded in `out` and compared on resuming.
+        metadata: Text to store with the weights.
+        callbacks: Functions that are called with a `TrainingStep` after each round. If one returns
+            True, the run ends there, with its evaluation, model and report.
+        keep_best: A metric, such as `"test_loss"`. The result and the folder then have the model
+            of the round where it was best. Where `early_stopping` would need a `mode` for the
+            name, give a pair such as `("test_score", "max")`.
+
+    Returns:
+        The trained parameters, with the history and the privacy spent.
+
+    Examples:
+        >>> data = fw.data.ClientData.from_arrays({"y": np.arange(4.0)}, ["a", "a", "b", "b"])
+        >>> model = fw.learning.Model(0.0, lambda w, batch: (batch["y"] - w) ** 2, data.batch_type)
+        >>> process = fw.learning.fed_avg(model, optax.sgd(0.25))
+        >>> def show(step):
+        ...     print(step.round, step.params)
+        >>> result = fw.experiment.train(process, data, 2, callbacks=[show], progress=False)
+        1 0.75
+        2 1.125
     """
-    _require_trainable(process, data)
+    # Bad arguments are refused before a folder is made, and not after the last round.
+    if not isinstance(process, fw.IterativeProcess):
+        raise FedweaveTypeError(f"Expected a process, such as fed_avg gives, found {process!r}.")
+    clients, held_out = as_clients(data), None if test is None else as_clients(test)
     last = require_count("rounds", rounds, 1)
     every = require_count("evaluate_every", evaluate_every, 1)
     seed = None if seed is None else require_count("seed", seed)
-    # Bad arguments are refused before a folder is made, and not after the last round.
-    data.batches(batch_size, epochs, steps)
-    _require_storable(config or {}, metadata or {})
+    sampler = everyone() if sampler is None else as_sampler(sampler)
+    requests = [(process, clients.batches(batch_size, epochs, steps))]
+    best, users = BestStep(keep_best), UserCallbacks(callbacks, last)
+    files.require_storable(config := config or {}, metadata := metadata or {})
     if out is None and (resume or tensorboard or baselines):
         raise FedweaveValueError("resume, tensorboard and baselines need a run folder. Give out=.")
     if tensorboard:
-        showing.tensorboard_writer()
-    chooser = everyone() if sampler is None else as_sampler(sampler)
-    aggregator = getattr(process, "aggregator", None)
-    if private := is_private(aggregator):
-        fw.privacy.spent(aggregator, delta=delta, rounds=0)
-        if isinstance(data, RemoteData):
-            require_deployable(seed, chooser)
-    federated = Rounds(process, data, Batching(batch_size, epochs, steps, bool(shuffle)), seed)
-    run = Run(federated, _evaluation(federated, test, evaluate), every)
+        tensorboard_writer()
+    if private := is_private(process.aggregator):
+        _check_private(process, clients, held_out, sampler, seed, delta)
+
+    run = Rounds(process, clients, LocalBatching(batch_size, epochs, steps, bool(shuffle)), seed)
     if not resume:
-        federated.start(warm_start)
+        run.start(warm_start)
+    if held_out is not None and evaluate is None:
+        if process.model is None:
+            raise FedweaveTypeError(
+                "This process has no .model to score on test. Give evaluate= too."
+            )
+        requests.append(run.scorer.request(held_out))
+        evaluate = lambda params: run.scorer.pooled(params, held_out)  # noqa: E731
+    # A round that fails, or is cut off by a restart, counts against a site's limit too.
+    clients.request(requests, last + last // 10 + 10)
 
     with contextlib.ExitStack() as stack:
-        folder = None
+        folder = account = None
         if out is not None:
-            settings = manifests.loop_settings(federated, chooser, every, delta)
-            warm = warm_start is not None
-            manifest = manifests.manifest(federated, test, settings, config or {}, warm)
+            settings = manifests.loop_settings(run, sampler, every, delta, keep_best)
+            manifest = manifests.manifest(run, held_out, settings, config, warm_start)
             config = config or manifests.default_config(settings, last)
             folder = stack.enter_context(files.writing(Path(out), resume, manifest, config))
         if private:
-            rate = amplifying_rate(aggregator, chooser, seed is not None)
-            path = folder.path if folder else None
-            run.account = Account(aggregator, rate, delta, seed is not None, path)
+            rate = amplifying_rate(process.aggregator, sampler, seed is not None)
+            account = Account(
+                process.aggregator, rate, delta, seed is not None, folder and folder.path
+            )
+
+        attached: list[Callback] = [best]
+
+        def attach(callback: Callback) -> None:
+            attached.append(callback)
+            stack.callback(callback.close)
+
         if folder:
-            if isinstance(data, RemoteData):
-                data.record(folder.path)
-            run.begin(folder, last, warm_start)
-            folder.write_config(config or {})
-        with contextlib.ExitStack() as shown:
-            if progress:
-                run.shows.append(shown.enter_context(showing.progress_bar(len(run.history), last)))
-            if tensorboard and folder:
-                events = showing.tensorboard(folder.path / "tensorboard", run.history)
-                run.shows.append(shown.enter_context(events))
-            started = time.monotonic()
-            for number in range(len(run.history) + 1, last + 1):
-                run.advance(number, chooser(data.client_ids, number), number == last)
-            run.end(metadata or {})
+            clients.record(folder.path)
+            attach(recorder := Recorder(folder, run, last, account, best, metadata))
+            recorder.begin(warm_start)
+            folder.write_config(config)
+        if progress:
+            attach(ProgressBar(len(run.history), last))
+        if folder and tensorboard:
+            attach(TensorBoard(folder.path / "tensorboard", run.history))
+        attach(users)
         if folder:
-            seconds = time.monotonic() - started
-            Ending(run, folder, test, warm_start, metadata or {}, seconds).write(baselines)
-    spend = run.account.spent() if run.account else None
-    return Result(federated.params, federated.state, run.history, federated.client_states, spend)
+            attach(ReportWriter(folder, run, account, best, held_out, warm_start, metadata, baselines))
+        final = _loop(run, last, sampler, account, evaluate, every, attached)
+
+    chosen, history = best.chosen(final), [*run.history[:-1], final.metrics]
+    spend, best_round = account.spent() if account else None, chosen.round if keep_best else None
+    return Result(chosen.params, run.state, history, run.client_states, spend, best_round)
 
 
-def _require_trainable(process: Any, data: Any) -> None:
-    if not isinstance(process, fw.IterativeProcess):
-        raise FedweaveTypeError(f"Expected a process, such as fed_avg gives, found {process!r}.")
-    if not isinstance(data, Data):
-        raise FedweaveTypeError(f"Expected ClientData, such as fw.data.load gives, found {data!r}.")
+def _loop(
+    run: Rounds,
+    last: int,
+    sampler: Sampler,
+    account: Account | None,
+    evaluate: Evaluate | None,
+    every: int,
+    callbacks: list[Callback],
+) -> TrainingStep:
+    """Runs the rounds that are left, and gives the last with its evaluation."""
+    divergence, step = Divergence(run.process, run.clients.rows), None
+
+    def step_of(row: Row, has_all_metrics: bool) -> TrainingStep:
+        return TrainingStep(
+            row["round"], dict(row), has_all_metrics, run.history, run.process, run.state
+        )
+
+    try:
+        for number in range(len(run.history) + 1, last + 1):
+            cohort = sampler(run.clients.client_ids, number)
+            if account:
+                account.charge(number, cohort, len(run.clients))
+            row = run.advance(number, cohort, divergence)
+            if account is None:  # Under DP, not even the size of a cohort is released.
+                row["clients"] = run.clients.answered(cohort)
+            elif number.bit_count() == 1:  # Accounting takes longer than most rounds.
+                row |= account.metrics(number)
+            if evaluate and number % every == 0:
+                row |= run.evaluated(evaluate, number)
+            run.history.append(row)
+            step = step_of(row, evaluate is None or number % every == 0)
+            if any(callback.on_round(step) for callback in callbacks):
+                break
+
+        row = dict(run.history[-1])
+        if evaluate and row["round"] % every:
+            row |= run.evaluated(evaluate, row["round"])
+        step = step_of(row | (account.metrics() if account else {}), True)
+        for callback in callbacks:
+            callback.on_end(step)
+        return step
+    except (Exception, KeyboardInterrupt):
+        for callback in callbacks if step else ():
+            with contextlib.suppress(Exception):  # The first error is the one to show.
+                callback.on_error(step)  # type: ignore[arg-type]
+        raise
 
 
-def _require_storable(config: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
-    files.as_toml(config)
-    for name, text in metadata.items():
-        if not (isinstance(name, str) and isinstance(text, str)):
-            raise FedweaveTypeError(f"metadata must map text to text, found {name!r}: {text!r}.")
-
-
-def _evaluation(rounds: Rounds, test: Any, evaluate: Evaluate | None) -> Evaluate | None:
-    if test is None:
-        return evaluate
-    process = rounds.process
-    _require_trainable(process, test)
-    if is_private(getattr(process, "aggregator", None)) and not {*test}.isdisjoint(rounds.data):
+def _check_private(
+    process: fw.IterativeProcess,
+    clients: Clients,
+    held_out: Clients | None,
+    sampler: Sampler,
+    seed: int | None,
+    delta: float,
+) -> None:
+    fw.privacy.spent(process.aggregator, delta=delta, rounds=0)
+    clients.check_private(seed, sampler)
+    if held_out is not None and not {*held_out}.isdisjoint(clients):
         raise FedweaveValueError(
             "test has clients that train, and their exact scores would void the privacy guarantee. "
             "Hold out whole clients, with fw.data.split_clients."
         )
-    if evaluate is not None:
-        return evaluate
-    if isinstance(test, RemoteData):
-        raise FedweaveTypeError(
-            "Sites run only what they approved. Give evaluate=, which calls that."
-        )
-    if getattr(process, "model", None) is None:
-        raise FedweaveTypeError("This process has no .model to score on test. Give evaluate= too.")
-    return lambda params: scores.pooled(rounds, params, test)

@@ -12,15 +12,15 @@ import numpy as np
 import fedweave as fw
 from fedweave.data import ClientData, Column, Schema, load, splits_of
 from fedweave.errors import FedweaveValueError
-from fedweave.experiment.rounds import row_of
+from fedweave.experiment.history import row_of
 from fedweave.experiment.storage.weights import read_weights
 from fedweave.names import Names, printable, quoted
 from fedweave.tabular import models
+from fedweave.tabular.columns import left_out, usable_columns, with_target
 from fedweave.tabular.features import Classes, Rows
 from fedweave.tabular.metadata import Stored, stored_in
-from fedweave.tabular.roles import with_target
 from fedweave.tabular.sources import is_table
-from fedweave.tabular.survey import BATCH, usable_columns
+from fedweave.tabular.survey import BATCH
 from fedweave.types import Array
 
 Run = str | os.PathLike[str]
@@ -61,7 +61,8 @@ def evaluate(run: Run, data: Any, **options: Any) -> dict[str, Any]:
     stored, params = read_model(run)
     features, target = stored.features, stored.features.target
     rows = _rows(stored, data, [*(each.column for each in features.inputs), target.column], options)
-    scored = features.apply(with_target(rows, target.column, (), []))
+    left_out(rows, target.column)  # which raises if no row has one
+    scored = features.apply(with_target(rows, target.column))
     model = models.build(features, params, scored.batch_type)
     metrics = row_of(fw.learning.evaluation(model)(params, scored.batches(BATCH)))
     if not isinstance(target, Classes) and metrics["loss"] is not None:

@@ -1,58 +1,65 @@
-"""Where a run's rows are shown as they come: a progress bar, and TensorBoard."""
+"""Callbacks that show a run as it goes: a progress bar, and TensorBoard."""
 
-import contextlib
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from fedweave import extras
-from fedweave.experiment.storage.folder import Row
-
-Show = Callable[[Row], None]
+from fedweave.experiment.callbacks import Callback, TrainingStep
+from fedweave.experiment.history import Row
 
 _SHOWN = ("loss", "test_accuracy", "test_r2", "test_loss")
 
 
-@contextlib.contextmanager
-def progress_bar(done: int, rounds: int) -> Iterator[Show]:
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+class ProgressBar(Callback):
+    def __init__(self, done: int, rounds: int) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-    latest: Row = {}
-    columns = "Round", MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}")
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
-        bar = progress.add_task("compiling", total=rounds, completed=done)
+        columns = "Round", MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}")
+        self._progress = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+        self._bar = self._progress.add_task("compiling", total=rounds, completed=done)
+        self._latest: Row = {}
+        self._progress.start()
 
-        def show(row: Row) -> None:
-            latest.update(row)
-            figures = [f"{k} {latest[k]:.4g}" for k in _SHOWN if isinstance(latest.get(k), float)]
-            progress.update(bar, completed=row["round"], description=", ".join(figures[:2]))
+    def on_round(self, step: TrainingStep) -> None:
+        latest = self._latest = self._latest | step.metrics
+        figures = [f"{k} {latest[k]:.4g}" for k in _SHOWN if isinstance(latest.get(k), float)]
+        self._progress.update(self._bar, completed=step.round, description=", ".join(figures[:2]))
 
-        yield show
+    def on_end(self, step: TrainingStep) -> None:
+        self.on_round(step)
+        self.close()  # before the report, whose warnings would else be drawn over
+
+    def close(self) -> None:
+        if self._progress.live.is_started:
+            self._progress.stop()
+
+
+class TensorBoard(Callback):
+    """Starts the events afresh from `history`, so that a redone round is plotted once."""
+
+    def __init__(self, folder: Path, history: list[Row]) -> None:
+        for old in folder.glob("events.out.tfevents.*"):
+            old.unlink()
+        self._writer, self._written = tensorboard_writer()(str(folder)), set[tuple[str, int]]()
+        for row in history:
+            self._write(row)
+
+    def on_round(self, step: TrainingStep) -> None:
+        self._write(step.metrics)
+
+    on_end = on_round
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _write(self, row: Row) -> None:
+        for name, value in row.items():
+            is_new = name != "round" and (name, row["round"]) not in self._written
+            if is_new and isinstance(value, int | float):
+                self._written.add((name, row["round"]))
+                self._writer.add_scalar(name, float(value), step=row["round"])
 
 
 def tensorboard_writer() -> Any:
     return extras.require("tensorboard.summary", "Writing events").Writer
-
-
-@contextlib.contextmanager
-def tensorboard(folder: Path, history: list[Row]) -> Iterator[Show]:
-    """Starts the events afresh from `history`, so that a redone round is plotted once."""
-    for old in folder.glob("events.out.tfevents.*"):
-        old.unlink()
-    with contextlib.closing(tensorboard_writer()(str(folder))) as writer:
-        written: set[tuple[str, int]] = set()
-
-        def show(row: Row) -> None:
-            for name, value in row.items():
-                if (
-                    name != "round"
-                    and isinstance(value, int | float)
-                    and (name, row["round"]) not in written
-                ):
-                    written.add((name, row["round"]))
-                    writer.add_scalar(name, float(value), step=row["round"])
-
-        for row in history:
-            show(row)
-        yield show

@@ -1,36 +1,32 @@
-"""One round of any process, and the row of metrics that it gives.
+"""A process in training: its state, and one round of it.
 
 In a seeded run, every random choice depends on the seed and the round's number alone, so a round
 is the same whether or not the run was interrupted before it.
 """
 
 import hashlib
-import math
+import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 import fedweave as fw
-from fedweave.data import ClientData
-from fedweave.data.remote import Data, RemoteData
+from fedweave.clients import Clients
 from fedweave.errors import FedweaveTypeError
-from fedweave.experiment.divergence import Recount, search_for
-from fedweave.experiment.storage.checkpoints import Checkpoint
-from fedweave.experiment.storage.folder import Row
+from fedweave.experiment.divergence import Divergence
+from fedweave.experiment.history import Row, row_of
+from fedweave.experiment.scores import Scorer
 from fedweave.experiment.storage.weights import load_weights
 from fedweave.language.process import fits
-from fedweave.learning.weights import names_of
-from fedweave.types import containers, values
+from fedweave.types import containers
 
 Evaluate = Callable[[Any], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
-class Batching:
+class LocalBatching:
     batch_size: int
     epochs: int
     steps: int | None
@@ -38,30 +34,26 @@ class Batching:
 
 
 class Rounds:
-    """A process, with the server's and the clients' state."""
+    """A process, with the server's state, the clients' states and the history so far."""
 
-    def __init__(self, process: Any, data: Data, batching: Batching, seed: int | None) -> None:
-        self.process, self.data, self.batching, self.seed = process, data, batching, seed
-        self.client_states: Any = None
-        if getattr(process, "initialize_client", None) is not None:
-            store = data.client_states if isinstance(data, RemoteData) else fw.learning.ClientStates
-            self.client_states = store(process)
+    def __init__(
+        self, process: Any, clients: Clients, batching: LocalBatching, seed: int | None
+    ) -> None:
+        self.process, self.clients, self.batching, self.seed = process, clients, batching, seed
         self.state: Any = None
+        has_states = process.initialize_client is not None
+        self.client_states: Any = clients.client_states(process) if has_states else None
+        self.history: list[Row] = []
+        self.has_params = isinstance(process, fw.learning.LearningProcess)
         self._state_alone = fits(process.state_type, process.next.type_signature.result)
 
     @property
-    def rows(self) -> ClientData:
-        """The data, for what only a simulation may do with it."""
-        assert isinstance(self.data, ClientData)
-        return self.data
-
-    @property
     def params(self) -> Any:
-        return self.process.get_params(self.state) if self.has_params else self.state
+        return params_of(self.process, self.state)
 
     @property
-    def has_params(self) -> bool:
-        return isinstance(self.process, fw.learning.LearningProcess)
+    def scorer(self) -> Scorer:
+        return Scorer(self.process, self.batching.batch_size, self.client_states)
 
     def start(self, warm_start: Any) -> None:
         with self.seeded("start", 0):
@@ -70,32 +62,20 @@ class Rounds:
             return
         if not self.has_params:
             raise FedweaveTypeError("A warm start needs a LearningProcess, for its set_params.")
-        stored = isinstance(warm_start, str) or hasattr(warm_start, "__fspath__")
+        stored = isinstance(warm_start, str | os.PathLike)
         like = self.process.model or self.params
         params = load_weights(warm_start, like) if stored else warm_start
         self.state = self.process.set_params(self.state, params)
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        self.state = checkpoint.state
-        if self.client_states is not None:
-            arrays = {
-                name: checkpoint.client_states[name] for name in dir(checkpoint.client_states)
-            }
-            self.client_states = self.client_states.from_arrays(self.process, arrays)
-
-    def snapshot(self, history: list[Row], ledger_lines: int) -> Checkpoint:
-        arrays = () if self.client_states is None else self.client_states.to_arrays()
-        return Checkpoint(self.state, history, ledger_lines, arrays)
-
-    def advance(self, number: int, ids: Sequence[str]) -> tuple[Row, Recount | None]:
-        """The round's metrics and, if it left clients out, any way to find them."""
+    def advance(self, number: int, ids: Sequence[str], divergence: Divergence | None = None) -> Row:
+        """Runs a round, and gives its row. `divergence` warns of clients that it left out."""
         order = secrets.randbits(63) if self.seed is None else self._derived("shuffle", number)
         before, store = self.state, self.client_states
         with self.seeded("round", number):
             result = self._next(before, ids, order)
         if self._state_alone:
             self.state = result
-            return {}, None
+            return {"round": number}
         self.state, metrics, *after = containers.unpack(result)[2]  # type: ignore[index]
         if store is not None:
             store.put(ids, after[0])  # A client that was left out has kept its state.
@@ -105,20 +85,21 @@ class Rounds:
                 again = containers.unpack(self._next(before, some, order))[2]  # type: ignore[index]
             return row_of(again[1])["num_non_finite"]
 
-        row = row_of(metrics)
-        if not row.get("num_non_finite") or isinstance(self.data, RemoteData):
-            return row, None
-        return row, search_for(self.process, self.rows, recount, ids, row["num_non_finite"])
+        row = {"round": number} | row_of(metrics) | {"round": number}
+        if divergence:
+            divergence.check(row, ids, recount)
+        return row
 
     def _next(self, state: Any, ids: Sequence[str], order: int | None) -> Any:
         batching, store = self.batching, self.client_states
-        cohort = self.data.select(ids).batches(
+        cohort = self.clients.select(ids).batches(
             batching.batch_size,
             batching.epochs,
             batching.steps,
             order if batching.shuffle else None,
         )
-        return self.process.next(state, cohort, *([] if store is None else [store.get(ids)]))
+        own = [] if store is None else [store.get(ids)]
+        return self.clients.run(self.process.next, state, cohort, *own)
 
     def evaluated(self, evaluate: Evaluate, number: int) -> Row:
         params = self.params
@@ -136,17 +117,5 @@ class Rounds:
         return int.from_bytes(digest[:7])
 
 
-def row_of(metrics: Any) -> Row:
-    """Metrics as a flat JSON object. What is not finite is None."""
-    type_ = fw.infer_type(metrics)
-    leaves = values.flatten(metrics, type_, "metrics", lambda leaf, *_: np.asarray(leaf))
-    return dict(zip(names_of(type_), map(_plain, leaves), strict=True))
-
-
-def _plain(array: Any) -> Any:
-    if array.ndim:
-        return [_plain(array[index, ...]) for index in range(len(array))]
-    if array.dtype.kind in "biuUO":
-        return array.item()
-    number = float(str(array))  # a float32's own digits, and not those of its float64
-    return number if math.isfinite(number) else None
+def params_of(process: Any, state: Any) -> Any:
+    return process.get_params(state) if isinstance(process, fw.learning.LearningProcess) else state

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +12,15 @@ import msgspec
 
 import fedweave as fw
 from fedweave.aggregators import is_secure
-from fedweave.data import ClientData
-from fedweave.data.remote import has_rows
+from fedweave.clients import TableClients
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment.config import builders, file, kinds, parts, settings
 from fedweave.experiment.config.file import Experiment
 from fedweave.experiment.config.parts import Part
-from fedweave.experiment.loading import task_of
 from fedweave.experiment.loop import Result, train
-from fedweave.experiment.rounds import Evaluate
 from fedweave.experiment.storage import folder
-from fedweave.experiment.task import Defaults, Task
-from fedweave.names import printable
+from fedweave.experiment.task import Defaults, TableSource, Task, task_of
+from fedweave.names import listed, printable
 from fedweave.privacy.composition import private_layer
 from fedweave.tabular import sources
 
@@ -36,10 +33,27 @@ def run(
     overrides: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> Result:
-    """Trains as a TOML file says, or a dict of the same content. `overrides` has dotted keys.
+    """Runs an experiment file in simulation, as `fedweave train` does.
 
-    `out` is a new run folder or, with `resume`, one to go on in. With none, nothing is written.
-    With `progress`, what was inferred and how the run ended are printed to standard error.
+    Args:
+        experiment: The path of a TOML file, or a dict of the same content.
+        out: A new folder for the model, metrics, checkpoints and report. With none, nothing is
+            written.
+        resume: Whether to continue the run in `out`.
+        overrides: Values by dotted key, such as `{"training.batch_size": 16}`.
+        progress: Whether to print what was inferred, a progress bar and the outcome, to standard
+            error.
+
+    Returns:
+        The trained parameters, with the history and the privacy spent.
+
+    Examples:
+        >>> rows = [f"{'ab'[k % 2]},{k % 7},{k % 3},{k % 7 + k % 3 * 3}" for k in range(40)]
+        >>> with open("visits.csv", "w") as file:
+        ...     print("hospital,dose,age,cost", *rows, sep="\\n", file=file)
+        >>> data = {"path": "visits.csv", "client": "hospital", "target": "cost"}
+        >>> len(fw.experiment.run({"rounds": 3, "data": data}, progress=False).history)
+        3
     """
     path = destination(experiment, out, resume)
     plan = planned(file.read(experiment, (overrides or {}).items()), path if resume else None)
@@ -74,16 +88,15 @@ class ReadyExperiment:
     """An experiment that is ready to train. Nothing has been written yet."""
 
     experiment: Experiment
-    task: Task
+    task: Task[TableClients]
     process: Any
     notes: list[str]
     warnings: list[str]
-    evaluate: Evaluate | None = None
 
     def train(self, out: Path | None, resume: bool, progress: bool = True) -> Result:
         experiment, options = self.experiment, self.experiment.training
         is_table = experiment.data.path is not None and sources.is_table(experiment.data.path)
-        is_local = isinstance(self.task.train, ClientData)
+        is_local = self.task.train.rows is not None
         with experiment.reader.code.blaming(), builders.backend(experiment if is_local else None):
             return train(
                 self.process,
@@ -94,8 +107,7 @@ class ReadyExperiment:
                 steps=options.steps,
                 shuffle=options.shuffle,
                 sampler=builders.sampler(experiment),
-                test=self.task.test if has_rows(self.task.test) else None,
-                evaluate=self.evaluate,
+                test=None if self.task.test.is_empty else self.task.test,
                 evaluate_every=options.evaluate_every,
                 seed=experiment.seed,
                 delta=experiment.budget.delta,
@@ -125,20 +137,20 @@ class ReadyExperiment:
 
 
 def planned(
-    experiment: Experiment, resumed: Path | None, task_of: Callable[[Experiment], Task] = task_of
+    experiment: Experiment, resumed: Path | None, source: TableSource | None = None
 ) -> ReadyExperiment:
-    """Reads the data, settles every default and builds the process."""
+    """Reads the data, unless `source` has it, settles every default and builds the process."""
     with experiment.reader.code.blaming():
         builders.check(experiment)
-        task = task_of(experiment)
+        task = task_of(experiment, source)
         ids = task.train.client_ids
         experiment = _settled(_continued(experiment, resumed), task.defaults, len(ids))
         with parts.under("sampler"):  # A cohort that cannot be had would else leave a folder.
             task.train.select(builders.sampler(experiment)(ids, 1))
-        nest = builders.aggregator(experiment, ids)
-        process = builders.process(experiment, task.model, nest, len(ids))
-        spend = builders.forecast(experiment, nest, ids) if experiment.privacy else None
-    notes = [*task.notes, *_notes(experiment, task, nest, spend)]
+        composed = builders.aggregator(experiment, ids)
+        process = builders.process(experiment, task.model, composed, len(ids))
+        spend = builders.forecast(experiment, composed, ids) if experiment.privacy else None
+    notes = [*task.notes, *_notes(experiment, task, composed, spend)]
     return ReadyExperiment(
         experiment, task, process, notes, [*task.warnings, *_warnings(experiment, task, spend)]
     )
@@ -199,15 +211,21 @@ def _with_optimizers(experiment: Experiment, defaults: Defaults) -> Part:
 
 
 def _notes(
-    experiment: Experiment, task: Task, nest: Any, spend: "fw.privacy.Spend | None"
+    experiment: Experiment,
+    task: Task[TableClients],
+    composed: Any,
+    spend: "fw.privacy.Spend | None",
 ) -> Iterator[str]:
-    if spend is None and isinstance(task.train, ClientData) and isinstance(task.test, ClientData):
-        sizes = task.train.sizes
+    if task.train.rows is None or task.test.rows is None:
+        if untrained := sorted({*task.test} - {*task.train}):
+            yield f"Testing at {listed(untrained)}, which will not train."
+    elif spend is None:
+        sizes = task.train.rows.sizes
         span = " to ".join(f"{size:,}" for size in sorted({sizes.min(), sizes.max()}))
         clients = f"{len(sizes):,} clients that hold {span} each"
         yield (
             f"Training on {sizes.sum():,} rows of {clients if len(sizes) > 1 else 'one client'}, "
-            f"with {task.test.sizes.sum():,} rows held out."
+            f"with {task.test.rows.sizes.sum():,} rows held out."
         )
     model = experiment.own_model.summary() if experiment.own_model else experiment.model.kind
     yield f"Model: {model}. Algorithm: {experiment.algorithm.summary()}."
@@ -215,17 +233,17 @@ def _notes(
     aggregator = f" Aggregator: {experiment.aggregator.summary()}." if experiment.aggregator else ""
     yield f"Rounds: {experiment.rounds:,}. Sampler: {sampler}.{aggregator}"
     if spend is not None:
-        noise = private_layer(nest).noise_multiplier
+        noise = private_layer(composed).noise_multiplier
         yield f"Noise multiplier: {noise:.4g}. With no round redone, it spends at most {spend}"
-    if is_secure(nest) and isinstance(task.train, ClientData):
+    if is_secure(composed) and task.train.rows is not None:
         yield "Secure sums are simulated, with their bounds and rounding: no cryptography ran."
 
 
 def _warnings(
-    experiment: Experiment, task: Task, spend: "fw.privacy.Spend | None"
+    experiment: Experiment, task: Task[TableClients], spend: "fw.privacy.Spend | None"
 ) -> Iterator[str]:
     budget = experiment.budget
-    if not has_rows(task.test):
+    if task.test.is_empty:
         yield "No row is held out, so the model is not tested. Raise data.test."
     if spend is None and len(task.train) == 1:
         yield "There is only one client. Name the column of clients, or give a [partition]."

@@ -1,13 +1,15 @@
-"""Scores a process's model on a data set."""
+"""Scores a process's model on held-out clients."""
 
 import weakref
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import fedweave as fw
-from fedweave.data import ClientData
+from fedweave.aggregators import is_secure
+from fedweave.clients import Clients, Request
 from fedweave.errors import FedweaveTypeError
-from fedweave.experiment.rounds import Rounds, row_of
+from fedweave.experiment.history import row_of
 
 _HEADLINES = ("accuracy", "r2", "auc")
 
@@ -17,39 +19,52 @@ _traced: weakref.WeakKeyDictionary[Any, dict[Any, tuple[fw.Computation, bool]]] 
 )
 
 
-def pooled(rounds: Rounds, params: Any, data: ClientData) -> Any:
-    """The metrics over all the rows."""
-    return _scored(rounds, params, data, per_client=False)
+@dataclass(frozen=True)
+class Scorer:
+    """`client_states` serves where each client keeps some layers to itself."""
 
+    process: Any
+    training_batch_size: int
+    client_states: Any
 
-def by_client(rounds: Rounds, params: Any, data: ClientData, metric: str) -> list[Any]:
-    return [row_of(each[metric])["value"] for each in _scored(rounds, params, data, True)]
+    def pooled(self, params: Any, clients: Clients) -> Any:
+        """The metrics over all the rows."""
+        evaluation, arguments = self.call(params, clients)
+        return clients.run(evaluation, *arguments)
+
+    def score(self, params: Any, clients: Clients, metric: str) -> Any:
+        return row_of(self.pooled(params, clients)[metric])["value"]
+
+    def by_client(self, params: Any, clients: Clients, metric: str) -> list[Any]:
+        evaluation, arguments = self.call(params, clients, per_client=True)
+        return [row_of(each[metric])["value"] for each in clients.run(evaluation, *arguments)]
+
+    def request(self, clients: Clients) -> Request:
+        """Batches of only a few times training's size are known to fit in memory."""
+        rows = min(8 * self.training_batch_size, 256)
+        return self._evaluation(clients, False)[0], clients.batches(rows)
+
+    def call(
+        self, params: Any, clients: Clients, per_client: bool = False
+    ) -> tuple[fw.Computation, list[Any]]:
+        evaluation, is_personal = self._evaluation(clients, per_client)
+        own = [self.client_states.get(clients.client_ids)] if is_personal else []
+        return evaluation, [params, self.request(clients)[1], *own]
+
+    def _evaluation(self, clients: Clients, per_client: bool) -> tuple[fw.Computation, bool]:
+        # Scores are exact even under DP. Where rows are hidden, they are as secure as the rounds.
+        secure = clients.rows is None and is_secure(self.process.aggregator)
+        known, key = _traced.setdefault(self.process, {}), (self.process.model, per_client, secure)
+        if key not in known:
+            aggregator = fw.aggregators.secure(1.0) if secure else None
+            known[key] = evaluation_of(self.process, per_client, aggregator)
+        return known[key]
 
 
 def headline(names: Iterable[str]) -> str:
     """The one metric that stands for a model."""
     present = set(names)
     return next((name for name in _HEADLINES if name in present), "loss")
-
-
-def score(rounds: Rounds, params: Any, data: ClientData, metric: str) -> Any:
-    return row_of(pooled(rounds, params, data)[metric])["value"]
-
-
-def _scored(rounds: Rounds, params: Any, data: ClientData, per_client: bool) -> Any:
-    process = rounds.process
-    known, key = _traced.setdefault(process, {}), (process.model, per_client)
-    if key not in known:
-        known[key] = evaluation_of(process, per_client)
-    evaluate, personal = known[key]
-    store = rounds.client_states if personal else None
-    own = [] if store is None else [store.get(data.client_ids)]
-    return evaluate(params, data.batches(rows_for(rounds.batching.batch_size)), *own)
-
-
-def rows_for(batch_size: int) -> int:
-    """In a batch that is scored. Only those of training are known to fit in memory."""
-    return min(8 * batch_size, 256)
 
 
 def evaluation_of(

@@ -1,44 +1,68 @@
-"""From a table, or a benchmark's arrays, to features, a model and the settings to train it with."""
+"""The one path from a table to a task: its clients, split and encoded, and a model for them.
+
+It is written against `TableClients`, so a simulation and real sites get the same features.
+"""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
+import msgspec
 import numpy as np
 
 import fedweave as fw
+from fedweave.clients import LocalClients, TableClients
 from fedweave.data import ClientData, Column, Schema
 from fedweave.data.groups import count_rows
-from fedweave.data.remote import Data
 from fedweave.errors import FedweaveValueError, require_count
-from fedweave.tabular import models, sources
-from fedweave.tabular.declarations import require_declared
+from fedweave.experiment.config.file import Experiment
+from fedweave.experiment.config.parts import Part
+from fedweave.names import Names, listed
+from fedweave.tabular import metadata, models, selection, sources
+from fedweave.tabular.columns import left_out, text_columns, usable_columns, with_target
+from fedweave.tabular.declarations import require_declared_kinds
 from fedweave.tabular.features import Features
 from fedweave.tabular.holdout import hold_out
-from fedweave.tabular.inputs import Known, fit_inputs, reach
+from fedweave.tabular.inputs import reach
 from fedweave.tabular.leaks import leaks
-from fedweave.tabular.metadata import metadata_of
 from fedweave.tabular.models import Defaults, ModelConfig
-from fedweave.tabular.roles import columns_of, declared_schema, with_target
+from fedweave.tabular.recipe import INPUTS, WITH_TARGET, TableRecipe
+from fedweave.tabular.roles import agreed_schema, columns_of, declared_schema, group_of
 from fedweave.tabular.sources import DataConfig
-from fedweave.tabular.survey import Survey, usable_columns
-from fedweave.tabular.targets import fit_target
-from fedweave.types import TEXT
 
 __all__ = ["DataConfig", "Defaults", "ModelConfig", "Task", "prepare"]
 
+# Nothing is known of the user's model, so it gets plain FedAvg at a cautious learning rate.
+_PLAIN = Defaults(100, 32, 1, None, "sgd", 0.01, "sgd", 1.0, None)
+_OWN_FEATURES = "fedweave.features"
+
+_Data = TypeVar("_Data", ClientData, TableClients)
+Partition = Callable[[ClientData], ClientData]
+
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class Task(Generic[_Data]):
     """`train` and `test` have the columns `x` and `y`. `metadata` describes `model`, no other."""
 
-    train: Data
-    test: Data
+    train: _Data
+    test: _Data
     model: "fw.learning.Model"
     metadata: dict[str, str]
     notes: list[str]
     warnings: list[str]
     defaults: Defaults
+
+
+@dataclasses.dataclass(frozen=True)
+class TableSource:
+    """The clients as their tables were read, and what is known beside their rows."""
+
+    clients: TableClients
+    declared: Schema
+    answers: dict[str, Any] | None  # to the survey, so far. None forbids one.
+    features: Features | None = None  # that an earlier start of the run settled
+    test: ClientData | None = None  # that came with the data
+    is_file: bool = True  # and not what a function gave
 
 
 def prepare(
@@ -47,100 +71,186 @@ def prepare(
     *,
     seed: int,
     private: bool,
-    partition: Callable[[ClientData], ClientData] | None = None,
+    partition: Partition | None = None,
     source: ClientData | None = None,
-) -> Task:
-    """`source` stands in for the rows of `data.path`. `partition` re-deals the training features.
+) -> Task[ClientData]:
+    """A built-in model's task on local data. `source` stands in for the rows of `data.path`.
 
-    If `private`, the features, the notes and the defaults depend only on what is declared.
+    `partition` gives the training rows new clients. If `private`, the features, the notes and the
+    defaults depend only on what is declared.
     """
-    seed, hidden, notes = require_count("seed", seed), models.hidden_widths(model), list[str]()
-    declared = declared_schema(data, private)
-    rows = sources.read(data, declared) if source is None else source
-    columns, group = columns_of(rows, data, declared, notes, dropped=source is None)
-    target = columns[-1].name
-    if private:
-        require_public(rows, columns, data, model)
-    own = sources.read_test(data, rows) if source is None or data.test_path else None
-
-    listed_only = () if data.positive else columns[-1].labels
-    rows = with_target(rows, target, listed_only, None if private else notes)
-    own = own and with_target(own, target, (), None if private else notes)
-    options: dict[str, Any] = {"seed": seed, "private": private, "redealt": partition is not None}
-    train, test = hold_out(rows, own, data, group=group, notes=notes, **options)
-    del rows
-
-    if not (private or train.sizes.any()):
-        raise FedweaveValueError("No row is left to train on. Hold out less.")
-    columns = columns if private else surveyed(Survey(train), columns, data, model)
-    features = fitted(columns, data, model, source is None and train.schema is None, notes)
-    schema = declared if private else train.schema or schema_of(train, declared)
-    train, test = features.apply(train), features.apply(test)
-    warnings = [] if private else list(leaks(features, train))
-    if partition is not None:
-        count_rows(train := partition(train))
-        if private:  # The new clients may happen to have the names of those that are held out.
-            owners = np.repeat(np.arange(len(test)), test.sizes)
-            test = test.take(np.arange(len(owners)), owners, [f"test {name}" for name in test])
-    built = with_model(train, test, features, columns, schema, hidden, seed, private)
-    return dataclasses.replace(built, notes=notes, warnings=warnings)
+    table = _read(data, private, source)
+    task = _on_features(table, data, model, require_count("seed", seed), private, partition)
+    return Task(**vars(task) | {"train": task.train.sample, "test": task.test.sample})
 
 
-def with_model(
-    train: Data,
-    test: Data,
-    features: Features,
-    columns: list[Known],
-    schema: Schema,
-    hidden: tuple[int, ...],
+def task_of(experiment: Experiment, source: TableSource | None = None) -> Task[TableClients]:
+    """With no `source`, the experiment's data is read here."""
+    config, seed, own = experiment.data, experiment.public_seed, experiment.own_model
+    private = experiment.privacy is not None
+    if source is None:
+        part = experiment.source
+        source = _read(
+            config, private, part and part.gives(part.build(seed=seed), ClientData, "ClientData")
+        )
+    if own and experiment.inputs == "columns":
+        partition = _partition(experiment, config.target or "y")
+        return _on_columns(source, config, own, seed, private, partition)
+    task = _on_features(
+        source, config, experiment.model, seed, private, _partition(experiment, "y")
+    )
+    if own is None:
+        return task
+    model = _own_model(own, task.train, seed, outputs=len(task.model.params["layers"][-1]["b"]))
+    # Under the usual key, these weights could be taken for a built-in model's.
+    described = {_OWN_FEATURES: task.metadata[metadata.KEY]}
+    return dataclasses.replace(task, model=model, metadata=described, defaults=_PLAIN)
+
+
+def _read(config: DataConfig, private: bool, given: ClientData | None) -> TableSource:
+    declared = declared_schema(config, private)
+    rows = sources.read(config, declared) if given is None else given
+    count_rows(rows)
+    test = sources.read_test(config, rows) if given is None or config.test_path else None
+    return TableSource(LocalClients(rows), declared, {}, test=test, is_file=given is None)
+
+
+def _on_features(
+    source: TableSource,
+    config: DataConfig,
+    model: ModelConfig,
     seed: int,
     private: bool,
-) -> Task:
-    """The built-in model for these features, and the defaults that suit it."""
-    model = models.build(features, models.first_params(features, hidden, seed), train.batch_type)
-    extent = reach(features.inputs, columns)
-    defaults = models.defaults(features, hidden, extent, len(train), private)
-    return Task(train, test, model, metadata_of(schema, features, hidden), [], [], defaults)
+    partition: Partition | None,
+) -> Task[TableClients]:
+    clients, declared, notes = source.clients, source.declared, list[str]()
+    hidden, answers = models.hidden_widths(model), None if private else source.answers
+
+    # The columns' roles.
+    columns, group = columns_of(clients.sample, config, declared, notes, dropped=source.is_file)
+    target, labels = columns[-1].name, () if config.positive else columns[-1].labels
+    names = [each.name for each in columns] + [*filter(None, [group])]
+    schema = agreed_schema(clients.sample, declared, names)
+    recipe = TableRecipe(schema, target, labels, group, None, seed, names, None)
+    if answers is None:
+        selection.require_public(clients.sample, columns, config, model)
+
+    # The rows to train on, and to test on.
+    for rows, allowed in [(clients.rows, labels), (source.test, ())]:
+        notes += left_out(rows, target, allowed) if rows and not private else []
+    train, test, recipe = hold_out(
+        clients.prepare(recipe, WITH_TARGET),
+        source.test and with_target(source.test, target),
+        recipe,
+        config,
+        private=private,
+        partitioned=partition is not None,
+        notes=notes,
+    )
+    if train.is_empty and not private:
+        raise FedweaveValueError("No row is left to train on. Hold out less.")
+
+    # The features.
+    if answers is not None:
+        has_classes = bool(config.positive) or model.task == "classification"
+        columns = selection.surveyed(train, recipe, columns, has_classes, answers)
+    is_benchmark = source.is_file and clients.schema is None
+    features = selection.fitted(columns, config, model, is_benchmark, notes)
+    features = source.features or features
+    schema = declared if private else train.schema or _schema_of(train.sample, declared)
+    recipe = msgspec.structs.replace(recipe, features=features)
+    train, test = train.prepare(recipe, INPUTS), test.prepare(recipe, INPUTS)
+    warnings = list(leaks(features, train.rows)) if train.rows and not private else []
+    train, test = _partitioned(train, test, partition, private)
+
+    # The model.
+    built = models.build(features, models.initial_params(features, hidden, seed), train.batch_type)
+    defaults = models.defaults(
+        features, hidden, reach(features.inputs, columns), len(train), private
+    )
+    return Task(
+        train,
+        test,
+        built,
+        metadata.metadata_of(schema, features, hidden),
+        notes,
+        warnings,
+        defaults,
+    )
 
 
-def require_public(
-    rows: ClientData, columns: list[Known], data: DataConfig, model: ModelConfig
-) -> None:
-    """Raises unless the features can be chosen with no survey. The last column is the target."""
-    text = {name for name, type_ in usable_columns(rows).items() if type_.dtype == TEXT}
-    labelled = text | ({columns[-1].name} if model.task == "classification" else set())
-    require_declared(columns[:-1] if data.positive else columns, labelled)
+def _on_columns(
+    source: TableSource,
+    config: DataConfig,
+    own: Part,
+    seed: int,
+    private: bool,
+    partition: Partition | None,
+) -> Task[TableClients]:
+    """The user's model gets the columns as they were read, with nothing fitted to them."""
+    clients, notes, warnings = source.clients, list[str](), list[str]()
+    if private and source.is_file and clients.rows is not None:
+        require_declared_kinds(clients.schema, source.declared)
+    names = [*usable_columns(clients.sample)]
+    group = group_of(Names(names, "The data"), config)
+    schema = agreed_schema(clients.sample, source.declared, names)
+    recipe = TableRecipe(schema, None, (), group, None, seed, names, None)
+    train, test, recipe = hold_out(
+        clients,
+        source.test,
+        recipe,
+        config,
+        private=private,
+        partitioned=partition is not None,
+        notes=notes,
+    )
+    train, test = _partitioned(train, test, partition, private)
+    # Text stays only in a simulation's arrays, which a model in PyTorch may read.
+    if (source.is_file and schema) or clients.rows is None:
+        if unread := [name for name in text_columns(clients.sample) if name != group]:
+            warnings.append(
+                f"Left out {listed(unread)}, since JAX reads no text. "
+                'Use model.inputs = "features", or encode them in a data.function.'
+            )
+        train, test = train.prepare(recipe, INPUTS), test.prepare(recipe, INPUTS)
+    return Task(train, test, _own_model(own, train, seed, None), {}, notes, warnings, _PLAIN)
 
 
-def surveyed(
-    survey: Survey, columns: list[Known], data: DataConfig, model: ModelConfig
-) -> list[Known]:
-    """With the facts of the training rows."""
-    facts = survey.facts([known.name for known in columns])
-    for known in columns:
-        found = facts[known.name]
-        if known is columns[-1]:
-            labelled = bool(data.positive) or model.task == "classification" or found.whole
-        else:
-            labelled = known.is_category and not known.shape
-        if labelled and not found.text:
-            facts[known.name] = survey.with_labels(known.name, found)
-    return [dataclasses.replace(known, facts=facts[known.name]) for known in columns]
+def _partition(experiment: Experiment, label: str) -> Partition | None:
+    if (part := experiment.partition) is None:
+        return None
+    offers = {"seed": experiment.public_seed, "label": label}
+    return lambda data: part.gives(part.build(data, **offers), ClientData, "ClientData")
 
 
-def fitted(
-    columns: list[Known], data: DataConfig, model: ModelConfig, benchmark: bool, notes: list[str]
-) -> Features:
-    positive = tuple(str(v).lower() if isinstance(v, bool) else str(v) for v in data.positive)
-    target, why = fit_target(columns[-1], model.task, positive, benchmark)
-    notes.insert(0, why)
-    return Features(fit_inputs(columns[:-1], notes), target)
+def _partitioned(
+    train: TableClients, test: TableClients, partition: Partition | None, private: bool
+) -> tuple[TableClients, TableClients]:
+    """Only a simulation has a partition."""
+    if partition is None:
+        return train, test
+    assert train.rows is not None and test.rows is not None
+    count_rows(rows := partition(train.rows))
+    if private:  # The new clients may happen to have the names of those that are held out.
+        owners = np.repeat(np.arange(len(test)), test.rows.sizes)
+        ids = [f"test {name}" for name in test]
+        test = LocalClients(test.rows.take(np.arange(len(owners)), owners, ids))
+    return LocalClients(rows), test
 
 
-def schema_of(data: ClientData, declared: Schema) -> Schema:
+def _own_model(
+    part: Part, train: TableClients, seed: int, outputs: int | None
+) -> "fw.learning.Model":
+    """Its function gets the training rows or, at real sites, their columns with no rows."""
+    rows = train.sample.take(np.arange(0)) if train.rows is None else train.rows
+    built = part.build(rows, seed=seed, outputs=outputs)
+    return part.gives(built, fw.learning.Model, "a fw.learning.Model")
+
+
+def _schema_of(data: ClientData, declared: Schema) -> Schema:
     """How a table would be read to give these arrays."""
-    kinds: dict[str, Any] = {
-        name: "category" if type_.dtype == TEXT else "number"
-        for name, type_ in usable_columns(data).items()
+    text = text_columns(data)
+    found = {
+        name: Column("category" if name in text else "number") for name in usable_columns(data)
     }
-    return Schema({name: Column(kind) for name, kind in kinds.items()} | declared.columns)
+    return Schema(found | declared.columns)

@@ -7,7 +7,7 @@ import msgspec
 
 from fedweave.data import Column, Schema
 from fedweave.errors import FedweaveValueError
-from fedweave.names import Names
+from fedweave.names import Names, listed
 from fedweave.tabular.inputs import Known
 from fedweave.tabular.sources import DataConfig
 
@@ -32,6 +32,15 @@ def public_schema(config: DataConfig, declared: Schema) -> Schema:
         elif column.kind == "date":
             columns[name] = msgspec.structs.replace(column, order=column.order or "ymd")
     return msgspec.structs.replace(declared, columns=columns)
+
+
+def require_declared_kinds(read: Schema | None, declared: Schema) -> None:
+    names = Names([name for name, column in declared.columns.items() if column.kind], "")
+    if read and (inferred := [name for name in read.columns if names.get(name) is None]):
+        raise FedweaveValueError(
+            f"A private run cannot learn from the data how to read {listed(inferred)}. "
+            'Declare each in [data.schema], as in age = "number", or drop it.'
+        )
 
 
 def require_declared(columns: Iterable[Known], labelled: Collection[str]) -> None:

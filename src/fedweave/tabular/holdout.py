@@ -1,27 +1,33 @@
 """Which rows are kept out of training, to test on."""
 
+import msgspec
 import numpy as np
 
-from fedweave.data import ClientData, split_clients, split_rows
+from fedweave.clients import LocalClients, TableClients
+from fedweave.data import ClientData
+from fedweave.data.splits import split_ids
 from fedweave.errors import FedweaveValueError
 from fedweave.names import listed, quoted
 from fedweave.tabular.features import as_labels
+from fedweave.tabular.recipe import TableRecipe
 from fedweave.tabular.sources import DataConfig, same_column
-from fedweave.types import Array
 
 
 def hold_out(
-    data: ClientData,
-    own: ClientData | None,
+    clients: TableClients,
+    given: ClientData | None,
+    recipe: TableRecipe,
     config: DataConfig,
     *,
-    group: str | None,
-    seed: int,
     private: bool,
-    redealt: bool,
+    partitioned: bool,
     notes: list[str],
-) -> tuple[ClientData, ClientData]:
-    """`own` is a test set that came with the data. If `redealt`, training gets new clients."""
+) -> tuple[TableClients, TableClients, TableRecipe]:
+    """The clients to train on and to test on, and the recipe with the share that each holds out.
+
+    `given` is a test set that came with the data. If `partitioned`, training will get new clients.
+    """
+    group, by_client = recipe.group, same_column(config.group, config.client)
     if private and (config.hold_out == "rows" or group):
         raise FedweaveValueError(
             "A private run holds out whole clients, since scores on a training client's rows would "
@@ -29,44 +35,44 @@ def hold_out(
         )
     if config.test_path and config.hold_out:
         raise FedweaveValueError("Give test_path or hold_out, and not both.")
-    by_client = same_column(config.group, config.client)
-    shared = sorted({*own} & {*data}) if own and (by_client or (private and not redealt)) else []
+    must_differ = by_client or (private and not partitioned)
+    shared = sorted({*given} & {*clients}) if given and must_differ else []
     if shared and config.test_path:
         raise FedweaveValueError(
             f"test_path must hold other clients than those that train, but has {listed(shared, 3)}."
         )
-    if own and not (shared or config.hold_out):
+    if given and not (shared or config.hold_out):
         notes.append(f"Testing on {'test_path' if config.test_path else 'its own test split'}.")
-        return data, _apart(own, data, group, notes)
-    # Rows that are about to be dealt out belong to no client yet.
-    unowned = redealt and len(data) == 1
+        return clients, _apart(LocalClients(given), clients, group, notes), recipe
+
+    unowned = partitioned and len(clients) == 1  # Such rows belong to no client yet.
+    single_rows = clients.rows is not None and len(clients) > 1 >= clients.rows.sizes.max()
     wanted = private or by_client or config.hold_out == "clients"
-    if not unowned and (wanted or (not config.hold_out and len(data) > 1 >= data.sizes.max())):
-        if len(data) < 2:
+    if not unowned and (wanted or (single_rows and not config.hold_out)):
+        if len(clients) < 2:
             raise FedweaveValueError("There is only one client, so none can be held out.")
-        train, test = split_clients(data, config.test, seed)
+        train_ids, test_ids = split_ids(clients.client_ids, config.test, recipe.seed)
+        train, test = clients.split(recipe)
+        train, test = train.select(train_ids), test.select(test_ids)
         notes.append(f"Testing on {config.test:.0%} of the clients, held out whole.")
-        return train, _apart(test, train, group, notes)
+        return train, _apart(test, train, group, notes), recipe
     unit = f"groups by {quoted(group)}" if group else "rows"
     whose = "the" if unowned else "each client's"
     notes.append(f"Testing on {config.test:.0%} of {whose} {unit}.")
-    return split_rows(data, config.test, groups_of(data, group) if group else None, seed)
+    recipe = msgspec.structs.replace(recipe, test=config.test)
+    return *clients.split(recipe), recipe
 
 
-def groups_of(data: ClientData, column: str) -> Array:
-    """A row that names no group is one by itself."""
-    names = as_labels(data.column(column).ravel())
-    numbers = {name: k for k, name in enumerate(dict.fromkeys(names))}
-    return np.array([numbers[name] if name else -1 - row for row, name in enumerate(names)])
-
-
-def _apart(test: ClientData, train: ClientData, group: str | None, notes: list[str]) -> ClientData:
-    if group is None:
+def _apart(
+    test: TableClients, train: TableClients, group: str | None, notes: list[str]
+) -> TableClients:
+    """Without the groups that also train. Real sites cannot compare their groups."""
+    if group is None or train.rows is None or test.rows is None:
         return test
-    trained = {*as_labels(train.column(group).ravel())} - {""}
-    seen = np.array([name in trained for name in as_labels(test.column(group).ravel())], bool)
+    trained = {*as_labels(train.rows.column(group).ravel())} - {""}
+    seen = np.array([name in trained for name in as_labels(test.rows.column(group).ravel())], bool)
     if seen.all():
         raise FedweaveValueError(f"Every {quoted(group)} that is held out also has training rows.")
     if seen.any():
         notes.append(f"Left out {seen.sum():,} test rows whose {quoted(group)} also trains.")
-    return test.take(~seen)
+    return LocalClients(test.rows.take(~seen))

@@ -114,7 +114,7 @@ def _periods(known: Known, first: float, last: float) -> tuple[float, ...]:
 
 
 def reach(inputs: Iterable[Number | Category], columns: Iterable[Known]) -> float:
-    """About the greatest squared length that a training row's inputs can have."""
+    """About the greatest squared norm that a training row's inputs can have."""
     facts, total = {known.name: known.facts for known in columns}, 0.0
     for each in inputs:
         if isinstance(each, Category):

@@ -54,7 +54,7 @@ def layer_shapes(features: Features, hidden: tuple[int, ...]) -> list[tuple[int,
     return list(itertools.pairwise([features.width, *hidden, last]))
 
 
-def first_params(features: Features, hidden: tuple[int, ...], seed: int) -> Any:
+def initial_params(features: Features, hidden: tuple[int, ...], seed: int) -> Any:
     """He's initialisation, but the last layer is zero: an input that never trains has no say."""
     *inner, last = shapes = layer_shapes(features, hidden)
     if (size := sum(rows * columns for rows, columns in shapes)) > _MOST_PARAMETERS:
@@ -80,38 +80,40 @@ def outputs(params: Any, batch: Any) -> jax.Array:
 
 def build(features: Features, params: Any, batch_type: fw.Type) -> "fw.learning.Model":
     if isinstance(features.target, Classes):
-        return fw.learning.Model(params, _surprise, batch_type, {"accuracy": _correct}, outputs)
+        return fw.learning.Model(
+            params, _cross_entropy, batch_type, {"accuracy": _correct}, outputs
+        )
     return fw.learning.Model(params, _squared_error, batch_type, {"r2": _RSquared()}, outputs)
 
 
 def defaults(
     features: Features, hidden: tuple[int, ...], reach: float, clients: int, private: bool
 ) -> Defaults:
-    """`reach` bounds the squared length of a row of `x`.
+    """`reach` bounds the squared norm of a row of `x`.
 
-    Under a squared error, SGD diverges at a rate above one over that, if only at the one client
-    whose rows are all outliers. So the clients go slowly, and the server's Adam sets the pace. It
-    moves a rare label's weight as fast as any other, but would do the same for DP's noise.
+    Under a squared error, SGD diverges at a learning rate above one over that, if only at the one
+    client whose rows are all outliers. So the clients take small steps, and the server uses Adam,
+    which moves a rare label's weight as fast as any other. Under DP it would do so for noise too.
     """
     usual = _active_inputs(features)
     if isinstance(features.target, Classes):  # Cross-entropy's gradient is bounded.
-        rate = 8 / (usual + sum(hidden))
+        learning_rate = 8 / (usual + sum(hidden))
     else:
-        rate = 1 / ((reach + 1) * (1 + max(hidden, default=0) / usual))
-    rate = float(f"{np.clip(rate, 1e-5, 0.05):.1g}")
-    # Adam moves all of a unit's weights at its rate, so a unit with many of them needs a lower one.
-    pace = min(0.01 if hidden else 0.05, 4 / max([usual, *hidden]))
-    server = ("sgd", 1.0) if private else ("adam", float(f"{pace:.1g}"))
+        learning_rate = 1 / ((reach + 1) * (1 + max(hidden, default=0) / usual))
+    learning_rate = float(f"{np.clip(learning_rate, 1e-5, 0.05):.1g}")
+    # Adam moves each of a unit's weights by its learning rate, so a wide unit needs a lower one.
+    server_learning_rate = min(0.01 if hidden else 0.05, 4 / max([usual, *hidden]))
+    server = ("sgd", 1.0) if private else ("adam", float(f"{server_learning_rate:.1g}"))
     cohort = _MOST_CLIENTS if clients > _MOST_CLIENTS else None
-    return Defaults(100, 32, 1, None, "sgd", rate, *server, cohort)
+    return Defaults(100, 32, 1, None, "sgd", learning_rate, *server, cohort)
 
 
 def _active_inputs(features: Features) -> int:
-    """About the squared length of a row of `x`. A category sets only one of its inputs."""
+    """About the squared norm of a row of `x`. A category sets only one of its inputs."""
     return sum(each.width if isinstance(each, Number) else 1 for each in features.inputs)
 
 
-def _surprise(params: Any, batch: Any) -> jax.Array:
+def _cross_entropy(params: Any, batch: Any) -> jax.Array:
     """Cross-entropy. A label that training never saw costs as much as the least likely one."""
     costs = -jax.nn.log_softmax(outputs(params, batch))
     known = (costs * jax.nn.one_hot(batch["y"], costs.shape[1], dtype=costs.dtype)).sum(1)

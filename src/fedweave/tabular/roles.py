@@ -9,11 +9,10 @@ from fedweave.data import ClientData, Column, Schema
 from fedweave.data.groups import count_rows
 from fedweave.errors import FedweaveValueError
 from fedweave.names import Names, listed, quoted
+from fedweave.tabular.columns import usable_columns
 from fedweave.tabular.declarations import public_schema
-from fedweave.tabular.features import UNKNOWN, Classes, present
 from fedweave.tabular.inputs import Known
 from fedweave.tabular.sources import DataConfig, ranges_of, same_column
-from fedweave.tabular.survey import usable_columns
 from fedweave.types import TEXT
 
 
@@ -46,9 +45,7 @@ def columns_of(
     if wanted is None:
         raise FedweaveValueError(f"Name the target: the column to predict, of {listed(types)}.")
     target = names.names[names.find(wanted, "which is the target")]
-    group = None
-    if data.group and not same_column(data.group, data.client):
-        group = names.names[names.find(data.group, "to group by")]
+    group = group_of(names, data)
     unusable = [n for n in getattr(rows.batch_type, "names", ()) if n not in {*types, *data.drop}]
     if unusable:
         notes.append(f"Left out {listed(map(str, unusable))}: neither numbers nor one label.")
@@ -76,25 +73,21 @@ def columns_of(
     return known, group
 
 
-def with_target(
-    data: ClientData, target: str, labels: tuple[str, ...], notes: list[str] | None
-) -> ClientData:
-    """The rows that have a target, and one of `labels` if any. With no `notes`, none is counted."""
-    Names(list(usable_columns(data)), "The data").find(target, "which is the target")
-    values = data.column(target)
-    if values.size != len(values):
-        raise FedweaveValueError(
-            f"The target {quoted(target)} has the shape {list(values.shape[1:])} in each row. "
-            "A built-in model predicts one number or label."
-        )
-    kept = present(values.ravel())
-    unlisted = Classes(target, labels).encode(values) == UNKNOWN if labels else kept & False
-    if notes is not None:
-        for lost, why in [(~kept, "no value"), (unlisted, "an undeclared label")]:
-            if count := int(lost.sum()):
-                notes.append(
-                    f"Left out {count:,} row{'s' * (count > 1)} with {why} of {quoted(target)}."
-                )
-        if not (kept & ~unlisted).any():
-            raise FedweaveValueError(f"No row has a usable value of the target {quoted(target)}.")
-    return data if kept.all() and not unlisted.any() else data.take(kept & ~unlisted)
+def group_of(names: Names, data: DataConfig) -> str | None:
+    """The column whose rows are held out together, unless it is the clients' own."""
+    if not data.group or same_column(data.group, data.client):
+        return None
+    return names.names[names.find(data.group, "to group by")]
+
+
+def agreed_schema(sample: ClientData, declared: Schema, columns: list[str]) -> Schema | None:
+    """Each column's kind, and what was declared. Each site works out how its cells are spelled."""
+    if (read := sample.schema) is None:
+        return None
+    names, given = Names(list(declared.columns), ""), [*declared.columns.values()]
+
+    def column(name: str) -> Column:
+        declaration = Column() if (k := names.get(name)) is None else given[k]
+        return msgspec.structs.replace(declaration, kind=read.columns[name].kind)
+
+    return Schema({name: column(name) for name in columns}, declared.header)

@@ -1,22 +1,26 @@
 """What federated analytics tells of each column. The server sees no row, only these statistics."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 import fedweave as fw
+from fedweave.clients import LocalClients, Request, TableClients
 from fedweave.data import ClientData
-from fedweave.tabular.features import Rows, as_labels
-from fedweave.types import TEXT, Array, StructType
+from fedweave.tabular.columns import text_columns, usable_columns
+from fedweave.tabular.recipe import LABELS, NUMBERS, TableRecipe
+from fedweave.types import Array
 
 MOST_DISTINCT = 2000
 LONGEST_LABEL = 200  # in bytes
 BATCH, LABEL_BATCH = 256, 2**16
 
 _MOST_SKETCHES = 200
+_ATTEMPTS = 3  # of each statistic, over restarts
 _SUMS = "count", "missing", "mean", "variance", "min", "max"
 
 
@@ -43,33 +47,34 @@ class Facts:
         return float(mean), float(np.average(squares, weights=self.count[some]))
 
 
-def usable_columns(data: ClientData) -> dict[str, fw.TensorType]:
-    """Those of numbers, or of one text in each row. A table's come in the order of its file."""
-    elements = data.batch_type.elements if isinstance(data.batch_type, StructType) else ()
-    types = {
-        name: type_
-        for name, type_ in elements
-        if name is not None and isinstance(type_, fw.TensorType) and all(type_.shape[1:])
-        if type_.dtype.kind != "c" and (type_.dtype != TEXT or len(type_.shape) == 1)
-    }
-    return {name: types[name] for name in (data.schema.columns if data.schema else types)}
-
-
 class Survey:
-    """Asks about the rows of `data`. A subclass that asks elsewhere gives a sample as `data`."""
+    """Asks `clients` about the recipe's columns.
 
-    def __init__(self, data: ClientData) -> None:
-        self.data = data
+    No program may depend on an answer, since sites approve them all before the first runs. So
+    `labelled` names beforehand every column whose labels may be counted. A question that is in
+    `answers` is not asked again, and each new answer is added to it.
+    """
 
-    def facts(self, names: Sequence[str]) -> dict[str, Facts]:
-        """Of these columns, with the labels of those that hold text."""
-        types, found = usable_columns(self.data), self._summary(names)
+    def __init__(
+        self,
+        clients: TableClients,
+        recipe: TableRecipe,
+        labelled: Collection[str],
+        answers: dict[str, Any],
+    ) -> None:
+        self._clients, self._recipe, self._labelled = clients, recipe, labelled
+        self._answers, self._requested = answers, False
+
+    def facts(self) -> dict[str, Facts]:
+        """Of each column, with the labels of those that hold text."""
+        names, types = self._recipe.surveyed, usable_columns(self._clients.sample)
+        found, text = self._answer(NUMBERS), text_columns(self._clients.sample)
         shapes: list[Any] = [types[name].shape[1:] for name in names]
         edges = np.cumsum([0, *map(math.prod, shapes)])
         facts = {
             name: Facts(
                 shape=shapes[k],
-                text=types[name].dtype == TEXT,
+                text=name in text,
                 whole=not found["broken"]["max"][k],
                 labels=None,
                 **{key: np.asarray(found["values"][key])[edges[k] : edges[k + 1]] for key in _SUMS},
@@ -83,55 +88,56 @@ class Survey:
         if not facts.count.any():
             return replace(facts, labels={})
         with fw.using(seed=0):  # A resumed run must find the same features.
-            found = self._counts(name, facts)["labels"]
+            if (rows := self._clients.rows) is None:
+                found = self._answer(LABELS + name)["labels"]
+            else:
+                found = _counted_cheaply(self._recipe.view(LABELS + name, rows), facts)["labels"]
         if not found["complete"] or len(found["strings"]) > MOST_DISTINCT:
             return facts
         return replace(
             facts, labels=dict(zip(found["strings"], found["counts"].tolist(), strict=True))
         )
 
-    def _summary(self, names: Sequence[str]) -> Any:
-        numbers = numbers_of(self.data, names)
-        return fw.analytics.summary(numbers.batch_type)(numbers.batches(BATCH))
+    def _answer(self, view: str) -> Any:
+        if view not in self._answers:
+            views = [NUMBERS, *(LABELS + name for name in self._labelled)]
+            if not self._requested:
+                self._numbers.request(map(self._question, views), _ATTEMPTS * len(views))
+                self._requested = True
+            self._answers[view] = self._clients.run(*self._question(view))
+        return self._answers[view]
 
-    def _counts(self, name: str, facts: Facts) -> Any:
-        data, column = self.data, labels_of(self.data, name)
-        if len(data) > _MOST_SKETCHES:
-            # A sketch is far larger than a small client. They add up, so neighbours can share one.
-            sharing = np.repeat(np.arange(len(data)) % _MOST_SKETCHES, data.sizes)
-            column = column.take(np.arange(len(sharing)), sharing)
-        longest = min(int(facts.max[0]), LONGEST_LABEL) if facts.text else 32
-        capacity = min(int(facts.count[0]), MOST_DISTINCT)
-        counting = fw.analytics.heavy_hitters(
-            column.batch_type, capacity=capacity, max_bytes=longest
-        )
-        return counting(column.batches(LABEL_BATCH))
+    def _question(self, view: str) -> Request:
+        if view == NUMBERS:
+            return self._summary, self._numbers.batches(BATCH)
+        return _label_counts(), self._clients.prepare(self._recipe, view).batches(LABEL_BATCH)
 
+    @cached_property
+    def _numbers(self) -> TableClients:
+        return self._clients.prepare(self._recipe, NUMBERS)
 
-def numbers_of(data: ClientData, names: Sequence[str]) -> ClientData:
-    """All the columns side by side, so that a wide table compiles as quickly as a narrow one."""
-    types: dict[str, Any] = usable_columns(data)
-
-    def measured(rows: Rows) -> dict[str, Array]:
-        parts = [_measure(rows[name], math.prod(types[name].shape[1:])) for name in names]
-        broken = [(np.abs(part - np.rint(part)) > 0).any(1) for part in parts]
-        return {"values": np.hstack(parts), "broken": np.stack(broken, 1)}
-
-    return data.map(measured, {"values": "float64"})
+    @cached_property
+    def _summary(self) -> fw.Computation:
+        return fw.analytics.summary(self._numbers.batch_type)
 
 
-def labels_of(data: ClientData, name: str) -> ClientData:
-    return data.map(lambda rows: {"labels": as_labels(rows[name].ravel())})
+def facts_of(data: ClientData) -> dict[str, Facts]:
+    """Of every usable column."""
+    recipe = TableRecipe(None, None, (), None, None, 0, [*usable_columns(data)], None)
+    return Survey(LocalClients(data), recipe, (), {}).facts()
 
 
-def numeric(data: ClientData) -> ClientData:
-    """Without its columns of text."""
-    kept = [name for name, type_ in usable_columns(data).items() if type_.dtype != TEXT]
-    return data.map(lambda rows: {name: rows[name] for name in kept})
+@lru_cache(maxsize=8)
+def _label_counts(capacity: int = MOST_DISTINCT, longest: int = LONGEST_LABEL) -> fw.Computation:
+    return fw.analytics.heavy_hitters({"labels": "str[?]"}, capacity=capacity, max_bytes=longest)
 
 
-def _measure(values: Array, width: int) -> Array:
-    if values.dtype == object:
-        values = np.array([len(text.encode(errors="replace")) or np.nan for text in values])
-    numbers = values.reshape(len(values), width).astype(np.float64)
-    return np.where(np.isfinite(numbers), numbers, np.nan)
+def _counted_cheaply(labels: ClientData, facts: Facts) -> Any:
+    """The same counts, where nothing needs approval: from fewer sketches, sized to the column."""
+    if len(labels) > _MOST_SKETCHES:
+        # A sketch is far larger than a small client. They add up, so neighbours can share one.
+        sharing = np.repeat(np.arange(len(labels)) % _MOST_SKETCHES, labels.sizes)
+        labels = labels.take(np.arange(len(sharing)), sharing)
+    longest = min(int(facts.max[0]), LONGEST_LABEL) if facts.text else 32
+    capacity = min(int(facts.count[0]), MOST_DISTINCT)
+    return _label_counts(capacity, longest)(labels.batches(LABEL_BATCH))

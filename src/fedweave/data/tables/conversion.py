@@ -12,7 +12,14 @@ from fedweave.data.store import Coded
 from fedweave.data.tables import dates
 from fedweave.data.tables.collector import Gathered
 from fedweave.data.tables.inference import CellEvidence, declaration
-from fedweave.data.tables.spellings import NO_LABEL, NO_NUMBER, label, label_key, number
+from fedweave.data.tables.spellings import (
+    NO_LABEL,
+    NO_NUMBER,
+    commonest_spellings,
+    label,
+    label_key,
+    number,
+)
 from fedweave.names import folded, quoted, tidy
 from fedweave.types import Array
 
@@ -74,9 +81,7 @@ def categories(table: Gathered, position: int, column: Column) -> tuple[Coded, C
     counts: Counter[str] = Counter()
     for text, cells, _ in spellings:
         counts[label(text)] += cells
-    for name in sorted(counts, key=lambda name: (-counts[name], name)):
-        names.setdefault(folded(name), name)
-    names |= dict.fromkeys(absent, "")
+    names = commonest_spellings(counts) | names | dict.fromkeys(absent, "")
     texts = [tidy(spelling.text) for spelling in spellings]
     read = [text if text in declared else names[label_key(text)] for text in texts]
     labels, inverse = distinct(read)

@@ -7,6 +7,7 @@ with one mark before exactly three digits, reads differently under the two.
 import math
 import re
 import unicodedata
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -101,3 +102,12 @@ def label(text: str) -> str:
 def label_key(text: str) -> str:
     """Equal for all the spellings of one category."""
     return folded(label(text))
+
+
+def commonest_spellings(counts: Mapping[str, int]) -> dict[str, str]:
+    """The label that names each category, by its `label_key`."""
+    return {folded(name): name for name in reversed(by_frequency(counts))}
+
+
+def by_frequency(counts: Mapping[str, int]) -> list[str]:
+    return sorted(counts, key=lambda name: (-counts[name], name))

@@ -22,7 +22,7 @@ from fedweave.deploy.coordinator.references import AtSites, SiteCohort, SiteData
 from fedweave.deploy.identity.keys import Identity, PathLike
 from fedweave.deploy.identity.roster import Roster
 from fedweave.deploy.protocol import messages
-from fedweave.deploy.protocol.manifest import Manifest, Source, TableRecipe
+from fedweave.deploy.protocol.manifest import Manifest, Source
 from fedweave.deploy.protocol.messages import Finish, Work
 from fedweave.deploy.protocol.offers import Offering
 from fedweave.deploy.protocol.programs import OfferedProgram, types_of
@@ -36,6 +36,7 @@ from fedweave.errors import (
 from fedweave.ir.expressions import Expression
 from fedweave.language.process import IterativeProcess, require_computation
 from fedweave.names import listed, quoted
+from fedweave.tabular.recipe import TableRecipe
 from fedweave.types import Leaves, to_type
 
 _RETRIES = 2  # of a call whose attempts fail with the same sites

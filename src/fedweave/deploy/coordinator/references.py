@@ -5,20 +5,22 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
 from fedweave.backends.arguments import ClientValues
 from fedweave.backends.cohorts import Cohort
+from fedweave.backends.context import using
+from fedweave.clients import Clients, Request
 from fedweave.data import batching
-from fedweave.data.remote import RemoteData
+from fedweave.data.samplers import Sampler
 from fedweave.deploy.protocol.manifest import AllowedBatching
 from fedweave.deploy.protocol.messages import Kept, Rows
 from fedweave.errors import FedweaveKeyError, FedweaveTypeError, FedweaveValueError
 from fedweave.experiment.storage.checkpoints import KEPT
-from fedweave.files import write_atomically
+from fedweave.language.computation import Computation
+from fedweave.language.process import IterativeProcess
 from fedweave.learning import ClientStates
 from fedweave.learning.client_states import distinct
 from fedweave.names import listed, quoted
@@ -28,18 +30,27 @@ if TYPE_CHECKING:
     from fedweave.deploy.coordinator.backend import Coordinator
 
 
-class SiteData(RemoteData):
+class SiteData(Clients):
     """The data that each site holds under one name. It is used as a `ClientData` is."""
+
+    can_redo = False  # Each call counts against the limit that the sites approved.
 
     def __init__(
         self, coordinator: "Coordinator", name: str, batch_type: Type, sites: list[str]
     ) -> None:
         self.name, self.batch_type, self.client_ids = name, batch_type, sites
-        self.fingerprint = hashlib.sha256(f"{name} {batch_type}".encode()).hexdigest()
-        self.files: dict[str, bytes] = {}  # for the run's folder
         self._coordinator, self._stores = coordinator, dict[Any, SiteStates]()
 
-    def select(self, ids: Iterable[Any]) -> "SiteData":
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(f"{self.name} {self.batch_type}".encode()).hexdigest()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Sites may be added and revoked between one start and the next."""
+        return {"at_sites": True, "cohort_size": None}
+
+    def select(self, ids: Iterable[Any]) -> Self:
         chosen = copy.copy(self)
         chosen.client_ids = distinct(ids)
         if unknown := sorted({*chosen.client_ids} - {*self.client_ids}):
@@ -65,12 +76,33 @@ class SiteData(RemoteData):
             self._coordinator._holders.add(self._stores[process])
         return self._stores[process]
 
-    def counted(self) -> int:
-        return len(self._coordinator.counted)
+    def request(self, requests: Iterable[Request], calls: int) -> None:
+        """Whoever holds the coordinator makes the offer."""
+        for program, _ in requests:
+            if isinstance(program, IterativeProcess):
+                self._coordinator._approved(program.next._expression)
+            else:
+                raise FedweaveTypeError(
+                    "Sites run only what they approved. Give evaluate=, which calls that."
+                )
 
-    def record(self, folder: Path) -> None:
-        for name, content in self.files.items():
-            write_atomically(folder / name, [content])
+    def check_private(self, seed: int | None, sampler: Sampler) -> None:
+        if seed is not None:
+            raise FedweaveValueError(
+                "Whoever knows a seed can remove the noise, so leave it out of a real private run."
+            )
+        if sampler.sampling_rate is not None:
+            raise FedweaveValueError(
+                "Sites are told who is in their cohort, so Poisson sampling adds no privacy. "
+                "Choose everyone, or a uniform sampler."
+            )
+
+    def run(self, computation: Computation, *arguments: Any) -> Any:
+        with using(self._coordinator):
+            return computation(*arguments)
+
+    def answered(self, cohort: Sequence[str]) -> int:
+        return len(self._coordinator.counted)
 
     def __repr__(self) -> str:
         return f"<data {self.name!r} at {len(self)} sites: {self.batch_type}>"

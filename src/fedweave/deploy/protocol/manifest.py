@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from fedweave.data import Schema
-from fedweave.tabular.features import Features
+from fedweave.tabular.recipe import TableRecipe
+
+TRAIN, TEST = "train", "test"  # the sources that hold a table's two sides, as a model reads them
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
@@ -35,19 +36,6 @@ class Source(Record, frozen=True):
     batch_type: str
     sites: list[str]
     batchings: list[AllowedBatching]
-
-
-class TableRecipe(Record, frozen=True):
-    """How a site makes the sources from its own file."""
-
-    schema: Schema | None  # None for a published format
-    target: str | None
-    labels: tuple[str, ...]  # if any, rows with another target are left out
-    group: str | None
-    test: Annotated[float, msgspec.Meta(gt=0, lt=1)] | None  # None if whole sites are held out
-    seed: Count
-    columns: list[str]
-    features: Features | None  # None if the columns are used as they are
 
 
 class Manifest(Record, frozen=True):

@@ -43,7 +43,7 @@ from fedweave.deploy.site.folder import SiteFolder
 from fedweave.deploy.site.policy import Policy
 from fedweave.deploy.site.review import Review, reviewed
 from fedweave.errors import FedweaveError, FedweaveRuntimeError, FedweaveValueError, require_number
-from fedweave.experiment.rounds import row_of
+from fedweave.experiment.history import row_of
 from fedweave.experiment.storage.folder import MODEL
 from fedweave.files import write_atomically
 from fedweave.names import printable, quoted

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fedweave.compiler.explanation import COLLECTED, PLAIN, SECURE, ExplainedPhase, Item
 from fedweave.data import ClientData
-from fedweave.deploy.protocol.manifest import Manifest, TableRecipe
+from fedweave.deploy.protocol.manifest import Manifest
 from fedweave.deploy.protocol.programs import OfferedProgram
 from fedweave.deploy.site.policy import USUAL_CALLS
-from fedweave.deploy.site.tables import LABELS, NUMBERS
 from fedweave.names import listed, printable, quoted
+from fedweave.tabular.recipe import LABELS, NUMBERS, TableRecipe
 from fedweave.types import TensorType
 
 _LEAVES = {

@@ -2,21 +2,18 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from fedweave.data import ClientData, Schema, load, split_rows
-from fedweave.deploy.protocol.manifest import TableRecipe
+from fedweave.data import ClientData, Schema, load
+from fedweave.deploy.protocol.manifest import TEST, TRAIN
 from fedweave.errors import FedweaveValueError
-from fedweave.names import Names, quoted
-from fedweave.tabular import survey
-from fedweave.tabular.holdout import groups_of
-from fedweave.tabular.roles import with_target
+from fedweave.names import Names, listed
+from fedweave.tabular.columns import usable_columns
+from fedweave.tabular.recipe import INPUTS, WITH_TARGET, TableRecipe
 from fedweave.tabular.sources import is_table
-
-TRAIN, TEST, NUMBERS, LABELS = "train", "test", "numbers", "labels of "
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,24 +29,17 @@ class File:
 
 
 def sources(
-    table: TableRecipe, wanted: Iterable[str], given: Any, site: str
+    table: TableRecipe, wanted: Collection[str], given: Any, site: str
 ) -> dict[str, ClientData]:
     rows = as_one_client(_read(table, given if isinstance(given, File) else File(given)), site)
-    if table.target is not None:
-        rows = with_target(rows, table.target, table.labels, None)
-    train, test = _split(rows, table)
-
-    def source(name: str) -> ClientData:
-        if name == NUMBERS:
-            return survey.numbers_of(train, [n for n in table.columns if n != table.group])
-        if name.startswith(LABELS) and name.removeprefix(LABELS) in table.columns:
-            return survey.labels_of(train, name.removeprefix(LABELS))
-        if name not in (TRAIN, TEST):
-            raise FedweaveValueError(f"A table has no data {quoted(name)}.")
-        side = train if name == TRAIN else test
-        return table.features.apply(side) if table.features else survey.numeric(side)
-
-    return {name: source(name) for name in wanted}
+    train, test = table.split(table.view(WITH_TARGET, rows), whole_federation=False)
+    sides = {TRAIN: train, TEST: test}
+    if unknown := {INPUTS, WITH_TARGET}.intersection(wanted):
+        raise FedweaveValueError(f"A table has no data {listed(unknown)}.")
+    return {
+        name: table.view(INPUTS, sides[name]) if name in sides else table.view(name, train)
+        for name in wanted
+    }
 
 
 def as_one_client(data: ClientData, name: str) -> ClientData:
@@ -83,7 +73,7 @@ def _read(table: TableRecipe, file: File) -> ClientData:
             dtypes="float64",
             **options,
         )
-    found = Names(list(survey.usable_columns(rows)), "The site's data")
+    found = Names(list(usable_columns(rows)), "The site's data")
     spelled = {
         name: found.names[found.find(name, "which the manifest names")] for name in table.columns
     }
@@ -94,15 +84,5 @@ def _read(table: TableRecipe, file: File) -> ClientData:
     )
     if not {*used, *filter(None, [table.target, table.group])} <= spelled.keys():
         raise FedweaveValueError("The manifest uses a column that it does not list.")
-    dtypes = {name: survey.usable_columns(rows)[own].dtype for name, own in spelled.items()}
+    dtypes = {name: usable_columns(rows)[own].dtype for name, own in spelled.items()}
     return rows.map(lambda batch: {name: batch[own] for name, own in spelled.items()}, dtypes)
-
-
-def _split(rows: ClientData, table: TableRecipe) -> tuple[ClientData, ClientData]:
-    """As a simulation splits this client. If whole sites are held out, both are all its rows."""
-    if table.test is None:
-        return rows, rows
-    groups = groups_of(rows, table.group) if table.group else np.arange(rows.sizes.sum())
-    if len(np.unique(groups)) < 2:
-        return rows, rows.take(np.zeros(0, int))
-    return split_rows(rows, table.test, groups if table.group else None, table.seed)

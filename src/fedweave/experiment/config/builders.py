@@ -24,7 +24,7 @@ _ROOM_TO_ADAPT = 100  # how far a secure sum lets an adaptive clip grow
 def check(experiment: Experiment) -> None:
     """Builds all that needs no data, so that a bad value is refused before any is read."""
     sampler(experiment)
-    _nest(experiment, 1.0)
+    _composed(experiment, 1.0)
     for argument in experiment.algorithm.arguments.values():
         if isinstance(argument, Part):
             argument.build()
@@ -37,8 +37,7 @@ def backend(experiment: Experiment | None) -> Iterator[None]:
         if experiment and (part := experiment.backend):
             built = part.gives(part.build(), Backend, "a backend")
             stack.enter_context(fw.using(built))
-            if hasattr(built, "close"):
-                stack.callback(built.close)
+            stack.callback(built.close)
         yield
 
 
@@ -55,7 +54,7 @@ def _sampler_seed(experiment: Experiment, part: Part) -> int | None:
 
 
 def aggregator(experiment: Experiment, client_ids: Sequence[str]) -> Aggregator | None:
-    """The whole nest, with its noise calibrated if the experiment has a target epsilon."""
+    """The composed aggregator, with its noise calibrated if the experiment has a target epsilon."""
     privacy, budget = experiment.privacy, experiment.budget
     size = sampler(experiment).expected_size(len(client_ids))
     unknown = privacy and privacy.takes("clients_per_round") and size is None
@@ -63,24 +62,28 @@ def aggregator(experiment: Experiment, client_ids: Sequence[str]) -> Aggregator 
         raise FedweaveValueError(
             "privacy.clients_per_round is missing: the size of your sampler's cohorts is unknown."
         )
-    nest = _nest(experiment, size)
+    composed = _composed(experiment, size)
     if budget.epsilon is None:
-        return nest
-    terms = _terms(experiment, nest, client_ids, budget.rounds or experiment.rounds or 0)
+        return composed
+    terms = _terms(experiment, composed, client_ids, budget.rounds or experiment.rounds or 0)
     with under("privacy"):
-        return fw.privacy.calibrated(nest, epsilon=budget.epsilon, **terms)
+        return fw.privacy.calibrated(composed, epsilon=budget.epsilon, **terms)
 
 
-def forecast(experiment: Experiment, nest: Any, client_ids: Sequence[str]) -> "fw.privacy.Spend":
+def forecast(
+    experiment: Experiment, composed: Any, client_ids: Sequence[str]
+) -> "fw.privacy.Spend":
     """The most that all the rounds will spend, if none has to be redone."""
-    terms = _terms(experiment, nest, client_ids, experiment.rounds or 0)
-    return fw.privacy.spent(nest, simulated=experiment.seed is not None, **terms)
+    terms = _terms(experiment, composed, client_ids, experiment.rounds or 0)
+    return fw.privacy.spent(composed, simulated=experiment.seed is not None, **terms)
 
 
-def _terms(experiment: Experiment, nest: Any, ids: Sequence[str], rounds: int) -> dict[str, Any]:
+def _terms(
+    experiment: Experiment, composed: Any, ids: Sequence[str], rounds: int
+) -> dict[str, Any]:
     """What the ledger will account by, as far as it can be known now."""
     part, chooser = experiment.sampler, sampler(experiment)
-    rate = amplifying_rate(nest, chooser, experiment.seed is not None)
+    rate = amplifying_rate(composed, chooser, experiment.seed is not None)
     terms = {"delta": experiment.budget.delta, "rounds": rounds, "sampling_rate": rate}
     if rate is not None or part is None or part.name == "everyone":
         return terms
@@ -91,7 +94,7 @@ def _terms(experiment: Experiment, nest: Any, ids: Sequence[str], rounds: int) -
     return terms | {"participations": max(joined.values(), default=0)}
 
 
-def _nest(experiment: Experiment, cohort_size: float | None) -> Aggregator | None:
+def _composed(experiment: Experiment, cohort_size: float | None) -> Aggregator | None:
     inner, privacy = None, experiment.privacy
     if part := experiment.aggregator:
         inner = part.gives(part.build(), Aggregator, "an aggregator")
@@ -107,25 +110,28 @@ def _nest(experiment: Experiment, cohort_size: float | None) -> Aggregator | Non
             inner = fw.aggregators.secure(privacy.arguments["clip"] * room)
     if inner is not None and not privacy.takes("inner"):
         raise FedweaveValueError("privacy.function must take inner, for the aggregator within it.")
-    nest = privacy.build(inner=inner, clients_per_round=cohort_size, noise_multiplier=0.0)
-    if not is_private(nest) or is_secure(inner) > is_secure(nest):
+    composed = privacy.build(inner=inner, clients_per_round=cohort_size, noise_multiplier=0.0)
+    if not is_private(composed) or is_secure(inner) > is_secure(composed):
         raise FedweaveValueError("privacy.function must give a DP aggregator, around its inner.")
-    return nest
+    return composed
 
 
 def process(
-    experiment: Experiment, model: "fw.learning.Model", nest: Aggregator | None, num_clients: int
+    experiment: Experiment,
+    model: "fw.learning.Model",
+    composed: Aggregator | None,
+    num_clients: int,
 ) -> Any:
     part = experiment.algorithm
-    built = part.build(model, aggregator=nest, num_clients=num_clients)
+    built = part.build(model, aggregator=composed, num_clients=num_clients)
     part.gives(built, fw.learning.LearningProcess, "a LearningProcess")
     # The ledger goes by `built.aggregator`, and the preparation of the data by the file.
-    kept = getattr(built, "aggregator", None)
-    if nest is not None and not any(layer is nest for layer in layers(kept)):
+    kept = built.aggregator
+    if composed is not None and not any(layer is composed for layer in layers(kept)):
         raise FedweaveValueError(
             "algorithm.function must take aggregator and use it, as Server does, or "
             "[aggregator] and [privacy] would have no effect."
         )
-    if is_private(kept) and private_layer(kept) is not private_layer(nest):
+    if is_private(kept) and private_layer(kept) is not private_layer(composed):
         raise FedweaveValueError("algorithm.function has DP of its own. Declare it in [privacy].")
     return built

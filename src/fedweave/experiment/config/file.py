@@ -16,8 +16,9 @@ from fedweave.experiment.config import kinds, parts, settings
 from fedweave.experiment.config.own_code import is_reference
 from fedweave.experiment.config.parts import Part, PartReader
 from fedweave.experiment.config.settings import Table, shown
-from fedweave.experiment.task import DataConfig, ModelConfig
 from fedweave.names import printable
+from fedweave.tabular.models import ModelConfig
+from fedweave.tabular.sources import DataConfig
 
 VERSION = 1
 

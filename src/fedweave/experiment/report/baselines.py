@@ -1,8 +1,8 @@
 """What the clients could have had without federating: a model each, or one from pooled rows.
 
-A baseline is the run's own process with a cohort of one, from the same first weights, for as many
-rounds. So the model, both optimizers, their schedules and the batches are the run's, whatever the
-algorithm is, and nothing is tuned for either side.
+A baseline is the run's own process with a cohort of one, from the same initial parameters, for as
+many rounds. So the model, both optimizers, their schedules and the batches are the run's, whatever
+the algorithm is, and nothing is tuned for either side.
 """
 
 import dataclasses
@@ -12,24 +12,24 @@ from typing import Any
 
 import numpy as np
 
+from fedweave.clients import LocalClients
 from fedweave.data import ClientData
 from fedweave.experiment import scores
 from fedweave.experiment.report import heterogeneity
-from fedweave.experiment.rounds import Batching, Rounds
+from fedweave.experiment.rounds import LocalBatching, Rounds
 from fedweave.experiment.storage import details
 from fedweave.experiment.storage.details import Alone, Baselines, shortened
-from fedweave.experiment.storage.folder import Row
 
 
 def measure_baselines(
-    federated: Rounds, history: list[Row], test: ClientData, warm_start: Any, seconds: float
+    federated: Rounds, data: ClientData, test: ClientData, warm_start: Any, seconds: float
 ) -> Baselines:
     """Lone clients are drawn at random, until they have taken about `seconds`."""
-    data, metric = federated.rows, scores.headline(federated.process.model.metrics)
+    history, metric = federated.history, scores.headline(federated.process.model.metrics)
 
-    def trained(rows: ClientData, batching: Batching) -> Any:
+    def trained(rows: ClientData, batching: LocalBatching) -> Any:
         """In each round, the next of the clients of `rows` trains."""
-        rounds = Rounds(federated.process, rows, batching, federated.seed)
+        rounds = Rounds(federated.process, LocalClients(rows), batching, federated.seed)
         rounds.start(warm_start)
         for index in range(len(history)):
             rounds.advance(index + 1, [rows.client_ids[index % len(rows)]])
@@ -37,7 +37,7 @@ def measure_baselines(
 
     def score(params: Any, rows: ClientData = test) -> Any:
         with federated.seeded("evaluation", len(history)):
-            return scores.score(federated, params, rows, metric)
+            return federated.scorer.score(params, LocalClients(rows), metric)
 
     final = federated.params
     cohort = max(sum(row["clients"] for row in history) / len(history), 1)
@@ -59,8 +59,8 @@ def measure_baselines(
 
 
 def _pooled(
-    data: ClientData, batching: Batching, cohort: float, rounds: int
-) -> tuple[ClientData, Batching]:
+    data: ClientData, batching: LocalBatching, cohort: float, rounds: int
+) -> tuple[ClientData, LocalBatching]:
     """All the rows, shuffled, in parts that each give a round the work of a mean cohort."""
     total = int(data.sizes.sum())
     each = min(math.ceil(total * cohort / len(data)), total)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from fedweave.clients import LocalClients
 from fedweave.data import ClientData
-from fedweave.experiment import scores as scoring
+from fedweave.experiment import scores
 from fedweave.experiment.rounds import Rounds
 from fedweave.experiment.storage import details
 from fedweave.experiment.storage.details import Skew, Spread, TargetSummary, shortened
@@ -48,21 +49,23 @@ def skew(data: ClientData, encoding: Quantity | Classes | None = None) -> Skew |
     return found
 
 
-def spread(rounds: Rounds, test: ClientData | None, seconds: float) -> Spread | None:
+def spread(
+    rounds: Rounds, train: ClientData, test: ClientData | None, seconds: float
+) -> Spread | None:
     """Clients are drawn at random, twice as many each time, until they have taken `seconds`."""
-    data = rounds.rows if test is None else test
+    data = train if test is None else test
     if not (ids := drawn(data, details.MOST_SCORED)):
         return None
-    metric, params = scoring.headline(rounds.process.model.metrics), rounds.params
-    scores: list[Any] = []
+    metric, params = scores.headline(rounds.process.model.metrics), rounds.params
+    found: list[Any] = []
     deadline = math.inf
     with rounds.seeded("spread", 0):
-        while len(scores) < len(ids) and time.monotonic() < deadline:
-            more = data.select(ids[len(scores) : 2 * len(scores) + 1])
-            scores += scoring.by_client(rounds, params, more, metric)
+        while len(found) < len(ids) and time.monotonic() < deadline:
+            more = data.select(ids[len(found) : 2 * len(found) + 1])
+            found += rounds.scorer.by_client(params, LocalClients(more), metric)
             # The clock starts after the first, which may have had to compile.
             deadline = min(deadline, time.monotonic() + seconds)
-    named = [(shortened(id_), score) for id_, score in sorted(zip(ids, scores, strict=False))]
+    named = [(shortened(id_), score) for id_, score in sorted(zip(ids, found, strict=False))]
     return Spread(metric, test is not None, int(np.count_nonzero(data.sizes)), named)
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedweave.experiment.history import Row
 from fedweave.experiment.storage.accounts import Account
 from fedweave.experiment.storage.details import Details
 from fedweave.experiment.storage.folder import (
     Privacy,
-    Row,
     RunFolder,
     RunManifest,
     Summary,

@@ -24,7 +24,8 @@ def results(runs: Sequence[Reading]) -> Html:
     more = len(names) - _MOST_METRICS
     rest = note(f"metrics.jsonl has {more:,} more.") if more > 0 else None
     mixed = note(_MIXED) if len({run.manifest.data for run in runs}) > 1 else None
-    return joined([table(["Metric", *_heads(runs, "At the last round")], rows), rest, mixed])
+    shown = table(["Metric", *_heads(runs, "At the last round")], rows)
+    return joined([shown, rest, mixed, *map(_kept, runs)])
 
 
 def curves(runs: Sequence[Reading]) -> Html | None:
@@ -98,6 +99,15 @@ def configuration(runs: Sequence[Reading]) -> Html:
     ]
     marked = note("Marked settings differ between the runs.") if differ else None
     return joined([table(["Setting", *_heads(runs, "Value")], rows, "text"), marked])
+
+
+def _kept(run: Reading) -> Html | None:
+    if not (run.summary and (best := run.summary.best_round)):
+        return None
+    said = (
+        f" saved the model of round {best:,}, which was its best. Scores of clients are for that."
+    )
+    return tag("p", named(run.name), said)
 
 
 def _metrics(runs: Sequence[Reading]) -> list[str]:

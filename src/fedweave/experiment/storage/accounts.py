@@ -10,6 +10,7 @@ from typing import Any
 import fedweave as fw
 from fedweave.data.samplers import Sampler
 from fedweave.errors import FedweaveValueError
+from fedweave.experiment.history import Row
 from fedweave.experiment.storage.folder import LEDGER, Privacy, RunFolder
 from fedweave.experiment.storage.ledger import Ledger
 from fedweave.privacy.composition import private_layer
@@ -18,19 +19,6 @@ from fedweave.privacy.composition import private_layer
 def amplifying_rate(aggregator: Any, sampler: Sampler, seeded: bool) -> float | None:
     """The Poisson rate that accounting may use. A seeded run stands for one with secret cohorts."""
     return _amplifying(aggregator, sampler.sampling_rate, sampler.secret or seeded)
-
-
-def require_deployable(seed: int | None, sampler: Sampler) -> None:
-    """What DP needs when the clients are real."""
-    if seed is not None:
-        raise FedweaveValueError(
-            "Whoever knows a seed can remove the noise, so leave it out of a real private run."
-        )
-    if sampler.sampling_rate is not None:
-        raise FedweaveValueError(
-            "Sites are told who is in their cohort, so Poisson sampling adds no privacy. "
-            "Choose everyone, or a uniform sampler."
-        )
 
 
 class Account:
@@ -85,6 +73,10 @@ class Account:
             participations=joined,
             simulated=self._seeded,
         )
+
+    def metrics(self, by_round: int | None = None) -> Row:
+        privacy = self.recorded(by_round)
+        return {"epsilon": privacy.epsilon, "delta": privacy.delta}
 
     def recorded(self, by_round: int | None = None) -> Privacy:
         spend = self.spent(by_round)

@@ -9,7 +9,7 @@ import msgspec
 
 import fedweave as fw
 from fedweave.errors import FedweaveValueError
-from fedweave.experiment.storage.folder import Row
+from fedweave.experiment.history import Row
 from fedweave.files import write_atomically
 from fedweave.types.runtime import to_leaves, to_python
 
@@ -24,6 +24,7 @@ class Checkpoint:
     history: list[Row] = field(default_factory=list)
     ledger_lines: int = 0
     client_states: Any = ()
+    best: tuple[int, Any] | None = None  # under `keep_best`, that round and its state
 
 
 class Checkpoints:
@@ -37,9 +38,10 @@ class Checkpoints:
     def save(self, checkpoint: Checkpoint) -> None:
         history = msgspec.json.encode(checkpoint.history).decode()
         value = vars(checkpoint) | {"history": history}
-        type_ = {
-            k: self._state_type if k == "state" else fw.infer_type(v) for k, v in value.items()
-        }
+        if best := value.pop("best"):
+            value["best_round"], value["best_state"] = best
+        states = "state", "best_state"
+        type_ = {k: self._state_type if k in states else fw.infer_type(v) for k, v in value.items()}
         path = self._folder / f"round-{len(checkpoint.history):08d}.fw"
         write_atomically(path, [fw.compiler.encode_value(value, type_)])
         for old in self._paths()[KEPT:]:
@@ -57,14 +59,19 @@ class Checkpoints:
             for damaged, fault in faults.items():
                 warnings.warn(f"{damaged}: {fault} Going on from {path.name}.", stacklevel=2)
                 damaged.replace(damaged.with_suffix(".damaged"))
-            leaves = to_leaves(stored.state, self._state_type, "the checkpoint's state")
             history = msgspec.json.decode(stored.history, type=list[Row])
-            state = to_python(self._state_type, leaves)
-            return Checkpoint(state, history, int(stored.ledger_lines), stored.client_states)
+            has_best = "best_round" in dir(stored)
+            best = (int(stored.best_round), self._state(stored.best_state)) if has_best else None
+            state, lines = self._state(stored.state), int(stored.ledger_lines)
+            return Checkpoint(state, history, lines, stored.client_states, best)
         if faults:
             listed = "".join(f"\n  {path.name}: {fault}" for path, fault in faults.items())
             raise FedweaveValueError(f"No checkpoint in {self._folder} can be read.{listed}")
         return None
+
+    def _state(self, stored: Any) -> Any:
+        leaves = to_leaves(stored, self._state_type, "the checkpoint's state")
+        return to_python(self._state_type, leaves)
 
     def _paths(self) -> list[Path]:
         return sorted(self._folder.glob("round-*.fw"), reverse=True)

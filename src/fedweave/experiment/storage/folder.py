@@ -15,6 +15,7 @@ import filelock
 import msgspec
 
 from fedweave.errors import FedweaveRuntimeError, FedweaveTypeError, FedweaveValueError, adopted
+from fedweave.experiment.history import Row
 from fedweave.experiment.storage.details import Details
 from fedweave.files import write_atomically
 from fedweave.kernels.fingerprints import Fingerprint
@@ -30,8 +31,6 @@ MODEL, REPORT, LEDGER, CHECKPOINTS = (
 
 _LOCK, _PARTIAL = ".lock", ".*.partial"
 _Record = TypeVar("_Record")
-
-Row = dict[str, Any]
 
 
 class _Versioned(msgspec.Struct):
@@ -104,6 +103,7 @@ class Summary(msgspec.Struct):
     secure: bool = False
     privacy: Privacy | None = None
     details: Details = msgspec.field(default_factory=Details)
+    best_round: int | None = None  # whose model was kept, if not simply the last
 
 
 class RunFolder:
@@ -113,21 +113,21 @@ class RunFolder:
         self.path = Path(path)
         if not (self.path / MANIFEST).is_file():
             raise FedweaveValueError(f"{self.path} is no run folder: it has no {MANIFEST}.")
-        if (found := self._read(MANIFEST, _Versioned).format) != FORMAT:
+        if (found := self.read(MANIFEST, _Versioned).format) != FORMAT:
             raise FedweaveValueError(
                 f"{self.path} has format version {found}, and this release reads {FORMAT}. "
                 "Upgrade Fedweave."
             )
-        self.manifest = self._read(MANIFEST, RunManifest)
+        self.manifest = self.read(MANIFEST, RunManifest)
 
     @property
     def config(self) -> dict[str, Any]:
-        return self._read(CONFIG, dict[str, Any], msgspec.toml)
+        return self.read(CONFIG, dict[str, Any], msgspec.toml)
 
     @property
     def summary(self) -> Summary | None:
         """None until the run ends, since one that was killed may have spent more than it says."""
-        return self._read(SUMMARY, Summary) if (self.path / SUMMARY).exists() else None
+        return self.read(SUMMARY, Summary) if (self.path / SUMMARY).exists() else None
 
     @property
     def history(self) -> list[Row]:
@@ -148,7 +148,7 @@ class RunFolder:
     def write_summary(self, summary: Summary) -> None:
         _write_json(self.path / SUMMARY, summary)
 
-    def _read(self, name: str, kind: type[_Record], codec: Any = msgspec.json) -> _Record:
+    def read(self, name: str, kind: type[_Record], codec: Any = msgspec.json) -> _Record:
         with self._reading(name) as data:
             return codec.decode(data, type=kind)
 
@@ -231,6 +231,13 @@ def _locked(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def require_storable(config: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+    as_toml(config)
+    for name, text in metadata.items():
+        if not (isinstance(name, str) and isinstance(text, str)):
+            raise FedweaveTypeError(f"metadata must map text to text, found {name!r}: {text!r}.")
 
 
 def as_toml(config: Mapping[str, Any]) -> bytes:

@@ -12,10 +12,11 @@ import numpy as np
 
 import fedweave as fw
 from fedweave.aggregators import is_secure
-from fedweave.data.remote import Data, RemoteData
+from fedweave.clients import Clients
 from fedweave.data.samplers import Sampler
+from fedweave.experiment.history import Row
 from fedweave.experiment.rounds import Rounds
-from fedweave.experiment.storage.folder import FORMAT, Row, RunManifest, flattened
+from fedweave.experiment.storage.folder import FORMAT, RunManifest, flattened
 from fedweave.ir.expressions import Kernel, Literal, walk
 from fedweave.kernels.fingerprints import Fingerprint, digest
 from fedweave.kernels.host import HostFunction
@@ -24,21 +25,21 @@ from fedweave.privacy.composition import private_layer
 from fedweave.types import TEXT
 
 
-def loop_settings(rounds: Rounds, sampler: Sampler, every: int, delta: float) -> Row:
+def loop_settings(
+    rounds: Rounds, sampler: Sampler, every: int, delta: float, keep_best: Any
+) -> Row:
     """They include all that the ledger's account rests on, which must not change in mid-run."""
-    aggregator = getattr(rounds.process, "aggregator", None)
+    aggregator = rounds.process.aggregator
     settings = asdict(rounds.batching) | {
         "seed": rounds.seed,
         "evaluate_every": every,
-        "cohort_size": sampler.expected_size(len(rounds.data)),
+        "cohort_size": sampler.expected_size(len(rounds.clients)),
         "sampling_rate": sampler.sampling_rate,
         "secret_cohorts": sampler.secret,
         "sampler_seed": getattr(sampler, "seed", None),
         "secure": is_secure(aggregator),
     }
-    if isinstance(rounds.data, RemoteData):
-        # Sites may be added and revoked between one start and the next.
-        settings |= {"at_sites": True, "cohort_size": None}
+    settings |= rounds.clients.settings | ({"keep_best": keep_best} if keep_best else {})
     if (layer := private_layer(aggregator)) is not None:
         settings |= {"noise_multiplier": float(layer.noise_multiplier), "delta": float(delta)}
         settings["restart_every"] = getattr(layer, "restart_every", None)
@@ -53,7 +54,7 @@ def default_config(settings: Row, last: int) -> Row:
 
 
 def manifest(
-    rounds: Rounds, test: Data | None, settings: Row, config: Mapping[str, Any], warm: bool
+    rounds: Rounds, test: Clients | None, settings: Row, config: Mapping[str, Any], warm_start: Any
 ) -> RunManifest:
     try:
         program = fw.compiler.content_hash(rounds.process.next)
@@ -61,12 +62,14 @@ def manifest(
         program = _digest_of_traces(rounds.process.next)
     fixed = flattened({key: table for key, table in config.items() if key != "backend"})
     declared = {k: v for k, v in fixed.items() if k.rpartition(".")[2] != "rounds"}
-    data = " ".join(each.fingerprint for each in (rounds.data, test) if each is not None)
+    data = " ".join(each.fingerprint for each in (rounds.clients, test) if each is not None)
     stored = msgspec.json.decode(msgspec.json.encode(declared | flattened(settings, "loop.")))
     software = ", ".join(f"{name} {version(name)}" for name in ("fedweave", "jax", "optax"))
-    counts = {} if "noise_multiplier" in settings else _counts(rounds.data, test)
+    counts = {} if "noise_multiplier" in settings else _counts(rounds.clients, test)
     kernels = _host_kernels(rounds.process.next)
-    return RunManifest(FORMAT, stored, data, program, software, warm, counts, kernels)
+    return RunManifest(
+        FORMAT, stored, data, program, software, warm_start is not None, counts, kernels
+    )
 
 
 def _digest_of_traces(one_round: fw.Computation) -> str:
@@ -88,8 +91,9 @@ def _host_kernels(one_round: fw.Computation) -> dict[str, Fingerprint]:
     return {f"{number} {each.name}": each.fingerprint() for number, each in enumerate(hosts)}
 
 
-def _counts(data: Data, test: Data | None) -> dict[str, int]:
-    if isinstance(data, RemoteData) or isinstance(test, RemoteData):
+def _counts(clients: Clients, test: Clients | None) -> dict[str, int]:
+    if clients.rows is None:
         return {}
-    held_out = 0 if test is None else int(test.sizes.sum())
-    return {"clients": len(data), "training rows": int(data.sizes.sum()), "held-out rows": held_out}
+    held_out = int(test.rows.sizes.sum()) if test and test.rows else 0
+    rows = int(clients.rows.sizes.sum())
+    return {"clients": len(clients), "training rows": rows, "held-out rows": held_out}

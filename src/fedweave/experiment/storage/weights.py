@@ -30,7 +30,18 @@ def save_weights(params: Any, path: Path, metadata: Mapping[str, str], model: An
 
 
 def load_weights(path: str | os.PathLike[str], like: Any) -> Any:
-    """The weights in a run folder or a safetensors file, for a `Model` or in the form of params."""
+    """Reads the trained weights of a run.
+
+    Args:
+        path: A run folder, or a safetensors file.
+        like: A `Model`, or parameters with the same structure and shapes.
+
+    Returns:
+        The parameters, in that model's or those parameters' containers.
+
+    Raises:
+        FedweaveError: If the file cannot be read, or its names or shapes differ.
+    """
     tensors, _ = read_weights(path)
     try:
         if isinstance(like, fw.learning.Model):

@@ -1,82 +1,88 @@
-"""What a run leaves beside its model: the summary, and the report.
+"""The callback that writes a run's summary and report.
 
 The model is on disk by now. Whatever fails here is a warning, and a note in the report.
 """
 
 import contextlib
+import copy
+import time
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
-
-import msgspec
 
 import fedweave as fw
 from fedweave.aggregators import is_secure
+from fedweave.clients import Clients
 from fedweave.data import ClientData
 from fedweave.errors import FedweaveError
+from fedweave.experiment.callbacks import Callback, TrainingStep
+from fedweave.experiment.monitors import BestStep
 from fedweave.experiment.report import heterogeneity, write_report
 from fedweave.experiment.report.baselines import measure_baselines
-from fedweave.experiment.stepping import Run
+from fedweave.experiment.rounds import Rounds
+from fedweave.experiment.storage.accounts import Account
 from fedweave.experiment.storage.details import Details, shortened
 from fedweave.experiment.storage.folder import REPORT, RunFolder, Summary
-from fedweave.tabular import metadata as stored
+from fedweave.tabular.metadata import stored_in
 
 _LEAST_SECONDS = 3.0  # for each measurement, or a quick run would have time for only one client
 
 
 @dataclass(frozen=True)
-class Ending:
-    run: Run
+class ReportWriter(Callback):
     folder: RunFolder
-    test: Any
+    run: Rounds
+    account: Account | None
+    best: BestStep
+    test: Clients | None
     warm_start: Any
     metadata: Mapping[str, str]
-    seconds: float  # that the rounds took
+    baselines: bool
+    started: float = field(default_factory=time.monotonic)
 
-    def write(self, baselines: bool) -> None:
-        summary = self._summary()
+    def on_end(self, step: TrainingStep) -> None:
+        seconds = max(time.monotonic() - self.started, _LEAST_SECONDS)
+        process, chosen = self.run.process, self.best.chosen(step)
+        privacy = self.account.recorded() if self.account else None
+        summary = Summary(step.round, None, None, is_secure(process.aggregator), privacy)
+        summary.best_round = chosen.round if chosen.round < step.round else None
+        with _or_noted("The count of bytes", summary.details):
+            summary.bytes_down, summary.bytes_up = _bytes_sent(process)
         with _or_noted("The summary", summary.details):
             self.folder.write_summary(summary)  # at once, since the rest may be interrupted
-        if not self.folder.is_private and isinstance(self.run.rounds.data, ClientData):
-            self._measure(summary.details, baselines)
+        if not self.folder.is_private and self.run.clients.rows is not None:
+            run = copy.copy(self.run)  # as it was when its saved model was trained
+            run.state, run.history = chosen._state, run.history[: chosen.round]
+            self._measure(run, self.run.clients.rows, summary.details, seconds)
         with _or_noted("The report", summary.details):
             self.folder.write_summary(summary)
             write_report([self.folder.path], self.folder.path / REPORT)
 
-    def _summary(self) -> Summary:
-        process, account = self.run.rounds.process, self.run.account
-        secure = is_secure(getattr(process, "aggregator", None))
-        privacy = account.recorded() if account else None
-        summary = Summary(len(self.run.history), None, None, secure, privacy)
-        with _or_noted("The count of bytes", summary.details):
-            summary.bytes_down, summary.bytes_up = _bytes_sent(process)
-        return summary
+    def on_error(self, step: TrainingStep) -> None:
+        """With no summary, the report says that the run has not ended."""
+        write_report([self.folder.path], self.folder.path / REPORT)
 
-    def _measure(self, details: Details, baselines: bool) -> None:
-        rounds, seconds = self.run.rounds, max(self.seconds, _LEAST_SECONDS)
+    def _measure(self, run: Rounds, rows: ClientData, details: Details, seconds: float) -> None:
+        test = self.test.rows if self.test else None
         with _or_noted("The data's skew", details):
-            task = self.metadata.get(stored.KEY)
-            target = msgspec.json.decode(task, type=stored.Stored).features.target if task else None
-            details.skew = heterogeneity.skew(rounds.rows, target)
-        if rounds.has_params and rounds.process.model is not None:
+            stored = stored_in(self.metadata, "the model")
+            details.skew = heterogeneity.skew(rows, stored.features.target if stored else None)
+        if run.has_params and run.process.model is not None:
             with _or_noted("The spread over clients", details):
-                details.spread = heterogeneity.spread(rounds, self.test, seconds)
-        if baselines and (obstacle := self._obstacle()):
+                details.spread = heterogeneity.spread(run, rows, test, seconds)
+        if self.baselines and (obstacle := self._obstacle()):
             details.notes.append(f"There are no baselines, since {obstacle}.")
-        elif baselines and self.test is not None:
+        elif self.baselines and test is not None:
             with _or_noted("The baselines", details):
-                details.baselines = measure_baselines(
-                    rounds, self.run.history, self.test, self.warm_start, seconds
-                )
+                details.baselines = measure_baselines(run, rows, test, self.warm_start, seconds)
 
     def _obstacle(self) -> str | None:
-        rounds = self.run.rounds
-        if not rounds.has_params or rounds.process.model is None:
+        if not self.run.has_params or self.run.process.model is None:
             return "the process has no model to score"
-        if self.test is None or not self.test.sizes.any():
+        if self.test is None or self.test.is_empty:
             return "the run has no held-out rows to score them on"
-        if rounds.client_states is not None:
+        if self.run.client_states is not None:
             return "an algorithm with state at the clients would not train a lone one fairly"
         if self.folder.manifest.warm != (self.warm_start is not None):
             return "the run was not resumed with the warm start that it began with"

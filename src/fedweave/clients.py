@@ -1,0 +1,147 @@
+"""The clients of a federation, as all code above the language sees them.
+
+Training and the survey of a table are written once, against `Clients`. It has two implementations:
+`LocalClients` here, and the real sites of `fedweave.deploy`.
+"""
+
+import abc
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import fedweave as fw
+from fedweave.backends.cohorts import Cohort
+from fedweave.data import ClientData, Schema
+from fedweave.data.samplers import Sampler
+from fedweave.errors import FedweaveTypeError
+from fedweave.types import Type
+
+if TYPE_CHECKING:
+    from fedweave.tabular.recipe import TableRecipe
+
+# A computation or a process, and a cohort that shows how its data will be batched.
+Request = tuple[Any, Cohort]
+
+
+class Clients(abc.ABC):
+    """Some clients, each with its part of one data set."""
+
+    client_ids: list[str]
+    batch_type: Type
+    #: Every row, in a simulation. Only extras read it, such as the report's view of each client.
+    rows: ClientData | None = None
+    #: Whether a round may simply be run again after a crash, at no cost but the time.
+    can_redo = True
+
+    @property
+    @abc.abstractmethod
+    def fingerprint(self) -> str:
+        """Changes if the data does, as far as that can be seen from here."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a run's manifest records of these clients, over the training loop's settings."""
+        return {}
+
+    @abc.abstractmethod
+    def select(self, ids: Iterable[Any]) -> Self: ...
+
+    @abc.abstractmethod
+    def batches(
+        self,
+        size: int,
+        epochs: int = 1,
+        steps: int | None = None,
+        shuffle: int | None = None,
+        drop_last: bool = False,
+    ) -> Cohort: ...
+
+    @abc.abstractmethod
+    def client_states(self, process: Any) -> Any:
+        """A store, like `ClientStates`, of what `process` keeps at each client."""
+
+    def request(self, requests: Iterable[Request], calls: int) -> None:
+        """Returns once the clients will run each program `calls` times, or raises."""
+        return
+
+    def check_private(self, seed: int | None, sampler: Sampler) -> None:
+        """Raises if differential privacy would not hold with this seed and sampler."""
+        return
+
+    def run(self, computation: fw.Computation, *arguments: Any) -> Any:
+        return computation(*arguments)
+
+    def answered(self, cohort: Sequence[str]) -> int:
+        """How many of the last call's cohort its result rests on."""
+        return len(cohort)
+
+    def record(self, folder: Path) -> None:
+        """Adds any files of its own to a run's folder."""
+        return
+
+    @property
+    def is_empty(self) -> bool:
+        """Clients whose rows cannot be seen are taken to have some."""
+        return not (len(self) if self.rows is None else self.rows.sizes.any())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.client_ids)
+
+    def __len__(self) -> int:
+        return len(self.client_ids)
+
+
+class TableClients(Clients):
+    """Clients that each prepare their own table, as a `TableRecipe` describes."""
+
+    #: Rows that show the columns' names and types. They may be made up.
+    sample: ClientData
+    #: How the table is read. A published format has none.
+    schema: Schema | None
+
+    @abc.abstractmethod
+    def prepare(self, recipe: "TableRecipe", view: str) -> Self:
+        """The same clients, holding `recipe.view(view, their rows)`."""
+
+    @abc.abstractmethod
+    def split(self, recipe: "TableRecipe") -> tuple[Self, Self]:
+        """The same clients, holding each side of `recipe.split(their rows)`."""
+
+
+class LocalClients(TableClients):
+    """Simulated clients. They run on the current backend, and need no approval."""
+
+    rows: ClientData
+
+    def __init__(self, rows: ClientData) -> None:
+        self.rows = self.sample = rows
+        self.client_ids = rows.client_ids
+        self.batch_type, self.schema = rows.batch_type, rows.schema
+
+    @property
+    def fingerprint(self) -> str:
+        return self.rows.fingerprint
+
+    def select(self, ids: Iterable[Any]) -> Self:
+        return type(self)(self.rows.select(ids))
+
+    def batches(self, *how: Any, **options: Any) -> Cohort:
+        return self.rows.batches(*how, **options)
+
+    def client_states(self, process: Any) -> Any:
+        return fw.learning.ClientStates(process)
+
+    def prepare(self, recipe: "TableRecipe", view: str) -> Self:
+        return type(self)(recipe.view(view, self.rows))
+
+    def split(self, recipe: "TableRecipe") -> tuple[Self, Self]:
+        train, test = recipe.split(self.rows, whole_federation=True)
+        return type(self)(train), type(self)(test)
+
+
+def as_clients(data: ClientData | Clients) -> Clients:
+    if isinstance(data, ClientData):
+        return LocalClients(data)
+    if not isinstance(data, Clients):
+        raise FedweaveTypeError(f"Expected ClientData, such as fw.data.load gives, found {data!r}.")
+    return data

@@ -1,0 +1,64 @@
+"""An experiment at the sites. It takes a simulation's path, and then hands out the model."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import fedweave as fw
+from fedweave.deploy.coordinator.backend import Coordinator
+from fedweave.deploy.coordinator.tables import MANIFEST, SURVEY, SiteTables, sample_of
+from fedweave.deploy.protocol.manifest import Manifest
+from fedweave.errors import FedweaveValueError
+from fedweave.experiment import runner
+from fedweave.experiment.config import builders
+from fedweave.experiment.config.file import Experiment
+from fedweave.experiment.loop import Result
+from fedweave.experiment.runner import ReadyExperiment
+from fedweave.experiment.scores import Scorer
+from fedweave.experiment.storage.folder import MODEL, RunFolder
+from fedweave.experiment.task import TableSource
+from fedweave.tabular.roles import declared_schema
+
+
+def at_sites(
+    experiment: Experiment,
+    coordinator: Coordinator,
+    out: Path,
+    *,
+    resume: bool,
+    wait: float,
+    survey: bool,
+    log: Callable[[str], None],
+) -> ReadyExperiment:
+    """With `survey`, features are fitted to the sites' statistics, except under DP."""
+    simulated = {
+        "data.function": experiment.source,
+        "data.test_path": experiment.data.test_path,
+        "[partition]": experiment.partition,
+    }
+    if given := [key for key, value in simulated.items() if value]:
+        raise FedweaveValueError(
+            f"Each site brings its own rows, so leave out {' and '.join(given)}."
+        )
+    declared = declared_schema(experiment.data, private := experiment.privacy is not None)
+    sample = sample_of(experiment.data, declared)
+    sites, features = SiteTables(coordinator, sample, out.resolve().name, wait, log), None
+    if private:
+        sites.check_private(experiment.seed, builders.sampler(experiment))
+    if resume and (out / MANIFEST).exists():  # Then its features are settled.
+        recipe = RunFolder(out).read(MANIFEST, Manifest).table
+        features = recipe and recipe.features
+        if survey := (out / SURVEY).exists():
+            stored = fw.compiler.decode_value((out / SURVEY).read_bytes())
+            sites.answers |= {question: stored[question] for question in dir(stored)}
+    source = TableSource(
+        sites, declared, answers=sites.answers if survey else None, features=features
+    )
+    return runner.planned(experiment, out if resume else None, source)
+
+
+def hand_out(ready: ReadyExperiment, result: Result, coordinator: Coordinator, out: Path) -> None:
+    """Each site gets the model, and scores it on its own held-out rows."""
+    batch_size = ready.experiment.training.batch_size or 1
+    scorer = Scorer(ready.process, batch_size, result.client_states)
+    evaluation, arguments = scorer.call(result.params, ready.task.test)
+    coordinator._finish((out / MODEL).read_bytes(), evaluation, arguments)

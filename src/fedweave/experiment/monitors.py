@@ -1,0 +1,124 @@
+"""Callbacks that watch one metric: to keep the best model, and to stop when it stops improving."""
+
+import re
+from collections.abc import Callable
+from typing import Literal
+
+from fedweave.errors import FedweaveTypeError, FedweaveValueError, require_count
+from fedweave.experiment.callbacks import Callback, TrainingStep
+from fedweave.experiment.history import Row
+from fedweave.names import listed, quoted
+
+Mode = Literal["min", "max"]
+
+_MODES = dict.fromkeys(["loss", "error", "mse", "rmse", "mae", "perplexity"], "min")
+_MODES |= dict.fromkeys(["accuracy", "acc", "auc", "r2", "f1", "precision", "recall"], "max")
+
+
+class Monitor:
+    """Follows a metric through a run's history. A value that is not finite is no improvement."""
+
+    def __init__(self, metric: str, mode: Mode | None, usage: str) -> None:
+        """`usage` shows how to give a mode, with `{}` for the metric."""
+        if not isinstance(metric, str):
+            raise FedweaveTypeError(
+                f"Expected a metric's name, such as 'test_loss', got {metric!r}."
+            )
+        if mode not in (None, "min", "max"):
+            raise FedweaveValueError(f"mode must be 'min' or 'max', got {mode!r}.")
+        known = mode or _MODES.get(re.split(r"[_./ ]", metric.lower())[-1])
+        if known is None:
+            raise FedweaveValueError(
+                f"Say whether {quoted(metric)} is better when lower ('min') or higher ('max'), "
+                f"as in {usage.format(quoted(metric))}."
+            )
+        self.metric, self._sign = metric, 1 if known == "min" else -1
+        self._history: list[Row] | None = None
+
+    def follow(self, step: TrainingStep) -> None:
+        """Reads the rows that are new. In a new or resumed run, that is all of them."""
+        if step._history is not self._history:
+            self._history, self._read = step._history, 0
+            self.best: Row | None = None
+            self.stale = 0  # how many values have come since the best
+        value, is_due = step.metrics.get(self.metric, ()), step._has_all_metrics
+        if (is_due or self.metric in step.metrics) and not isinstance(value, int | float | None):
+            numbers = [name for name, x in step.metrics.items() if isinstance(x, int | float)]
+            raise FedweaveValueError(
+                f"The run has no number called {quoted(self.metric)}. It has {listed(numbers)}."
+            )
+        for row in step._history[self._read :]:
+            if self.improves(row):
+                self.best, self.stale = row, 0
+            else:
+                self.stale += self.metric in row
+        self._read = len(step._history)
+
+    def improves(self, row: Row) -> bool:
+        if not isinstance(value := row.get(self.metric), int | float):
+            return False
+        return self.best is None or self._sign * (value - self.best[self.metric]) < 0
+
+
+class BestStep(Callback):
+    """Chooses the round whose model a run gives: the best by a metric, or else the last."""
+
+    def __init__(self, keep_best: str | tuple[str, Mode] | None) -> None:
+        is_pair = isinstance(keep_best, tuple | list) and len(keep_best) == 2
+        metric, mode = keep_best if is_pair else (keep_best, None)  # type: ignore[misc]
+        usage = "keep_best=({}, 'max')"
+        self._monitor = None if keep_best is None else Monitor(metric, mode, usage)  # type: ignore[arg-type]
+        #: The best so far. Like a checkpoint, it ignores the evaluation that only the end has.
+        self.kept: TrainingStep | None = None
+
+    def on_round(self, step: TrainingStep) -> None:
+        if self._monitor:
+            self._monitor.follow(step)
+            if self._monitor.best is step._history[-1]:
+                self.kept = step
+
+    def on_end(self, step: TrainingStep) -> None:
+        if self._monitor:
+            self._monitor.follow(step)
+
+    def chosen(self, last: TrainingStep) -> TrainingStep:
+        is_better = self._monitor and self._monitor.improves(last.metrics)
+        return last if is_better else self.kept or last
+
+
+def early_stopping(
+    metric: str, patience: int = 3, *, mode: Mode | None = None
+) -> Callable[[TrainingStep], bool]:
+    """A callback for `train` that stops the run once a metric has stopped improving.
+
+    It goes by the run's whole history, so it counts on after a resume, and can be used for several
+    runs. The run ends with its last model, unless `train` is also given `keep_best`.
+
+    Args:
+        metric: A name in the history, such as `"test_loss"`.
+        patience: How many evaluations in a row may fail to beat the best. The last of them stops
+            the run. A training metric, such as `"loss"`, is evaluated in every round.
+        mode: `"min"` if lower is better, and `"max"` if higher is. It may be left out for a name
+            that ends in `loss`, `error`, `mse`, `rmse`, `mae` or `perplexity`, which are minimised,
+            or in `accuracy`, `acc`, `auc`, `r2`, `f1`, `precision` or `recall`.
+
+    Returns:
+        A function for `train`'s `callbacks`.
+
+    Examples:
+        >>> data = fw.data.ClientData.from_arrays({"y": np.ones(4)}, ["a", "a", "b", "b"])
+        >>> model = fw.learning.Model(0.0, lambda w, batch: (batch["y"] - w) ** 2, data.batch_type)
+        >>> process = fw.learning.fed_avg(model, optax.sgd(0.5))  # which is exact in one round
+        >>> stop = fw.experiment.early_stopping("test_loss", patience=2)
+        >>> options = {"test": data, "evaluate_every": 1, "progress": False}
+        >>> len(fw.experiment.train(process, data, 100, callbacks=[stop], **options).history)
+        3
+    """
+    monitor = Monitor(metric, mode, "early_stopping({}, mode='max')")
+    patience = require_count("patience", patience, 1)
+
+    def has_stalled(step: TrainingStep) -> bool:
+        monitor.follow(step)
+        return metric in step.metrics and monitor.stale >= patience
+
+    return has_stalled

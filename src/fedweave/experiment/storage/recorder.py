@@ -1,0 +1,104 @@
+"""The callback that keeps a run in its folder: checkpoints, metrics and the model."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from fedweave.errors import FedweaveValueError
+from fedweave.experiment.callbacks import Callback, TrainingStep
+from fedweave.experiment.monitors import BestStep
+from fedweave.experiment.rounds import Rounds
+from fedweave.experiment.storage import folder as files
+from fedweave.experiment.storage.accounts import Account
+from fedweave.experiment.storage.checkpoints import Checkpoint, Checkpoints
+from fedweave.experiment.storage.folder import RunFolder
+from fedweave.experiment.storage.weights import save_weights
+from fedweave.files import append
+
+_CHECKPOINT_SHARE = 0.1  # of a run's time, at most, unless each round must be kept
+
+
+class Recorder(Callback):
+    """Records `rounds`, which will end at round `last`."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        rounds: Rounds,
+        last: int,
+        account: Account | None,
+        best: BestStep,
+        metadata: Mapping[str, str],
+    ) -> None:
+        self._folder, self._rounds, self._last = folder, rounds, last
+        self._account, self._best, self._metadata = account, best, metadata
+        self._checkpoints = Checkpoints(folder.path / files.CHECKPOINTS, rounds.process.state_type)
+        # Noise with no seed would be drawn, and charged, again.
+        self._can_redo = rounds.clients.can_redo and (account is None or rounds.seed is not None)
+        self._due, self._saved = 0.0, 0
+
+    def begin(self, warm_start: Any) -> None:
+        """Goes on from the folder's newest checkpoint, or makes its first."""
+        folder, rounds = self._folder, self._rounds
+        if checkpoint := self._checkpoints.newest():
+            self._restore(checkpoint)
+        elif folder.history:
+            raise FedweaveValueError(f"{folder.path} has no checkpoint left to resume from.")
+        else:
+            if rounds.state is None:
+                rounds.start(warm_start)
+            self._checkpoint()
+        # From here on, these would understate what the run has spent.
+        for name in (files.SUMMARY, files.REPORT):
+            (folder.path / name).unlink(missing_ok=True)
+        folder.write_history(rounds.history)
+
+    def on_round(self, step: TrainingStep) -> None:
+        if step.round == self._last or not self._can_redo or time.monotonic() >= self._due:
+            self._checkpoint()
+        append(self._folder.path / files.METRICS, msgspec.json.encode(step.metrics) + b"\n")
+
+    def on_end(self, step: TrainingStep) -> None:
+        if self._saved < step.round:  # A callback stopped the run.
+            self._checkpoint()
+        self._save_model(step)
+        self._folder.write_history([*self._rounds.history[:-1], step.metrics])
+
+    def on_error(self, step: TrainingStep) -> None:
+        self._save_model(step)
+
+    def _save_model(self, last: TrainingStep) -> None:
+        if self._rounds.has_params:
+            path, model = self._folder.path / files.MODEL, self._rounds.process.model
+            save_weights(self._best.chosen(last).params, path, self._metadata, model)
+
+    def _checkpoint(self) -> None:
+        rounds, kept, started = self._rounds, self._best.kept, time.monotonic()
+        lines = self._account.ledger.lines if self._account else 0
+        arrays = () if rounds.client_states is None else rounds.client_states.to_arrays()
+        best = kept and (kept.round, kept._state)
+        self._checkpoints.save(Checkpoint(rounds.state, rounds.history, lines, arrays, best))
+        self._due = started + (time.monotonic() - started) / _CHECKPOINT_SHARE
+        self._saved = len(rounds.history)
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        rounds, self._saved = self._rounds, len(checkpoint.history)
+        if self._saved > self._last:
+            raise FedweaveValueError(
+                f"{self._folder.path} has {self._saved} rounds already, "
+                f"so it cannot end at {self._last}."
+            )
+        rounds.state, rounds.history = checkpoint.state, checkpoint.history
+        if rounds.client_states is not None:
+            stored = checkpoint.client_states
+            arrays = {name: stored[name] for name in dir(stored)}
+            rounds.client_states = rounds.client_states.from_arrays(rounds.process, arrays)
+        if checkpoint.best:
+            number, state = checkpoint.best
+            row = rounds.history[number - 1]
+            self._best.kept = TrainingStep(number, row, True, rounds.history, rounds.process, state)
+        if self._account:
+            self._account.require_lines(checkpoint.ledger_lines)
+            self._account.ledger.cover(self._saved)

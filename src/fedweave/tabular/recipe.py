@@ -1,0 +1,89 @@
+"""What a client does to its own table. A simulated client and a real site both run this code."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from fedweave.data import ClientData, Schema
+from fedweave.data.splits import held_out
+from fedweave.errors import FedweaveValueError
+from fedweave.names import quoted
+from fedweave.tabular.columns import usable_columns, with_target
+from fedweave.tabular.features import Features, Rows, as_labels
+from fedweave.types import TEXT, Array
+
+# The views of a table. A manifest names the survey's two, so these spellings are fixed.
+WITH_TARGET, INPUTS, NUMBERS, LABELS = "with target", "inputs", "numbers", "labels of "
+
+
+class TableRecipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """It is part of the manifest that a site's operator approves."""
+
+    schema: Schema | None  # None for a published format
+    target: str | None
+    labels: tuple[str, ...]  # if any, rows with another target are left out
+    group: str | None
+    test: Annotated[float, msgspec.Meta(gt=0, lt=1)] | None  # None if whole clients are held out
+    seed: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+    columns: list[str]
+    features: Features | None  # None if the columns are used as they are
+
+    @property
+    def surveyed(self) -> list[str]:
+        return [name for name in self.columns if name != self.group]
+
+    def view(self, name: str, rows: ClientData) -> ClientData:
+        if name == WITH_TARGET:
+            return rows if self.target is None else with_target(rows, self.target, self.labels)
+        if name == INPUTS:
+            return self.features.apply(rows) if self.features else _without_text(rows)
+        if name == NUMBERS:
+            return _numbers(rows, self.surveyed)
+        if name.startswith(LABELS) and (column := name.removeprefix(LABELS)) in self.columns:
+            return rows.map(lambda batch: {"labels": as_labels(batch[column].ravel())})
+        raise FedweaveValueError(f"A table has no data {quoted(name)}.")
+
+    def split(self, rows: ClientData, whole_federation: bool) -> tuple[ClientData, ClientData]:
+        """The rows to train on and to test on. If whole clients are held out, both are all of them.
+
+        A small client may hold out no row, but the `whole_federation` must hold out one.
+        """
+        if self.test is None:
+            return rows, rows
+        groups = _groups(rows, self.group) if self.group else None
+        held = held_out(rows, self.test, groups, self.seed, at_least_one=whole_federation)
+        return rows.take(~held), rows.take(held)
+
+
+def _groups(rows: ClientData, column: str) -> Array:
+    """A row that names no group is one by itself."""
+    names = as_labels(rows.column(column).ravel())
+    numbers = {name: k for k, name in enumerate(dict.fromkeys(names))}
+    return np.array([numbers[name] if name else -1 - row for row, name in enumerate(names)], int)
+
+
+def _without_text(rows: ClientData) -> ClientData:
+    kept = [name for name, type_ in usable_columns(rows).items() if type_.dtype != TEXT]
+    return rows.map(lambda batch: {name: batch[name] for name in kept})
+
+
+def _numbers(rows: ClientData, names: Sequence[str]) -> ClientData:
+    """All the columns side by side, so that a wide table compiles as quickly as a narrow one."""
+    types: dict[str, Any] = usable_columns(rows)
+
+    def measured(batch: Rows) -> dict[str, Array]:
+        parts = [_measure(batch[name], math.prod(types[name].shape[1:])) for name in names]
+        broken = [(np.abs(part - np.rint(part)) > 0).any(1) for part in parts]
+        return {"values": np.hstack(parts), "broken": np.stack(broken, 1)}
+
+    return rows.map(measured, {"values": "float64"})
+
+
+def _measure(values: Array, width: int) -> Array:
+    if values.dtype == object:
+        values = np.array([len(text.encode(errors="replace")) or np.nan for text in values])
+    numbers = values.reshape(len(values), width).astype(np.float64)
+    return np.where(np.isfinite(numbers), numbers, np.nan)

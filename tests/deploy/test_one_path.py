@@ -1,0 +1,134 @@
+"""An experiment gives the same features, labels and weights on local data and at real sites."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from fedweave.experiment.storage.weights import read_weights
+from fedweave.tabular import selection
+from tests.deploy import operators
+from tests.deploy.operators import command, in_thread, join, lines_of, serve, statuses
+
+SITES = "a", "b", "c"
+KINDS = {"patient": "category", "age": "number", "dose": "number", "seen": "date"}
+KINDS |= {"ward": "category", "grade": "category", "outcome": "category"}
+OWN_MODEL = """
+import numpy as np
+import fedweave as fw
+
+def model(data):
+    def loss(w, batch):
+        return (w[0] * batch["age"] / 50 + w[1] - batch["dose"]) ** 2
+
+    return fw.learning.Model(np.zeros(2, "f4"), loss, data.batch_type)
+"""
+
+
+@pytest.fixture(autouse=True)
+def address(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    operators.found_federation(tmp_path, SITES)
+    return operators.free_address()
+
+
+def write_messy_tables():
+    """Each site has its own spellings, separator and order of columns. The last one is tiny."""
+    habits = {
+        "a": (30, ",", ".", "NA", str.title, list),
+        "b": (90, ";", ",", "-", str.lower, lambda cells: cells[::-1]),
+        "c": (4, "\t", ".", "", lambda label: f" {label.upper()} ", list),
+    }
+    for site, (rows, separator, mark, gap, spelled, ordered) in habits.items():
+        rng, lines = np.random.default_rng([ord(site)]), [[*KINDS]]
+        for k in range(rows):
+            age, ward = rng.integers(20, 90), rng.choice(["east", "west", f"wing {site}", ""])
+            outcome = "yes" if age + 20 * (ward == "east") + rng.normal(0, 9) > 60 else "no"
+            cells = {
+                "patient": f"{site}{k // 2}",
+                "age": age,
+                "dose": f"{age / 25 + rng.normal():.2f}".replace(".", mark),
+                "seen": gap if k % 11 == 5 else np.datetime64("2024-01-03") + rng.integers(90),
+                "ward": spelled(ward),
+                "grade": f"{k % 3}{mark}0" if site == "b" else k % 3,
+                "outcome": "" if k == 7 else spelled(outcome),
+            }
+            lines.append([*map(str, cells.values())])
+        text = "\r\n".join(separator.join(ordered(line)) for line in lines)
+        Path(f"tables/{site}.csv").write_text(text, "utf-8-sig" if site == "a" else "utf-8")
+
+
+def at_sites(address, *more):
+    sites = [in_thread(*join(address, name, "--yes")) for name in SITES]
+    assert command(*serve(address, *more)) == 0
+    assert statuses(sites) == [0] * len(SITES)
+
+
+def features_of(run):
+    """With its numbers apart, since sums that are taken in another order round differently."""
+    numbers, stored = [], read_weights(run)[1].get("fedweave.task", "{}")
+    return json.loads(stored, parse_float=lambda x: numbers.append(float(x))).get("features"), numbers
+
+
+def assert_same_both_ways(address, **tables):
+    at_sites(address, operators.write_experiment(**tables), "--out=real")
+    local = "--set=data.path=tables", "--set=training.baselines=false"
+    assert command("train", "e.toml", *local, "--out=simulated") == 0
+
+    (real, numbers), (simulated, expected) = features_of("real"), features_of("simulated")
+    assert real == simulated
+    np.testing.assert_allclose(numbers, expected, rtol=1e-9)
+    weights, expected = (load_file(f"{run}/model.safetensors") for run in ("real", "simulated"))
+    assert weights.keys() == expected.keys() and any(x.any() for x in expected.values())
+    for name in expected:
+        np.testing.assert_allclose(weights[name], expected[name], atol=1e-4)
+    rows, expected = (lines_of(f"{run}/metrics.jsonl") for run in ("real", "simulated"))
+    assert rows == [pytest.approx(row, abs=1e-4) for row in expected]
+    assert rows[-1]["test_num_examples"] > 0
+    return real
+
+
+def test_classes_by_patient(address):
+    write_messy_tables()
+    data = {"target": "outcome", "group": "patient", "schema": KINDS}
+    features = assert_same_both_ways(address, data=data)
+    labels = {each["column"]: each.get("labels") for each in features["inputs"]}
+    assert features["target"]["labels"] == ["no", "yes"]
+    assert labels["grade"] == ["0", "1", "2"]
+    assert {"east", "west", "Wing A", "wing b"} <= {*labels["ward"]} and len(labels["ward"]) <= 5
+
+
+def test_a_regression_with_a_site_held_out(address):
+    write_messy_tables()
+    data = {"target": "dose", "drop": ["patient"], "hold_out": "clients", "schema": KINDS}
+    features = assert_same_both_ways(address, data=data, model={"kind": "mlp", "hidden": [4]})
+    assert features["target"]["kind"] == "quantity"
+
+
+def test_your_own_model_on_sampled_clients(address):
+    write_messy_tables()
+    Path("mine.py").write_text(OWN_MODEL)
+    model, sampler = {"function": "mine.py:model", "inputs": "columns"}, {"name": "uniform", "size": 2}
+    assert_same_both_ways(address, data={"schema": KINDS}, model=model, sampler=sampler)
+
+
+def spellings():
+    shutil.copytree(Path(__file__).with_name("spellings"), "tables", dirs_exist_ok=True)
+    return {"target": "outcome", "schema": {"marker": "number", "outcome": "category"}}
+
+
+def test_a_label_that_one_site_capitalises_is_one_class(address):
+    assert assert_same_both_ways(address, data=spellings())["target"]["labels"] == ["no", "yes"]
+
+
+def test_a_run_whose_spellings_were_kept_apart_resumes_with_its_own_features(address, monkeypatch):
+    """As the first release left it."""
+    with monkeypatch.context() as patch:
+        patch.setattr(selection, "_respelled", lambda facts, *_: facts)
+        at_sites(address, operators.write_experiment(data=spellings()), "--out=run", "--rounds=1")
+    first = features_of("run")
+    at_sites(address, "run", "--resume", "--rounds=2")
+    assert features_of("run") == first and len(first[0]["target"]["labels"]) == 4
