@@ -10,18 +10,16 @@ from fedweave.backends.shards.work import ClientWork
 from fedweave.backends.strategy import strategy
 from fedweave.backends.walk import executable_of
 from fedweave.compiler import renderer
-from fedweave.compiler.forms.rewriting import expression_of
+from fedweave.compiler.computations import expression_of
 from fedweave.compiler.transfers import broadcast_for
 from fedweave.errors import Location
-from fedweave.ir.intrinsics import OPERATORS
-from fedweave.ir.secure import SecureSum
 from fedweave.kernels.base import LocalFunction, Traceable
 from fedweave.language.computation import Computation
 from fedweave.language.process import IterativeProcess
 from fedweave.passes.flatten import Graph
 from fedweave.passes.fuse import Fused
 from fedweave.passes.routines import Step, Var
-from fedweave.passes.split import aggregation, is_collection
+from fedweave.passes.split import aggregation, is_collection, is_secure_sum
 from fedweave.types import CLIENTS, TEXT, FederatedType, TensorType, Type, leaf_paths
 from fedweave.types.notation import quoted
 
@@ -81,8 +79,27 @@ class Explanation:
 
 
 def explain(program: Computation | IterativeProcess) -> Explanation:
-    """The phases of a computation, or of a process's round: what is broadcast, and each value
-    that leaves a client, with its size and its protection.
+    """Describes a program's phases: what runs where, what is broadcast, and what leaves a client.
+
+    Each value that leaves a client has its size and its protection. The server sees only the
+    total of a `secure` one, each client's value of a `plain` one, and the program keeps each
+    client's raw value of a `collected` one. It does not say what those values reveal.
+
+    Args:
+        program: A computation, or a process, of which one round is described.
+
+    Returns:
+        An explanation, which prints as text and shows as a diagram in a notebook. Its `phases`
+            each have `server`, `broadcast`, `clients`, `strategy` and `uploads`.
+
+    Raises:
+        TypeError: If the computation has no declared types, or takes or returns a function.
+
+    Examples:
+        >>> mean = fw.federated_computation(fw.federated_mean, "{float32[3]}@CLIENTS")
+        >>> [phase] = fw.explain(mean).phases
+        >>> [(each.operator, each.protection, each.items[0].bytes) for each in phase.uploads]
+        [('federated_mean', 'plain', 12)]
     """
     computation = program.next if isinstance(program, IterativeProcess) else program
     executable = executable_of(expression_of(computation))
@@ -126,8 +143,7 @@ def _paths(graph: Graph, variables: Iterable[Var]) -> dict[Var, str]:
 
 def _upload(step: Step) -> ExplainedUpload:
     fold = aggregation(step)
-    secure = isinstance(OPERATORS[fold.operator], SecureSum)
-    protection = SECURE if secure else COLLECTED if is_collection(step) else PLAIN
+    protection = SECURE if is_secure_sum(step) else COLLECTED if is_collection(step) else PLAIN
     items = map(Item, leaf_paths(fold.sent_type, "value"), (var.type for var in fold.sent))
     return ExplainedUpload(fold.operator, protection, tuple(items), step.location)
 

@@ -1,9 +1,9 @@
 """What travels from the server to the clients."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from fedweave.passes.flatten import Graph
-from fedweave.passes.routines import Aggregation, Var, Vars, unique
+from fedweave.passes.routines import Aggregation, Var, Vars, needed, routine, unique
 
 
 def varying_of(graph: Graph) -> set[Var]:
@@ -15,15 +15,13 @@ def varying_of(graph: Graph) -> set[Var]:
     return varying
 
 
-def broadcast_for(graph: Graph, sent: Iterable[Var]) -> Vars:
+def broadcast_for(graph: Graph, sent: Sequence[Var]) -> Vars:
     """The server's variables that clients need to compute `sent`.
 
     What follows from the program's constants alone is left out, unless the program broadcasts it:
     each client can work that out for itself.
     """
-    varying, read = varying_of(graph), dict.fromkeys(sent)
-    for step in reversed(graph.steps):
-        if step.outputs[0].per_client and any(var in read for var in step.outputs):
-            read.update(dict.fromkeys(step.inputs))
+    at_clients = [step for step in graph.steps if step.outputs[0].per_client]
+    varying, read = varying_of(graph), dict.fromkeys(routine(needed(at_clients, sent), sent).inputs)
     order = [*graph.broadcasts, *(var for var in read if var in varying)]
     return unique(var for var in order if var in read and not var.per_client)

@@ -28,7 +28,11 @@ def result_member(world: World) -> Type:
     return world.intrinsic.declared.result.children[0]
 
 
-class _Aggregate(Operator):
+class AggregatingOperator(Operator):
+    """An operator that brings values from the clients to the server."""
+
+
+class _Aggregate(AggregatingOperator):
     def rule(self, argument: Type) -> Type:
         value, zero, accumulate, merge, report = self.arguments(argument, 5)
         carry = self.carry_of("accumulate", accumulate, zero, self.member("value", value))
@@ -43,7 +47,7 @@ class _Aggregate(Operator):
         return world.apply(report, carry)
 
 
-class _Collect(Operator):
+class _Collect(AggregatingOperator):
     def rule(self, argument: Type) -> Type:
         return at_server(SequenceType(self.member("value", argument)))
 
@@ -51,7 +55,7 @@ class _Collect(Operator):
         return [leaves_of(member) for member in world.members(argument)]
 
 
-class _Sum(Operator):
+class _Sum(AggregatingOperator):
     def rule(self, argument: Type) -> Type:
         totals.require(self, member := self.member("value", argument), totals.NUMBERS, "value")
         return at_server(member)
@@ -64,7 +68,7 @@ class _Sum(Operator):
         return AGGREGATE(argument, *totals.summing(self.name, argument.type.children[0]))
 
 
-class _Mean(Operator):
+class _Mean(AggregatingOperator):
     """Its argument is a value, or a pair of a value and a weight."""
 
     WEIGHTLESS = (
@@ -120,7 +124,7 @@ class _Mean(Operator):
 
 
 @dataclass(frozen=True)
-class _Extreme(Operator):
+class _Extreme(AggregatingOperator):
     greatest: bool
 
     @property

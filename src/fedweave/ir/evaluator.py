@@ -50,6 +50,9 @@ class Evaluator(abc.ABC):
     def select(self, source: Any, index: int) -> Any:
         return source[index]
 
+    def kernel(self, kernel: Kernel) -> Any:
+        return kernel
+
     def close(self, function: Lambda, captured: tuple[Any, ...]) -> Closure:
         return Closure(function, captured)
 
@@ -96,7 +99,9 @@ class Evaluator(abc.ABC):
                 return self.close(expression, tuple(scope[var] for var in expression.free))
             case Literal():
                 return self.literal(expression)
-        assert isinstance(expression, Kernel | Intrinsic)
+            case Kernel():
+                return self.kernel(expression)
+        assert isinstance(expression, Intrinsic)
         return expression
 
 

@@ -8,7 +8,7 @@ number of calls.
 import typing
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fedweave.errors import Location
 from fedweave.kernels.base import LocalFunction
@@ -136,6 +136,29 @@ class Kernel(Expression):
 
     def __post_init__(self) -> None:
         self._set(self.function.type)
+
+
+class Binding(NamedTuple):
+    """One line of a function in call-dominant form. It reads as a step of a routine does."""
+
+    variable: Reference
+    call: Call
+
+    @property
+    def inputs(self) -> frozenset[Reference]:
+        return self.call.free
+
+    @property
+    def outputs(self) -> tuple[Reference]:
+        return (self.variable,)
+
+    @property
+    def operator(self) -> str | None:
+        return self.call.function.name if isinstance(self.call.function, Intrinsic) else None
+
+    @property
+    def location(self) -> Location | None:
+        return self.call.location
 
 
 def signature(function: Expression) -> FunctionType:

@@ -9,3 +9,6 @@ OPERATORS = {
     for entry in vars(module).values()
     if isinstance(entry, Operator)
 }
+AGGREGATIONS = [
+    name for name, entry in OPERATORS.items() if isinstance(entry, aggregations.AggregatingOperator)
+]

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol
+from typing import Any, ClassVar, NoReturn, Protocol
 
 import jax
 
@@ -52,6 +52,7 @@ class Operator(abc.ABC):
     """An intrinsic's typing rule, meaning and lowering."""
 
     name: str
+    secure: ClassVar[bool] = False  # whether it is a sum whose terms the server must not see
 
     @abc.abstractmethod
     def rule(self, argument: Any, *options: Any) -> Type:

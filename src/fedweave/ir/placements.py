@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fedweave.ir.evaluator import leaves_of
+from fedweave.ir.expressions import Call, Expression
 from fedweave.ir.operator import Operator, PerClient, World
 from fedweave.types import (
     CLIENTS,
@@ -132,3 +133,10 @@ MAP_ALL_EQUAL = _MapAllEqual("federated_map_all_equal")
 ZIP = _Zip("federated_zip")
 CLIENT_INDEX = _ClientIndex("federated_client_index")
 ENTROPY = _Entropy("federated_entropy")
+
+
+def map_of(local: Expression, placed: Expression) -> Call:
+    """`local` applied where `placed` is. What was all-equal stays so."""
+    assert isinstance(placed.type, FederatedType)
+    same = placed.type.all_equal and placed.type.placement is CLIENTS
+    return (MAP_ALL_EQUAL if same else MAP)(local, placed)

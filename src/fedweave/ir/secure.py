@@ -13,17 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedweave.ir import totals
-from fedweave.ir.aggregations import AGGREGATE, result_member
+from fedweave.ir.aggregations import AGGREGATE, AggregatingOperator, result_member
 from fedweave.ir.evaluator import leaves_of
 from fedweave.ir.expressions import Block, Call, Expression, Reference, Struct, select
-from fedweave.ir.operator import Operator, World, function_of, kernel
+from fedweave.ir.operator import World, function_of, kernel
 from fedweave.ir.placements import MAP
 from fedweave.kernels.jax.symbols import tensors
 from fedweave.types import (
     StructType,
     TensorType,
     Type,
-    at_clients,
     at_server,
     field_path,
     leaf_paths,
@@ -32,8 +31,9 @@ from fedweave.types import (
 
 
 @dataclass(frozen=True)
-class SecureSum(Operator):
+class SecureSum(AggregatingOperator):
     parameter: str
+    secure = True
 
     @abc.abstractmethod
     def allowed(self, dtype: Any) -> tuple[int, int]:
@@ -93,17 +93,6 @@ class SecureSum(Operator):
         checked = Call(kernel(self.parameter, check, given.type, self._unfit(member)), given)
         variable = Reference(checked.type)
         return Block(((variable, checked),), self.summed(value, variable))
-
-    def merger(self, member: Type, parameter: Expression) -> Expression:
-        """The function that joins a pair of totals, each of some of the clients."""
-        lowering: Any = self.lower(Struct((Reference(at_clients(member)), parameter)))
-        _, zero, accumulate, _, report = lowering.result.argument.elements
-
-        def merge(pair: Expression) -> Expression:
-            first = Call(accumulate, Struct((zero, select(pair, 0))))
-            return Call(report, Call(accumulate, Struct((first, select(pair, 1)))))
-
-        return Block(lowering.bindings, function_of(StructType([member, member]), merge))
 
     def _unfit(self, member: Type) -> list[str]:
         return [
@@ -200,3 +189,4 @@ def _add(a: jax.Array, b: jax.Array, modulus: jax.Array) -> jax.Array:
 SECURE_SUM = _Bounded("federated_secure_sum", "max_input", in_bits=False)
 SECURE_SUM_BITWIDTH = _Bounded("federated_secure_sum_bitwidth", "bitwidth", in_bits=True)
 SECURE_MODULAR_SUM = _Modular("federated_secure_modular_sum", "modulus")
+SECURE_SUMS = SECURE_SUM, SECURE_SUM_BITWIDTH, SECURE_MODULAR_SUM

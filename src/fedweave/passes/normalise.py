@@ -7,12 +7,14 @@ the same form. Equal calls merge, before they are inlined, so the time is linear
 Draws of entropy are never merged, and stay even if unused: a draw is known by its position.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from fedweave.errors import Location
 from fedweave.ir.evaluator import Closure, Evaluator, Steps
 from fedweave.ir.expressions import (
+    Binding,
+    Block,
     Call,
     Expression,
     Intrinsic,
@@ -26,24 +28,41 @@ from fedweave.ir.expressions import (
     signature,
 )
 from fedweave.ir.placements import ENTROPY
+from fedweave.passes.routines import needed
 from fedweave.types import FederatedType, FunctionType, StructType, Type
 
 _COMPARED_ITEMS = 64
 
+Sources = Callable[[Kernel], Lambda | None]
 
-def normalise(program: Expression) -> Lambda:
-    normaliser = _Normaliser()
+
+def normalise(program: Expression, sources: Sources = lambda kernel: None) -> Lambda:
+    """A kernel for which `sources` gives a closed function is replaced by that function."""
+    normaliser = _Normaliser(sources)
     return normaliser.function(normaliser.evaluate(program), signature(program), None)
+
+
+def contents(function: Lambda) -> tuple[list[Binding], Expression]:
+    """The calls and the result of a function in call-dominant form."""
+    body: Any = function.body if isinstance(function.body, Block) else Block((), function.body)
+    return [Binding(*pair) for pair in body.bindings], body.result
 
 
 class _Normaliser(Evaluator):
     """Its values are variables, literals, selections and closures, each built only once."""
 
-    def __init__(self) -> None:
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
         self.atoms: dict[Hashable, Any] = {}
-        self.bindings: list[tuple[Reference, Call]] = []
+        self.bindings: list[Binding] = []
         self.known: dict[Hashable, Any] = {}
         self.impure_calls = 0
+
+    def kernel(self, kernel: Kernel) -> Kernel | Closure:
+        if kernel not in self.atoms:
+            source = self.sources(kernel)
+            self.atoms[kernel] = self.close(source, ()) if source else kernel
+        return self.atoms[kernel]
 
     def literal(self, literal: Literal) -> Expression:
         value = literal.value
@@ -74,7 +93,7 @@ class _Normaliser(Evaluator):
         parameter = signature(function).parameter
         call = Call(function, parameter and self.written(argument, parameter, location), location)
         variable = Reference(call.type)
-        self.bindings.append((variable, call))
+        self.bindings.append(Binding(variable, call))
         if _is_impure(function):
             self.impure_calls += 1
         else:
@@ -97,7 +116,9 @@ class _Normaliser(Evaluator):
         self.bindings, self.known = [], {}
         parameter = type_.parameter and Reference(type_.parameter)
         result = self.written(self.apply(value, parameter, location), type_.result, location)
-        live = _live(self.bindings, result, keep_draws=FederatedType in type_.kinds)
+        placed = FederatedType in type_.kinds
+        draws = [var for var, call in self.bindings if placed and _is_impure(call.function)]
+        live = needed(self.bindings, [*result.free, *draws])
         self.bindings, self.known, self.impure_calls = outer
         return Lambda(parameter, block(live, result), type_.result)
 
@@ -113,14 +134,3 @@ def _is_impure(function: Expression) -> bool:
     if isinstance(function, Intrinsic):
         return function.name == ENTROPY.name
     return not isinstance(function, Kernel) and FederatedType in function.type.kinds
-
-
-def _live(
-    bindings: list[tuple[Reference, Call]], result: Expression, keep_draws: bool
-) -> list[tuple[Reference, Call]]:
-    needed, live = set(result.free), []
-    for variable, call in reversed(bindings):
-        if variable in needed or (keep_draws and _is_impure(call.function)):
-            needed |= call.free
-            live.append((variable, call))
-    return live[::-1]

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from fedweave.errors import Location
+from fedweave.ir.expressions import Binding
 from fedweave.kernels.base import LocalFunction
 from fedweave.types import Leaves, Type
 
@@ -72,6 +73,11 @@ class Step:
     outputs: Vars
     location: Location | None = None
 
+    @property
+    def operator(self) -> str | None:
+        """The name of the aggregation that it is, if it is one."""
+        return self.op.operator if isinstance(self.op, Aggregation) else None
+
 
 @dataclass(frozen=True, eq=False)
 class Routine:
@@ -109,8 +115,11 @@ def unique(variables: Iterable[Var]) -> Vars:
     return tuple(dict.fromkeys(variables))
 
 
-def needed(steps: Sequence[Step], wanted: Iterable[Var], known: Container[Var] = ()) -> list[Step]:
-    """Those of `steps` that it takes to compute `wanted` from `known`."""
+Line = TypeVar("Line", Step, Binding)
+
+
+def needed(steps: Sequence[Line], wanted: Iterable[Any], known: Container[Any] = ()) -> list[Line]:
+    """Those of `steps` that it takes to compute the variables `wanted` from those `known`."""
     missing, kept = {var for var in wanted if var not in known}, []
     for step in reversed(steps):
         if not missing.isdisjoint(step.outputs):

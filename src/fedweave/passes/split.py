@@ -5,16 +5,15 @@ and there are as few phases as there can be. Other work waits for the phase that
 clients keep as little as possible in between.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fedweave.ir.aggregations import COLLECT
+from fedweave.ir.aggregations import AGGREGATE, COLLECT
 from fedweave.ir.intrinsics import OPERATORS
-from fedweave.ir.secure import SecureSum
 from fedweave.passes.flatten import Graph
 from fedweave.passes.routines import Aggregation, Routine, Step, Var, Vars, routine, unique
+from fedweave.types import StructType
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,10 @@ class Plan:
     phases: tuple[Phase, ...]
     finish: Routine
 
+    @property
+    def aggregations(self) -> list[Step]:
+        return [step for phase in self.phases for step in phase.aggregations]
+
 
 def aggregation(step: Step) -> Aggregation:
     assert isinstance(step.op, Aggregation)
@@ -58,101 +61,85 @@ def aggregation(step: Step) -> Aggregation:
 
 
 def is_collection(step: Step) -> bool:
-    return aggregation(step).operator == COLLECT.name
+    return step.operator == COLLECT.name
 
 
 def is_secure_sum(step: Step) -> bool:
-    return isinstance(OPERATORS[aggregation(step).operator], SecureSum)
-
-
-def levels(graph: Graph) -> defaultdict[Var, int]:
-    """For each variable, how many phases must end before it can be computed."""
-    level: defaultdict[Var, int] = defaultdict(int)
-    for step in graph.steps:
-        ready = max((level[var] for var in step.inputs), default=0)
-        level.update(dict.fromkeys(step.outputs, ready + isinstance(step.op, Aggregation)))
-    return level
+    return OPERATORS[aggregation(step).operator].secure
 
 
 def split(graph: Graph) -> Plan:
-    level = levels(graph)
-    aggregations: defaultdict[int, list[Step]] = defaultdict(list)
-    for step in graph.steps:
-        if isinstance(step.op, Aggregation):
-            aggregations[level[step.outputs[0]] - 1].append(step)
-    scheduler = _Scheduler(graph)
-    results: defaultdict[int, list[Var]] = defaultdict(list)
-    for var in graph.results:
-        if var.per_client and var in scheduler.pending:
-            results[level[var]].append(var)
-
-    work = []
-    for number in range(max([*aggregations, *results], default=-1) + 1):
-        reads = [var for step in aggregations[number] for var in step.inputs]
-        steps = scheduler.take([*reads, *results[number]])
-        work.append((steps, aggregations[number]))
-    last = scheduler.take(graph.results)
-
+    *work, last = _schedule(graph)
     # Backward, since a routine gives only what a later one reads.
     finish = routine(last, _made(last, set(graph.results)))
-    later, phases = {*graph.results, *finish.inputs}, []
-    for steps, ending in reversed(work):
-        phases.append(_phase(steps, ending, later))
+    later = {*graph.results, *finish.inputs}
+    phases = [_phase(steps, later) for steps in reversed(work)]
     return Plan(graph, tuple(phases[::-1]), finish)
 
 
-class _Scheduler:
-    """Hands out each local step once, when something first needs it."""
+def side_by_side(steps: Sequence[Step]) -> Step:
+    """One fold that does the work of all these folds."""
+    folds = [aggregation(step) for step in steps]
+    sent = tuple(var for fold in folds for var in fold.sent)
+    zero = tuple(var for fold in folds for var in fold.zero)
+    captured = unique(var for fold in folds for var in fold.captured)
+    op = Aggregation(
+        AGGREGATE.name,
+        StructType(fold.sent_type for fold in folds),
+        sent,
+        zero,
+        captured,
+        _together([fold.accumulate for fold in folds], captured),
+        _together([fold.merge for fold in folds], captured),
+        tuple(var for fold in folds for var in fold.reported),
+        tuple(var for fold in folds for var in fold.parameters),
+    )
+    return Step(op, sent + zero + captured, tuple(var for step in steps for var in step.outputs))
 
-    def __init__(self, graph: Graph) -> None:
-        local = [step for step in graph.steps if not isinstance(step.op, Aggregation)]
-        self.order = {step: position for position, step in enumerate(local)}
-        self.pending = {var: step for step in local for var in step.outputs}
 
-    def take(self, wanted: Sequence[Var]) -> list[Step]:
-        stack, steps = list(wanted), []
-        while stack:
-            if step := self.pending.get(stack.pop()):
-                for var in step.outputs:
-                    del self.pending[var]
-                stack += step.inputs
-                steps.append(step)
-        return sorted(steps, key=self.order.__getitem__)
+def _schedule(graph: Graph) -> list[list[Step]]:
+    """The steps of each phase, and then those that are left for the server to finish with."""
+    ready: dict[Var, int] = {}  # how many phases must end before it can be computed
+    for step in graph.steps:
+        inputs = max((ready.get(var, 0) for var in step.inputs), default=0)
+        ready.update(dict.fromkeys(step.outputs, inputs + bool(step.operator)))
+    due = {var: ready[var] for var in graph.results if var.per_client and var in ready}
+    last = max([0, *ready.values(), *(number + 1 for number in due.values())])
+    work: list[list[Step]] = [[] for _ in range(last + 1)]
+    for step in reversed(graph.steps):
+        first_read = min(due.get(var, last) for var in step.outputs)
+        number = ready[step.outputs[0]] - 1 if step.operator else first_read
+        due.update({var: min(number, due.get(var, last)) for var in step.inputs})
+        work[number].append(step)
+    return [steps[::-1] for steps in work]
 
 
 def _made(steps: Sequence[Step], wanted: set[Var]) -> list[Var]:
     return [var for step in steps for var in step.outputs if var in wanted]
 
 
-def _phase(steps: list[Step], ending: list[Step], later: set[Var]) -> Phase:
+def _phase(steps: list[Step], later: set[Var]) -> Phase:
     """Also adds what the phase reads to `later`."""
-    fold_steps = [step for step in ending if not is_collection(step)]
-    folds = [aggregation(step) for step in fold_steps]
-    sent = tuple(var for fold in folds for var in fold.sent)
-    zero = tuple(var for fold in folds for var in fold.zero)
-    captured = unique(var for fold in folds for var in fold.captured)
+    ending = tuple(step for step in steps if step.operator)
+    folding = side_by_side([step for step in ending if not is_collection(step)])
+    fold = aggregation(folding)
     later.update(var for step in ending if is_collection(step) for var in step.inputs)
 
     at_clients = [step for step in steps if step.outputs[0].per_client]
-    client = routine(at_clients, [*sent, *_made(at_clients, later)])
-    later.update(client.inputs, zero, captured)
-    at_server = [step for step in steps if not step.outputs[0].per_client]
+    client = routine(at_clients, [*fold.sent, *_made(at_clients, later)])
+    later.update(client.inputs, fold.zero, fold.captured)
+    at_server = [step for step in steps if not (step.outputs[0].per_client or step.operator)]
     server = routine(at_server, _made(at_server, later))
     later.update(server.inputs)
-
-    widths = [len(fold.zero) for fold in folds]
-    accumulate = _together(
-        [f.accumulate for f in folds], widths, [len(f.sent) for f in folds], captured
-    )
-    merge = _together([fold.merge for fold in folds], widths, widths, captured)
-    totals = tuple(var for step in fold_steps for var in step.outputs)
-    return Phase(server, client, accumulate, merge, tuple(ending), zero, sent, captured, totals)
+    variables = fold.zero, fold.sent, fold.captured, folding.outputs
+    return Phase(server, client, fold.accumulate, fold.merge, ending, *variables)
 
 
-def _together(parts: list[Routine], left: list[int], right: list[int], captured: Vars) -> Routine:
-    """Binary functions side by side: all their left arguments, then all their right ones."""
-    lefts = [var for part, m in zip(parts, left, strict=True) for var in part.inputs[:m]]
-    rights = [v for p, m, n in zip(parts, left, right, strict=True) for v in p.inputs[m : m + n]]
-    outputs = [var for part in parts for var in part.outputs]
-    steps = [step for part in parts for step in part.steps]
-    return routine(steps, outputs, (*lefts, *rights, *captured))
+def _together(bodies: list[Routine], captured: Vars) -> Routine:
+    """The bodies of folds as one, which takes all their carries, and then all their operands."""
+    carries = [var for body in bodies for var in body.inputs[: len(body.outputs)]]
+    taken = {*carries, *captured}
+    operands = [var for body in bodies for var in body.inputs if var not in taken]
+    outputs = [var for body in bodies for var in body.outputs]
+    steps = [step for body in bodies for step in body.steps]
+    return routine(steps, outputs, (*carries, *operands, *captured))

@@ -1,19 +1,25 @@
 """Entropy and the client index, as an argument of the parts of a form.
 
+Two parts may both compute what both need, which is sound for all but a draw. So whoever runs the
+parts makes the draws.
+
 That argument is a struct. `entropy_N` is the program's N-th draw, and has the same bits in every
 part that takes it; `client_index` is the position in the whole cohort. The names alone tell the
 way back, so a form that was built by hand has one too.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from fedweave.compiler.computations import traced
 from fedweave.errors import FedweaveTypeError
+from fedweave.language.computation import Computation
 from fedweave.language.operators import federated_client_index, federated_entropy
 from fedweave.language.value import Value
 from fedweave.types import CLIENTS, SERVER, FederatedType, Struct, StructType, TensorType, Type
 
+ORIGINAL = "original_arg"
 ARGUMENT = "draws"
 CLIENT_INDEX = "client_index"
 
@@ -61,10 +67,46 @@ def draw(*wanted: StructType) -> list[list[Struct]]:
     return [[Struct((n, found[n]) for n in own.names)] if len(own) else [] for own in wanted]
 
 
-def placed(draws: StructType, at_clients: bool) -> StructType:
-    return draws.with_children(FederatedType(t, CLIENTS if at_clients else SERVER) for t in draws)
+def placed(type_: Type, at_clients: bool) -> Any:
+    """The type of a draw, or of a struct of them, with its placement."""
+    if isinstance(type_, StructType):
+        return type_.with_children(placed(child, at_clients) for child in type_)
+    return FederatedType(type_, CLIENTS if at_clients else SERVER)
 
 
-def argument(fields: Iterable[tuple[str, Type]], draws: StructType) -> StructType:
-    """The parameter of a part: these fields, and then the draws if there are any."""
-    return StructType([*fields, *([(ARGUMENT, draws)] if len(draws) else [])])
+def of_half(half: Computation) -> StructType:
+    """The draws that a part with placements takes, which come last and are named."""
+    parameter = half.type_signature.parameter
+    if isinstance(parameter, StructType) and parameter.names[-1:] == (ARGUMENT,):
+        return taken_by(parameter, len(parameter) - 1)
+    return StructType([])
+
+
+def original_of(first: Computation) -> Type | None:
+    """The parameter of the program that `first` is the first half of."""
+    parameter: Any = first.type_signature.parameter
+    if not len(of_half(first)):
+        return parameter
+    return parameter[0] if len(parameter) == 2 else None
+
+
+def call_first(first: Computation, original: Sequence[Any], drawn: Sequence[Any]) -> Any:
+    return first((*original, *drawn)) if drawn else first(*original)
+
+
+def call_second(second: Computation, arguments: Sequence[Any]) -> Any:
+    packed = isinstance(second.type_signature.parameter, StructType)
+    return second(tuple(arguments)) if packed else second(*arguments)
+
+
+def joined(
+    name: str, first: Computation, between: Callable[[Value], Any], second: Computation
+) -> Computation:
+    """The way back from two halves: `second` of what `between` makes of `first`."""
+
+    def whole(*original: Value) -> Value:
+        before, after = draw(of_half(first), of_half(second))
+        middle = between(call_first(first, original, before))
+        return call_second(second, [*original, middle, *after])
+
+    return traced(name, original_of(first), whole)

@@ -1,116 +1,206 @@
-"""Cuts a flat program in two around some of its calls. The forms that keep placements share this.
+"""A computation as two halves, around its calls of chosen operators.
 
-Either half may recompute what both need, which is sound for all but a draw of entropy. So draws
-are made by whoever runs the halves, and are passed in.
+A plan has no broadcasts and no named sums left to cut at. So each half is the call-dominant form
+with another parameter and another result, and normalising it again drops what it does not need.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from fedweave.compiler.computations import expression_of, named
 from fedweave.compiler.forms import draws
-from fedweave.compiler.forms.rewriting import Flat, operator_of, traced
-from fedweave.ir.expressions import Expression, Reference
-from fedweave.ir.placements import CLIENT_INDEX, ENTROPY
+from fedweave.compiler.forms.parts import require_independent
+from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.ir.aggregations import AGGREGATE, COLLECT, MEAN
+from fedweave.ir.expressions import (
+    Call,
+    Expression,
+    Lambda,
+    Reference,
+    Struct,
+    block,
+    select,
+    signature,
+)
+from fedweave.ir.intrinsics import AGGREGATIONS, OPERATORS
+from fedweave.ir.operator import function_of
+from fedweave.ir.placements import BROADCAST, ENTROPY, VALUE, ZIP, map_of
+from fedweave.ir.sequences import SEQUENCE_MAP
+from fedweave.language.coercion import lift
 from fedweave.language.computation import Computation
+from fedweave.language.process import require_computation
+from fedweave.language.tracer import bind
 from fedweave.language.value import Value
-from fedweave.types import StructType, Type
+from fedweave.passes.normalise import contents, normalise
+from fedweave.passes.routines import needed
+from fedweave.types import CLIENTS, SERVER, StructType, Type
 
-ORIGINAL = "original_arg"
+_ALIGNABLE = [BROADCAST.name, *AGGREGATIONS]
+_PARAMETER, _RESULT = "_param", "_result"
 
-Given = dict[Reference | None, Any]
+
+def split_by_intrinsics(
+    computation: Computation, intrinsics: Iterable[str]
+) -> tuple[Computation, Computation]:
+    """Cuts a computation into what comes before and after the named operators.
+
+    Neither half calls those operators, or draws entropy: one that needs any takes it as one more
+    argument. Several calls of an operator become one call on a tuple, and none becomes a call on
+    the empty tuple. `join_split` is the way back.
+
+    Args:
+        computation: One that takes and returns only data.
+        intrinsics: The names of operators: `"federated_broadcast"`, or any of the aggregations.
+
+    Returns:
+        before: Maps the original argument to `<NAME_param, ...>`, the argument of one call of
+            each operator.
+        after: Maps `<original_arg, intrinsic_results=<NAME_result, ...>>` to the original result.
+
+    Raises:
+        ValueError: If a name is not that of the broadcast or of an aggregation.
+        TypeError: If one of the calls depends on another, or means have different weights.
+
+    Examples:
+        >>> total = fw.federated_computation(fw.federated_sum, "{int32}@CLIENTS")
+        >>> before, after = fw.compiler.split_by_intrinsics(total, ["federated_sum"])
+        >>> print(before.type_signature.result)
+        <federated_sum_param={int32}@CLIENTS>
+        >>> print(fw.compiler.join_split(before, after)([1, 2, 3]))
+        6
+    """
+    names = list(dict.fromkeys([intrinsics] if isinstance(intrinsics, str) else intrinsics))
+    if unknown := [name for name in names if name not in _ALIGNABLE]:
+        raise FedweaveValueError(f"Cannot split by {unknown}. Choose from {_ALIGNABLE}.")
+    program = normalise(expression_of(computation))
+    bindings, result = contents(program)
+    for own in (binding for binding in bindings if binding.operator in names):
+        reason = "so the two cannot be made side by side."
+        require_independent(own.operator, own.location, needed(bindings, own.inputs), reason, names)
+
+    groups = {name: [own for own in bindings if own.operator == name] for name in names}
+    aligned = {name: _aligned(name, [call for _, call in groups[name]]) for name in names}
+    layout = StructType((name + _PARAMETER, aligned[name].type) for name in names)
+    answers = Reference(
+        StructType((n + _RESULT, OPERATORS[n].rule(aligned[n].type)) for n in names)
+    )
+    shares = {
+        variable: _share(name, select(answers, position), index, len(group))
+        for position, (name, group) in enumerate(groups.items())
+        for index, (variable, _) in enumerate(group)
+    }
+    before = _half(program, {}, {}, Struct(tuple(aligned.values()), layout))
+    after = _half(program, {"intrinsic_results": answers}, shares, result, program.result)
+    return named("before", before), named("after", after)
 
 
-class Halves:
-    """With `sharded`, the client index is passed in too, since a shard's own would start at 0."""
+def join_split(before: Computation, after: Computation) -> Computation:
+    """Joins the halves that `split_by_intrinsics` gave, with one call of each operator between.
 
-    def __init__(self, flat: Flat, sharded: bool) -> None:
-        self.flat = flat
-        entropy = flat.calls([ENTROPY.name])
-        self._names = {v: draws.entropy_name(number) for number, (v, _) in enumerate(entropy)}
-        for variable, call in flat.bindings:
-            if sharded and operator_of(call) == CLIENT_INDEX.name:
-                self._names[variable] = draws.CLIENT_INDEX
-        self._original = [] if flat.parameter is None else [(ORIGINAL, flat.parameter.type)]
+    Args:
+        before: The first half. The names of its result's fields say which operators to call.
+        after: The second half.
 
-    def first(self, name: str, wanted: Expression) -> Computation:
-        """A function of the original argument or, with draws, of `<original_arg, draws>`."""
-        own = self._draws([wanted], ())
-        if not own:
-            flat = self.flat
-            return traced(
-                name, flat.type.parameter, lambda x=None: flat.compute(wanted, {flat.parameter: x})
+    Returns:
+        A computation of the original argument, which draws any entropy that the halves take.
+
+    Raises:
+        TypeError: If `before` does not give `<NAME_param, ...>`, or the halves do not fit.
+    """
+    asked = require_computation("before", before).type_signature.result
+    fields = asked.names if isinstance(asked, StructType) else [None]
+    names = [(field or "").removesuffix(_PARAMETER) for field in fields]
+    if not set(names) <= set(_ALIGNABLE):
+        raise FedweaveTypeError(f"before must give <NAME{_PARAMETER}, ...>, found {asked}.")
+
+    def between(arguments: Value) -> Any:
+        calls = (OPERATORS[name](lift(own)) for name, own in zip(names, arguments, strict=True))
+        return tuple(Value(bind(call)) for call in calls)
+
+    return draws.joined("joined", before, between, require_computation("after", after))
+
+
+def _half(
+    program: Lambda,
+    more: dict[str, Reference],
+    given: Mapping[Reference, Expression],
+    wanted: Expression,
+    type_: Type | None = None,
+) -> Lambda:
+    """`wanted` as a function of `<original_arg, *more, draws>`. `given` replaces some calls."""
+    bindings, _ = contents(program)
+    entropy = [own.variable for own in bindings if own.operator == ENTROPY.name]
+    body = block([*given.items(), *needed(bindings, wanted.free, {*given, *entropy})], wanted)
+    if drawn := {draws.entropy_name(n): var for n, var in enumerate(entropy) if var in body.free}:
+        variable, body = _unpacking(drawn, body)
+        more = more | {draws.ARGUMENT: variable}
+    original = {draws.ORIGINAL: program.parameter} if program.parameter else {}
+    parameter, body = _unpacking(original | more, body) if more else (program.parameter, body)
+    return normalise(Lambda(parameter, body, type_))
+
+
+def _unpacking(fields: dict[str, Reference], body: Expression) -> tuple[Reference, Expression]:
+    """A variable for the struct of `fields`, and `body` with each of them selected from it."""
+    whole = Reference(StructType((name, var.type) for name, var in fields.items()))
+    return whole, block([(var, select(whole, i)) for i, var in enumerate(fields.values())], body)
+
+
+def _aligned(name: str, calls: Sequence[Call]) -> Expression:
+    """The argument of one call that does the work of all of `calls`."""
+    arguments = [call.argument for call in calls if call.argument]
+    types: list[Any] = [signature(call.function).parameter for call in calls]
+    if len(calls) == 1:
+        return Call(Lambda(None, arguments[0], types[0]))
+
+    def column(index: int) -> list[Expression]:
+        return [select(argument, index) for argument in arguments]
+
+    if OPERATORS[name].secure:
+        return Struct((_zipped(column(0)), Struct(tuple(column(1)))))
+    if name == AGGREGATE.name:
+        carry = StructType(type_[2].parameter[0] for type_ in types)
+        member = StructType(type_[0].member for type_ in types)
+        accumulate = _side_by_side(column(2), carry, member)
+        merge, report = _side_by_side(column(3), carry, carry), _side_by_side(column(4), carry)
+        return Struct((_zipped(column(0)), Struct(tuple(column(1))), accumulate, merge, report))
+    if name == MEAN.name and any(isinstance(type_, StructType) for type_ in types):
+        weights = {select(a, 1) if isinstance(a.type, StructType) else None for a in arguments}
+        if len(weights) > 1:
+            raise FedweaveTypeError(
+                "Means with different weights cannot be aligned into one federated_mean. "
+                "Write them with federated_sum, or use to_map_reduce_form.",
+                calls[1].location,
             )
-        return self._part(name, [], own, lambda _, given: self.flat.compute(wanted, given))
-
-    def second(
-        self,
-        name: str,
-        field: tuple[str, Type],
-        cut: Sequence[Reference],
-        results: Callable[[Value, Given], Sequence[Any]],
-        also: Iterable[Expression] = (),
-    ) -> Computation:
-        """The rest, as a function of `<original_arg, field, draws>`.
-
-        `results` turns that field into a Value for each variable that was `cut`, and may compute
-        what is in `also`.
-        """
-
-        def body(argument: Value, given: Given) -> Value:
-            found = dict(zip(cut, results(argument[field[0]], given), strict=True))
-            return self.flat.compute(self.flat.result, given | found, self.flat.type.result)
-
-        return self._part(name, [field], self._draws([self.flat.result, *also], cut), body)
-
-    def _draws(self, wanted: Iterable[Expression], known: Iterable[Reference]) -> list[Reference]:
-        return [v for v, _ in self.flat.needed(wanted, known) if v in self._names]
-
-    def _part(
-        self, name: str, fields: list[tuple[str, Type]], own: list[Reference], body: Any
-    ) -> Computation:
-        def whole(argument: Value) -> Value:
-            given: Given = {v: argument[draws.ARGUMENT][self._names[v]] for v in own}
-            if self._original:
-                given[self.flat.parameter] = argument[ORIGINAL]
-            return body(argument, given)
-
-        taken = StructType((self._names[variable], variable.type) for variable in own)
-        return traced(name, draws.argument([*self._original, *fields], taken), whole)
+        return Struct((_zipped(column(0)), column(1)[0]))
+    return _zipped(arguments, SERVER if name == BROADCAST.name else CLIENTS)
 
 
-def draws_of(half: Computation) -> StructType:
-    parameter = half.type_signature.parameter
-    if isinstance(parameter, StructType) and parameter.names[-1:] == (draws.ARGUMENT,):
-        return draws.taken_by(parameter, len(parameter) - 1)
-    return StructType([])
+def _zipped(values: Sequence[Expression], placement: Any = CLIENTS) -> Expression:
+    return ZIP(Struct(tuple(values))) if values else VALUE(Struct(()), options=[placement])
 
 
-def original_of(first: Computation) -> Type | None:
-    """The parameter of the program that `first` is the first half of."""
-    parameter: Any = first.type_signature.parameter
-    if not len(draws_of(first)):
-        return parameter
-    return parameter[0] if len(parameter) == 2 else None
+def _side_by_side(functions: Sequence[Expression], *tuples: Type) -> Lambda:
+    """The function of `tuples` that gives the i-th of each to the i-th of `functions`."""
+
+    def body(argument: Expression) -> Expression:
+        def own(index: int) -> Expression:
+            if len(tuples) == 1:
+                return select(argument, index)
+            return Struct(tuple(select(select(argument, side), index) for side in (0, 1)))
+
+        return Struct(tuple(Call(fn, own(index)) for index, fn in enumerate(functions)))
+
+    return function_of(tuples[0] if len(tuples) == 1 else StructType(tuples), body)
 
 
-def call_first(first: Computation, original: Sequence[Any], drawn: Sequence[Any]) -> Any:
-    return first((*original, *drawn)) if drawn else first(*original)
+def _share(name: str, whole: Expression, index: int, count: int) -> Expression:
+    """The result of one of `count` calls, from that of the call which they were aligned into."""
 
-
-def call_second(second: Computation, arguments: Sequence[Any]) -> Any:
-    packed = isinstance(second.type_signature.parameter, StructType)
-    return second(tuple(arguments)) if packed else second(*arguments)
-
-
-def joined(
-    name: str, first: Computation, between: Callable[[Value], Any], second: Computation
-) -> Computation:
-    """The way back: `second` of what `between` makes of `first`."""
-
-    def whole(*original: Value) -> Value:
-        before, after = draws.draw(draws_of(first), draws_of(second))
-        return call_second(
-            second, [*original, between(call_first(first, original, before)), *after]
+    def own(member: Expression) -> Expression:
+        if name != COLLECT.name:
+            return select(member, index)
+        return SEQUENCE_MAP(
+            function_of(member.type.children[0], lambda x: select(x, index)), member
         )
 
-    return traced(name, original_of(first), whole)
+    return whole if count == 1 else map_of(function_of(whole.type.children[0], own), whole)

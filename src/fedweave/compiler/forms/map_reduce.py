@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
+from fedweave.compiler.computations import expression_of, named
 from fedweave.compiler.forms import draws
-from fedweave.compiler.forms.rewriting import expression_of, named
 from fedweave.errors import FedweaveTypeError
 from fedweave.ir.secure import SECURE_MODULAR_SUM, SECURE_SUM, SECURE_SUM_BITWIDTH
 from fedweave.language import operators
@@ -43,11 +43,34 @@ _NOTHING = federated_computation(lambda: ())
 
 @dataclasses.dataclass(frozen=True)
 class MapReduceForm:
-    """A round is `plain, secure = work(data, prepare(state))` at each client, and then
-    `state, output = update(state, (report(accumulated plain), summed secure))`.
+    """A round of one phase, as unplaced parts that any system can schedule.
 
-    `secure` has a field `max_input`, `bitwidth` or `modulus` for each kind of secure sum in use.
-    A part that needs entropy or the client index takes one more argument, a struct that names them.
+    Each client computes `plain, secure = work(data, prepare(state))`. The `plain` values are
+    folded with `zero`, `accumulate` and `merge`, in any grouping, and the `secure` ones are summed.
+    Then `state, output = update(state, (report(folded), summed))`.
+
+    `to_map_reduce_form` gives one. One that is built by hand checks that its parts fit. A part
+    that needs entropy or the client index takes one more argument, a struct such as
+    `<entropy_0=uint32[2],client_index=int32>`.
+
+    Args:
+        initialize: Gives the initial state.
+        prepare: From the state to what is broadcast.
+        work: From a client's data and the broadcast to the pair `plain, secure`. `secure` has a
+            field `max_input`, `bitwidth` or `modulus` for each kind of secure sum in use.
+        zero: Gives the accumulator of no clients.
+        accumulate: Adds one client's `plain` value to an accumulator.
+        merge: Joins two accumulators.
+        report: From the final accumulator to what `update` receives.
+        update: From the state and the pair of aggregates to the next state and the output.
+        secure_sum_max_input: Gives the bound of each tensor in the field `max_input`.
+        secure_sum_bitwidth: Gives the bit width of each tensor in the field `bitwidth`.
+        secure_modular_sum_modulus: Gives the modulus of each tensor in the field `modulus`.
+        server_state_label: The name of the first parameter of the process's `next`.
+        client_data_label: The name of its second.
+
+    Raises:
+        TypeError: If a part has placements, or the parts do not fit together.
     """
 
     initialize: Computation
@@ -75,7 +98,12 @@ class MapReduceForm:
         self.as_process()  # Tracing it checks that the parts fit together.
 
     def as_process(self) -> IterativeProcess:
-        """The way back: a process whose `next` is `(state, data) -> (state, output)`."""
+        """Joins the parts again.
+
+        Returns:
+            A process whose `next` is `(state, data) -> (state, output)`. If the form was cut from
+                a process, `next` has the signature that it had there.
+        """
         type_ = self._signature
         if type_ is None or type_.parameter is None:
             state, data = _arguments("update", self.update)[0], _arguments("work", self.work)[0]
@@ -124,7 +152,8 @@ class MapReduceForm:
         folded = operators.federated_aggregate(
             plain, self.zero(), self.accumulate, self.merge, self.report
         )
-        fields = getattr(secure.type_signature.children[0], "names", [""])
+        member = secure.type_signature.children[0]
+        fields: Any = member.names if isinstance(member, StructType) else [None]
         if not set(fields) <= set(SECURE_FIELDS):
             raise FedweaveTypeError(
                 f"work's secure result may have only the fields {[*SECURE_FIELDS]}, "

@@ -14,31 +14,38 @@ from fedweave.backends.cohorts import Cohort
 from fedweave.backends.columns import CohortColumn
 from fedweave.backends.context import current
 from fedweave.backends.shards.tables import SequenceTable
+from fedweave.compiler.computations import expression_of, named, traced
 from fedweave.compiler.forms import draws
-from fedweave.compiler.forms.halves import call_first, call_second, draws_of, joined, original_of
-from fedweave.compiler.forms.rewriting import (
-    AGGREGATIONS,
-    Flat,
-    expression_of,
-    named,
-    operator_of,
-    traced,
-)
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
 from fedweave.ir.expressions import Expression, signature
+from fedweave.ir.intrinsics import AGGREGATIONS
 from fedweave.ir.placements import CLIENT_INDEX, ENTROPY
 from fedweave.language.coercion import fit
 from fedweave.language.computation import Computation
 from fedweave.language.parameters import Packing
 from fedweave.language.process import require_computation
 from fedweave.language.value import Value
+from fedweave.passes.normalise import contents, normalise
 from fedweave.types import SERVER, Array, FederatedType, Leaves, StructType, Type
 
 
 @dataclasses.dataclass(frozen=True)
 class MergeableForm:
-    """`up_to_merge(argument)` gives a shard's partial result at the server, and the unplaced
-    `merge` joins two. `after_merge(argument, merged)` then gives the result, for each shard.
+    """A computation in three parts, which take the clients a shard at a time.
+
+    `to_mergeable_form` gives one. One that is built by hand checks that its parts fit. No part
+    may draw entropy or read the client index. One that needs them takes a last field `draws`, as
+    in `<original_arg=..., draws=<entropy_0=uint32[2]@SERVER, client_index={int32}@CLIENTS>>`.
+
+    Args:
+        up_to_merge: From the argument, with one shard of the clients, to a partial result at the
+            server.
+        merge: From two partial results, unplaced, to one. It must be associative.
+        after_merge: From the argument, with one shard of the clients, and the merged partial
+            results, to the result. It cannot aggregate.
+
+    Raises:
+        TypeError: If the parts do not fit together, or one calls an operator that it may not.
     """
 
     up_to_merge: Computation
@@ -54,30 +61,40 @@ class MergeableForm:
             raise FedweaveTypeError(
                 f"up_to_merge must give a value at the server, found {partial}."
             )
-        _refuse(
-            "after_merge",
-            self.after_merge,
-            AGGREGATIONS,
-            "it would see only one shard. Aggregate in up_to_merge.",
+        reason = "it would see only one shard. Aggregate in up_to_merge."
+        _refuse("after_merge", self.after_merge, AGGREGATIONS, reason)
+        reason = (
+            "shards and parts would repeat each other. Take it as an argument, as in "
+            "<original_arg=..., draws=<entropy_0=..., client_index=...>>."
         )
         for name in ("up_to_merge", "after_merge"):
-            _refuse(
-                name,
-                getattr(self, name),
-                [ENTROPY.name, CLIENT_INDEX.name],
-                "shards and parts would repeat each other. Take it as an argument, as in "
-                "<original_arg=..., draws=<entropy_0=..., client_index=...>>.",
-            )
+            _refuse(name, getattr(self, name), [ENTROPY.name, CLIENT_INDEX.name], reason)
         self._stages  # noqa: B018 (tracing them checks that the parts fit together)
 
     def as_computation(self) -> Computation:
-        """The way back: one computation, over all the clients at once."""
-        whole = joined("merged", self.up_to_merge, lambda partial: partial, self.after_merge)
+        """Joins the parts again.
+
+        Returns:
+            One computation over all the clients at once, which makes the draws that the parts take.
+        """
+        whole = draws.joined("merged", self.up_to_merge, lambda partial: partial, self.after_merge)
         return named(whole.__name__, whole._expression, self._packing or self._own_packing)
 
     def run(self, *args: Any, backends: Sequence[Backend] | None = None, **kwargs: Any) -> Any:
-        """Calls it, with a consecutive share of the clients on each backend at once."""
-        context, parameter = current(), original_of(self.up_to_merge)
+        """Calls the computation, with a consecutive share of the clients on each backend at once.
+
+        Args:
+            *args: The computation's arguments.
+            backends: One for each shard. By default, the current backend takes all the clients.
+            **kwargs: The computation's arguments, by name.
+
+        Returns:
+            The computation's result, with any values at the clients in the cohort's order.
+
+        Raises:
+            ValueError: If `backends` is not a list of one or more backends.
+        """
+        context, parameter = current(), draws.original_of(self.up_to_merge)
         backends = [context.backend] if backends is None else backends
         listed = isinstance(backends, Sequence) and all(isinstance(b, Backend) for b in backends)
         if not listed or not backends:
@@ -119,15 +136,15 @@ class MergeableForm:
 
     @property
     def _own_packing(self) -> Packing | None:
-        return None if len(draws_of(self.up_to_merge)) else self.up_to_merge._packing
+        return None if len(draws.of_half(self.up_to_merge)) else self.up_to_merge._packing
 
     @functools.cached_property
     def _stages(self) -> tuple[Computation, ...]:
         """The draws, and then the parts, all with one order of leaves: argument, draws, partial."""
         first, second = self.up_to_merge, self.after_merge
         partial: Any = first.type_signature.result
-        draw = traced("draw", None, lambda: draws.draw(draws_of(first), draws_of(second)))
-        original = original_of(first)
+        draw = traced("draw", None, lambda: draws.draw(draws.of_half(first), draws.of_half(second)))
+        original = draws.original_of(first)
         shared = [StructType([original] if original else []), draw.type_signature.result]
 
         def merge(pair: Value) -> Value:
@@ -135,28 +152,30 @@ class MergeableForm:
 
         return (
             draw,
-            traced("first", StructType(shared), lambda x: call_first(first, [*x[0]], [*x[1][0]])),
+            traced(
+                "first", StructType(shared), lambda x: draws.call_first(first, [*x[0]], [*x[1][0]])
+            ),
             traced("merge", StructType([partial.member] * 2), merge),
             traced(
                 "second",
                 StructType([*shared, partial]),
-                lambda x: call_second(second, [*x[0], x[2], *x[1][1]]),
+                lambda x: draws.call_second(second, [*x[0], x[2], *x[1][1]]),
             ),
         )
 
 
 def _refuse(name: str, part: Computation, operators: Sequence[str], reason: str) -> None:
-    for _, call in Flat.of(part._expression).calls(operators):
-        raise FedweaveTypeError(
-            f"{name} cannot call {operator_of(call)}, since {reason}", call.location
-        )
+    for call in contents(normalise(part._expression))[0]:
+        if call.operator in operators:
+            message = f"{name} cannot call {call.operator}, since {reason}"
+            raise FedweaveTypeError(message, call.location)
 
 
 def _per_client(leaf: Type) -> bool:
     return isinstance(leaf, FederatedType) and leaf.per_client
 
 
-class _Part(Cohort):
+class _CohortShard(Cohort):
     """Some of a cohort's clients."""
 
     def __init__(self, whole: Cohort, positions: Array) -> None:
@@ -172,5 +191,5 @@ def _of_shard(column: Any, shard: Array) -> Any:
     if column is None:
         return None
     if isinstance(column, CohortColumn):
-        return dataclasses.replace(column, cohort=_Part(column.cohort, shard))
+        return dataclasses.replace(column, cohort=_CohortShard(column.cohort, shard))
     return column[shard[0] : shard[-1] + 1] if len(shard) else column[:0]

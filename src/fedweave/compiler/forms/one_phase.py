@@ -1,9 +1,6 @@
 """Reads the MapReduce form off a process's plan."""
 
-from collections.abc import Sequence
-from typing import Any
-
-from fedweave.compiler.forms import draws, unflatten
+from fedweave.compiler.computations import expression_of
 from fedweave.compiler.forms.map_reduce import (
     SECURE_FIELDS,
     MapReduceForm,
@@ -11,23 +8,44 @@ from fedweave.compiler.forms.map_reduce import (
     only_at,
     state_and_data,
 )
-from fedweave.compiler.forms.rewriting import dependence, expression_of, named
-from fedweave.compiler.forms.unflatten import Shaped, listed, together
-from fedweave.compiler.simplify import fused
+from fedweave.compiler.forms.parts import fold_part, part, require_independent
 from fedweave.compiler.transfers import broadcast_for
 from fedweave.errors import FedweaveTypeError
-from fedweave.ir.intrinsics import OPERATORS
+from fedweave.ir.placements import BROADCAST
+from fedweave.ir.secure import SECURE_SUMS
 from fedweave.language.computation import Computation
 from fedweave.language.process import IterativeProcess, fits
-from fedweave.passes.flatten import Graph
 from fedweave.passes.pipeline import plan_of
-from fedweave.passes.routines import Aggregation, Step, Var, needed, routine, unique
-from fedweave.passes.split import Plan, aggregation, is_collection, levels
+from fedweave.passes.routines import needed, unique
+from fedweave.passes.split import Plan, aggregation, is_collection, is_secure_sum, side_by_side
+from fedweave.passes.unflatten import Shaped, listed, secure_parameters, together
 from fedweave.types import CLIENTS, SERVER, FederatedType, StructType, Type, transform_type
 
 
 def to_map_reduce_form(process: IterativeProcess) -> MapReduceForm:
-    """The form of a process whose round is one phase, and leaves nothing at the clients."""
+    """Cuts a process's round into unplaced parts, for another system to schedule.
+
+    Args:
+        process: One whose `next` takes a state at the server and data at the clients, and gives
+            the next state and at most one output, at the server.
+
+    Returns:
+        The form. Each of its parts is fused into as few kernels as can be.
+
+    Raises:
+        TypeError: If a broadcast depends on an aggregate, state or results stay at the clients,
+            `next` calls `federated_collect`, or `initialize` involves the clients.
+
+    Examples:
+        >>> start = fw.federated_computation(lambda: fw.federated_value(0, fw.SERVER))
+        >>> @fw.federated_computation("int32@SERVER", "{int32}@CLIENTS")
+        ... def add(total, counts):
+        ...     return total + fw.federated_sum(counts), fw.federated_max(counts)
+        >>> form = fw.compiler.to_map_reduce_form(fw.IterativeProcess(start, add))
+        >>> plain, secure = form.work(5, form.prepare(10))
+        >>> print(*form.update(10, (form.report(form.accumulate(form.zero(), plain)), secure)))
+        15 5
+    """
     if not isinstance(process, IterativeProcess):
         raise FedweaveTypeError(
             f"Expected a process, found {process!r}. Make one with fw.IterativeProcess."
@@ -42,38 +60,34 @@ def to_map_reduce_form(process: IterativeProcess) -> MapReduceForm:
     result = Shaped(_unplaced(type_.result), graph.results)
     result = result if has_output(type_) else together(result, together())
 
-    steps = [step for phase in plan.phases for step in phase.aggregations]
-    plain = [step for step in steps if not hasattr(_operator(step), "parameter")]
+    folding = side_by_side([step for step in plan.aggregations if not is_secure_sum(step)])
+    plain, totals = aggregation(folding), listed(folding.outputs)
     secure = {
-        field: folds
-        for field in SECURE_FIELDS
-        if (
-            folds := [
-                aggregation(s) for s in steps if getattr(_operator(s), "parameter", "") == field
-            ]
-        )
+        operator.parameter: aggregation(side_by_side(steps))
+        for operator in SECURE_SUMS
+        if (steps := [step for step in plan.aggregations if step.operator == operator.name])
     }
-    sent = together(
-        _each([aggregation(step) for step in plain], "sent"),
-        together(**{field: _each(folds, "sent") for field, folds in secure.items()}),
-    )
+    terms = together(**{field: Shaped(f.sent_type, f.sent) for field, f in secure.items()})
+    summed = Shaped(terms.type, tuple(var for fold in secure.values() for var in fold.reported))
+    sent = together(Shaped(plain.sent_type, plain.sent), terms)
     received = listed([v for v in broadcast_for(graph, sent.leaves) if v not in data.leaves])
     defined = {var for step in graph.steps for var in step.outputs}
-    reported = listed(unique(v for s in plain for v in aggregation(s).reported if v in defined))
-    summed = together(**{field: _each(folds, "reported") for field, folds in secure.items()})
+    reported = listed(unique(var for var in plain.reported if var in defined))
+    aggregates = together(reported, summed)
 
     labels = type_.parameter.names if data_type else ("server_state", None)  # type: ignore[union-attr]
     return MapReduceForm(
         initialize=_initialize(process.initialize),
-        prepare=_part("prepare", graph, {"state": state}, received),
-        work=_part("work", graph, {"data": data, "broadcast": received}, sent),
-        **_folding(graph, plain, reported),
-        update=_part(
-            "update", graph, {"state": state, "aggregates": together(reported, summed)}, result
-        ),
+        prepare=part("prepare", graph, {"state": state}, received),
+        work=part("work", graph, {"data": data, "broadcast": received}, sent),
+        zero=part("zero", graph, {}, Shaped(totals.type, plain.zero)),
+        accumulate=fold_part("accumulate", graph, plain.accumulate, "value", plain.sent_type),
+        merge=fold_part("merge", graph, plain.merge, "other", totals.type),
+        report=part("report", graph, {"accumulator": totals}, reported),
+        update=part("update", graph, {"state": state, "aggregates": aggregates}, result),
         **{
-            SECURE_FIELDS[f][0]: _part(f, graph, {}, _parameters(folds))
-            for f, folds in secure.items()
+            SECURE_FIELDS[field][0]: part(field, graph, {}, secure_parameters(fold))
+            for field, fold in secure.items()
         },
         server_state_label=labels[0],
         client_data_label=labels[1],
@@ -96,43 +110,17 @@ def _require_one_round(plan: Plan) -> None:
             "A MapReduce round gives a state and one output, at the server, "
             f"but next gives {result}."
         )
-    for step in (step for phase in plan.phases for step in phase.aggregations):
-        if is_collection(step):
-            raise FedweaveTypeError("A MapReduce round cannot federated_collect.", step.location)
-    if len(plan.phases) > 1:
-        level, later = levels(graph), plan.phases[1].aggregations
-        reads = [var for step in later for var in step.inputs]
-        var = next(v for v in broadcast_for(graph, reads) if level[v])
-        source = next(s for s in needed(graph.steps, [var]) if isinstance(s.op, Aggregation))
-        raise dependence(
-            "federated_broadcast",
+    for step in filter(is_collection, plan.aggregations):
+        raise FedweaveTypeError("A MapReduce round cannot federated_collect.", step.location)
+    later = [var for phase in plan.phases[1:] for step in phase.aggregations for var in step.inputs]
+    for var in broadcast_for(graph, later):
+        require_independent(
+            BROADCAST.name,
             graph.broadcasts[var].location,
-            aggregation(source).operator,
-            source.location,
+            needed(graph.steps, [var]),
             f"so a round takes {len(plan.phases)} phases, and the MapReduce form has one. "
             "Keep that result in the state, and broadcast it in the next round.",
         )
-
-
-def _part(
-    name: str,
-    graph: Graph,
-    arguments: dict[str, Shaped],
-    result: Shaped,
-    steps: Sequence[Step] = (),
-) -> Computation:
-    """The function from `arguments` to `result`, which first computes what `steps` read."""
-    known = {var for argument in arguments.values() for var in argument.leaves}
-    steps = needed([*graph.steps, *steps], result.leaves, known)
-    read = set(routine(steps, result.leaves).inputs) - known
-    names = {var: draws.entropy_name(number) for number, var in enumerate(graph.draws)}
-    names[graph.client_index] = draws.CLIENT_INDEX
-    if drawn := {own: Shaped(var.type, (var,)) for var, own in names.items() if var in read}:
-        arguments = arguments | {draws.ARGUMENT: together(**drawn)}
-    parameter = (
-        together(**arguments) if len(arguments) > 1 else next(iter(arguments.values()), None)
-    )
-    return named(name, fused(unflatten.function(parameter, steps, result, graph.constants)))
 
 
 def _initialize(initialize: Computation) -> Computation:
@@ -140,50 +128,7 @@ def _initialize(initialize: Computation) -> Computation:
     if plan.phases:
         raise FedweaveTypeError("In the MapReduce form, initialize cannot involve the clients.")
     state = Shaped(_unplaced(plan.graph.type.result), plan.graph.results)
-    return _part("initialize", plan.graph, {}, state)
-
-
-def _folding(graph: Graph, plain: list[Step], reported: Shaped) -> dict[str, Any]:
-    """`zero`, `accumulate`, `merge` and `report`, for all the plain aggregations side by side."""
-    folds = [aggregation(step) for step in plain]
-    totals = listed([var for step in plain for var in step.outputs])
-
-    def carried(variables: Any) -> Shaped:
-        return Shaped(totals.type, tuple(variables))
-
-    def step(name: str, other: str, type_: Type) -> Computation:
-        bodies = [(getattr(fold, name), len(fold.zero), len(fold.captured)) for fold in folds]
-        carry = carried(var for body, width, _ in bodies for var in body.inputs[:width])
-        rest = (v for body, width, n in bodies for v in body.inputs[width : len(body.inputs) - n])
-        result = carried(var for body, *_ in bodies for var in body.outputs)
-        steps = [step for body, *_ in bodies for step in body.steps]
-        return _part(
-            name, graph, {"accumulator": carry, other: Shaped(type_, tuple(rest))}, result, steps
-        )
-
-    return {
-        "zero": _part("zero", graph, {}, carried(var for fold in folds for var in fold.zero)),
-        "accumulate": step("accumulate", "value", _each(folds, "sent").type),
-        "merge": step("merge", "other", totals.type),
-        "report": _part("report", graph, {"accumulator": totals}, reported),
-    }
-
-
-def _operator(step: Step) -> Any:
-    return OPERATORS[aggregation(step).operator]
-
-
-def _each(folds: Sequence[Aggregation], side: str) -> Shaped:
-    return together(*(Shaped(fold.sent_type, getattr(fold, side)) for fold in folds))
-
-
-def _parameters(folds: Sequence[Aggregation]) -> Shaped:
-    """One for each tensor, in the structure of what is summed."""
-    variables: list[Var] = [var for fold in folds for var in fold.parameters]
-    types = (var.type for var in variables)
-    summed = _each(folds, "sent").type
-    type_ = transform_type(summed, lambda t: t if isinstance(t, StructType) else next(types))
-    return Shaped(type_, tuple(variables))
+    return part("initialize", plan.graph, {}, state)
 
 
 def _unplaced(type_: Type) -> Type:

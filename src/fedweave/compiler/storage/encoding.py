@@ -43,7 +43,23 @@ _constants = weakref.WeakValueDictionary[Any, Array]()
 
 
 def encode_value(value: Any, type_spec: Any = None) -> bytes:
-    """`value` with its type, which is inferred unless it is given, as bytes that hold no Python."""
+    """Turns data into bytes that hold its type and no Python.
+
+    Args:
+        value: Arrays, text or sequences, in any containers.
+        type_spec: Its type, in any form that `fw.to_type` takes. By default it is inferred.
+
+    Returns:
+        Bytes for `decode_value`.
+
+    Raises:
+        TypeError: If the type is that of a function, or the value does not have it.
+
+    Examples:
+        >>> data = fw.compiler.encode_value({"rows": 3}, "<rows=int64>")
+        >>> print(fw.compiler.decode_value(data).rows)
+        3
+    """
     type_ = infer_type(value) if type_spec is None else to_type(type_spec)
     if type_.kinds & _NO_VALUES:
         raise FedweaveTypeError(f"{type_} is not data. Store a computation with fw.save.")
@@ -59,7 +75,17 @@ def encode_value(value: Any, type_spec: Any = None) -> bytes:
 
 
 def decode_value(data: bytes) -> Any:
-    """What `encode_value` was given. Structs come back as `fw.Struct`, `Ragged` or `Sparse`."""
+    """Turns the bytes of `encode_value` back into data.
+
+    Args:
+        data: What `encode_value` gave.
+
+    Returns:
+        The value. Structs come back as `fw.Struct`, `fw.Ragged` or `fw.Sparse`.
+
+    Raises:
+        ValueError: If the bytes are damaged, or hold something else.
+    """
     try:
         _, record, stored = envelope.unseal(io.BytesIO(data), records.Value)
         type_, blobs = read_type(record.type), Blobs(stored)

@@ -44,21 +44,75 @@ class Loaded:
 
 
 def save(program: Program, path: PathLike) -> str:
-    """Writes a computation or a process to a file that holds no Python, and gives its hash."""
+    """Writes a computation or a process to a file that holds StableHLO and no Python.
+
+    The file runs where the author's code is absent, and under another version of JAX. A host
+    kernel is stored by its name alone. Containers, default arguments and source lines are not
+    stored.
+
+    Args:
+        program: A computation with declared types, or a process.
+        path: The file to write. One that exists is replaced atomically.
+
+    Returns:
+        The program's content hash: a SHA-256, in hexadecimal.
+
+    Raises:
+        TypeError: If a kernel has a callback, such as `jax.debug.print`, or needs the exact size
+            of a `?`.
+        ValueError: If two host kernels share a name, or the program is too large to be loaded.
+
+    Examples:
+        >>> total = fw.federated_computation(fw.federated_sum, "{int32}@CLIENTS")
+        >>> fw.save(total, "total.fw") == fw.compiler.content_hash(total)
+        True
+        >>> print(fw.load("total.fw")([1, 2, 3]))
+        6
+    """
     sealed = seal(program)
     write_atomically(Path(path), sealed.pieces)
     return sealed.hash
 
 
 def content_hash(program: Program) -> str:
-    """The SHA-256 that `save` would store. Loading and saving again leaves it as it is."""
+    """Computes the hash that `fw.save` would store, without writing a file.
+
+    It is the same in any process, and after loading and saving again. Another version of JAX may
+    give another for the same source.
+
+    Args:
+        program: A computation with declared types, or a process.
+
+    Returns:
+        A SHA-256, in hexadecimal.
+    """
     return seal(program).hash
 
 
 def load(path: PathLike, host: Supplied | None = None) -> Any:
-    """The computation or process that `save` wrote.
+    """Reads the computation or process that `fw.save` wrote.
 
-    `host` supplies its host kernels: functions by name, or a program that has the same ones.
+    The file is checked against its hash, and the program is type-checked. A loaded computation
+    composes with new ones. Its results come back as `fw.Struct`, `fw.Ragged` or `fw.Sparse`, and
+    any container with the right fields goes in.
+
+    Args:
+        path: The file.
+        host: The program's host kernels: a mapping from each name to a function or a
+            `python_computation`, or a whole program that has the same kernels.
+
+    Returns:
+        A `Computation`, an `IterativeProcess` or a `LearningProcess`, as was saved.
+
+    Raises:
+        OSError: If the file cannot be read.
+        ValueError: If it is damaged or of a newer format, or a host kernel is not supplied.
+
+    Examples:
+        >>> shout = fw.python_computation(str.upper, "str", result="str", name="shout")
+        >>> _ = fw.save(shout, "shout.fw")
+        >>> print(fw.load("shout.fw", host={"shout": shout})("hello"))
+        HELLO
     """
     return read(path, supplier(host)).program
 

@@ -3,13 +3,12 @@
 import math
 from weakref import WeakKeyDictionary, WeakSet
 
-from fedweave.compiler.forms.rewriting import expression_of
-from fedweave.compiler.simplify import unfused
+from fedweave.compiler.computations import expression_of
+from fedweave.compiler.simplifier import source_of
 from fedweave.compiler.storage import records
 from fedweave.compiler.storage.encoding import Blobs, write_type
 from fedweave.errors import FedweaveValueError
 from fedweave.ir.expressions import (
-    Block,
     Expression,
     Intrinsic,
     Kernel,
@@ -26,7 +25,7 @@ from fedweave.kernels.jax.export.saved_function import SavedFunction, saved
 from fedweave.kernels.jax.export.stablehlo import HloModule, Spec
 from fedweave.kernels.jax.function import JaxFunction
 from fedweave.language.computation import Computation
-from fedweave.passes.normalise import normalise
+from fedweave.passes.normalise import contents, normalise
 from fedweave.types import Placement, StructType, TensorType, Type
 
 # Normalising a loaded program again could merge calls that differed only in their containers,
@@ -49,9 +48,9 @@ class Writer:
 
     def computation(self, computation: Computation) -> records.Computation:
         program, packing = expression_of(computation, first_order=False), computation._packing
-        if program not in as_loaded:
-            program = unfused(program)
-            program = program if isinstance(program, Kernel) else normalise(program)
+        plain_kernel = isinstance(program, Kernel) and not source_of(program)
+        if program not in as_loaded and not plain_kernel:
+            program = normalise(program, source_of)
         self._bound = 0
         body = self.expression(program)
         assert isinstance(body, records.Function | records.Kernel)
@@ -82,15 +81,14 @@ class Writer:
         return self._function(expression)
 
     def _function(self, function: Lambda) -> records.Function:
-        type_, body, calls = self._type(function.type), function.body, []
+        type_, (bindings, result), calls = self._type(function.type), contents(function), []
         if function.parameter:
             self._bind(function.parameter)
-        for variable, call in body.bindings if isinstance(body, Block) else ():
+        for variable, call in bindings:
             callee, *argument = map(self.expression, parts(call))
             calls.append((callee, next(iter(argument), None)))
             self._bind(variable)
-        result = self.expression(body.result if isinstance(body, Block) else body)
-        return records.Function(type_, calls, result)  # type: ignore[arg-type]
+        return records.Function(type_, calls, self.expression(result))  # type: ignore[arg-type]
 
     def _bind(self, variable: Reference) -> None:
         self._variables[variable] = self._bound

@@ -1,0 +1,70 @@
+"""The parts of a form, as cut from a graph, and the refusal of one that cannot be cut."""
+
+from collections.abc import Container, Iterable, Sequence
+
+from fedweave.compiler.computations import named
+from fedweave.compiler.forms import draws
+from fedweave.compiler.simplifier import fused
+from fedweave.errors import FedweaveTypeError, Location
+from fedweave.ir.intrinsics import AGGREGATIONS
+from fedweave.language.computation import Computation
+from fedweave.passes import unflatten
+from fedweave.passes.flatten import Graph
+from fedweave.passes.normalise import normalise
+from fedweave.passes.routines import Line, Routine, Step, needed, routine
+from fedweave.passes.unflatten import Shaped, listed, together
+from fedweave.types import FederatedType, Type
+
+
+def part(
+    name: str,
+    graph: Graph,
+    arguments: dict[str, Shaped],
+    result: Shaped,
+    steps: Sequence[Step] = (),
+) -> Computation:
+    """The function from `arguments` and its draws to `result`. An unplaced one is fused.
+
+    `steps` are the body of a fold, and may read what the graph computes.
+    """
+    placed = any(FederatedType in side.type.kinds for side in (*arguments.values(), result))
+    known = {var for argument in arguments.values() for var in argument.leaves}
+    steps = needed([*graph.steps, *steps], result.leaves, known)
+    read = set(routine(steps, result.leaves).inputs)
+    names = {var: draws.entropy_name(number) for number, var in enumerate(graph.draws)}
+    drawn = {
+        own: Shaped(draws.placed(var.type, var.per_client) if placed else var.type, (var,))
+        for var, own in (names | {graph.client_index: draws.CLIENT_INDEX}).items()
+        if var in read
+    }
+    arguments = arguments | ({draws.ARGUMENT: together(**drawn)} if drawn else {})
+    packed = len(arguments) > 1 or (placed and drawn)
+    parameter = together(**arguments) if packed else next(iter(arguments.values()), None)
+    function = unflatten.function(parameter, steps, result, graph.constants)
+    return named(name, normalise(function) if placed else fused(function))
+
+
+def fold_part(name: str, graph: Graph, body: Routine, operand: str, type_: Type) -> Computation:
+    """The `accumulate` or the `merge` of a fold, whose second argument is `operand`."""
+    carry = listed(body.inputs[: len(body.outputs)])
+    given = Shaped(type_, body.inputs[len(body.outputs) :][: len(type_.leaves)])
+    arguments = {"accumulator": carry, operand: given}
+    return part(name, graph, arguments, Shaped(carry.type, body.outputs), body.steps)
+
+
+def require_independent(
+    operator: str | None,
+    location: Location | None,
+    sources: Iterable[Line],
+    consequence: str,
+    forbidden: Container[str | None] = AGGREGATIONS,
+) -> None:
+    """Raises if a call of `operator` has a `forbidden` one among the `sources` of its argument."""
+    unknown = "an unknown line of a loaded program"
+    for source in sources:
+        if source.operator in forbidden:
+            raise FedweaveTypeError(
+                f"{operator} depends on the result of {source.operator}, {consequence}\n"
+                f"  {source.operator} is at {source.location or unknown}\n"
+                f"  {operator} is at {location or unknown}"
+            )
