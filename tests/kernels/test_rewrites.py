@@ -101,14 +101,16 @@ def test_convolutions_keep_their_element_type(name):
 
 
 @pytest.mark.parametrize("padding", [[(2, 2), (2, -1)], [(-1, 1), (1, -1)], [(0, -2), (-1, 3)]])
-@pytest.mark.parametrize("stride", [1, 2])
-def test_negative_padding_crops(padding, stride):
-    """Against an explicit crop, since XLA's own routine misreads some of these."""
+@pytest.mark.parametrize(("stride", "precision"), [(1, "highest"), (2, "highest"), (1, None)])
+def test_negative_padding_crops(padding, stride, precision):
+    """Against NumPy, since XLA's own routine misreads some of these."""
     x, w = normal(1, 7, 8, 32) / 8, normal(5, 5, 32, 32) / 8
-    cropped = lax.pad(x, np.float32(0), [(0, 0, 0), *((*each, 0) for each in padding), (0, 0, 0)])
-    f = convolution((stride, stride), padding, precision="highest")
-    expected = convolution((stride, stride), "VALID")(cropped, w)
-    np.testing.assert_allclose(replayed(f, x, w)(x, w)[0], expected, atol=1e-5)
+    padded = np.pad(x.astype(float), [(0, 0), *np.maximum(padding, 0), (0, 0)])
+    kept = [slice(max(-low, 0), high if high < 0 else None) for low, high in padding]
+    windows = np.lib.stride_tricks.sliding_window_view(padded[:, *kept], (5, 5), (1, 2))
+    expected = np.einsum("nhwcij,ijco->nhwo", windows[:, ::stride, ::stride], w)
+    f = convolution((stride, stride), padding, precision=precision)
+    np.testing.assert_allclose(replayed(f, x, w)(x, w)[0], expected, atol=2e-5)
 
 
 @pytest.mark.parametrize("name", POOLS)
