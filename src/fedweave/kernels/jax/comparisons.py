@@ -18,7 +18,10 @@ import jax
 from jax.extend.core import InconclusiveDimensionOperation
 
 from fedweave.errors import Location
-from fedweave.kernels.sources import is_library
+from fedweave.kernels.jax import internals
+from fedweave.kernels.jax.sources import is_library
+
+_GUESSES = "__eq__", "__ne__", "__bool__"
 
 
 @dataclass
@@ -48,10 +51,8 @@ def inherit(inner: Comparisons) -> None:
 
 @functools.cache
 def _wrap_comparisons() -> None:
-    kind: Any = type(jax.export.symbolic_shape("size")[0])
-    for name in "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__":
-        setattr(kind, name, _noting(getattr(kind, name), guesses=name in ("__eq__", "__ne__")))
-    kind.__bool__ = _noting(getattr(kind, "__bool__", lambda size: True), guesses=True)
+    for name in *_GUESSES, "__lt__", "__le__", "__gt__", "__ge__":
+        internals.wrap_size_method(name, functools.partial(_noting, guesses=name in _GUESSES))
 
 
 def _noting(compare: Callable[..., Any], guesses: bool) -> Callable[..., Any]:
@@ -69,7 +70,7 @@ def _noting(compare: Callable[..., Any], guesses: bool) -> Callable[..., Any]:
 
 def _may_equal(size: Any, other: Any = 0) -> bool:
     """Whether they are equal for some sizes and not for others, as far as JAX can tell."""
-    if not isinstance(other, Integral) and getattr(other, "scope", None) is not size.scope:
+    if not isinstance(other, Integral) and not internals.share_a_scope(size, other):
         return False
     gap = size - other
     for beyond in gap.__gt__, gap.__lt__:

@@ -13,9 +13,10 @@ import jax
 from jax.export import is_symbolic_dim
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
+from fedweave.kernels.jax import internals
 from fedweave.kernels.jax.jaxprs import Freezer, Specialiser, equations
 from fedweave.kernels.jax.sizes import Size
-from fedweave.kernels.sources import library_files
+from fedweave.kernels.jax.sources import library_files
 
 _CUSTOM = "custom_jvp_call", "custom_vjp_call"
 
@@ -28,8 +29,7 @@ class Derivatives:
         calls = [eqn for eqn in equations(closed.jaxpr) if eqn.primitive.name in _CUSTOM]
         libraries = library_files() if calls else set()
         for eqn in calls:
-            rules = [rule.debug_info for rule in eqn.params.values() if hasattr(rule, "debug_info")]
-            if any(rule.func_filename not in libraries for rule in rules):
+            if not libraries.issuperset(internals.derivative_files(eqn)):
                 with contextlib.suppress(Exception):  # It is raised if the rule is ever needed.
                     self.of(eqn)
 
@@ -45,7 +45,7 @@ class Derivatives:
 
 def _rule(eqn: JaxprEqn) -> ClosedJaxpr:
     def call(*operands: Any) -> Any:
-        return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+        return internals.bind(eqn.primitive, operands, eqn.params)
 
     def forward(operands: Any, tangents: Any) -> Any:
         return jax.jvp(call, operands, tangents)
@@ -55,8 +55,8 @@ def _rule(eqn: JaxprEqn) -> ClosedJaxpr:
         return jax.vjp(functools.partial(call, *closed_over), *own)[1](cotangents)
 
     reverse = eqn.primitive.name == "custom_vjp_call"
-    tangents = [atom.aval.to_tangent_aval() for atom in (eqn.outvars if reverse else eqn.invars)]
-    with eqn.ctx.manager:
+    tangents = [*map(internals.tangent_type, eqn.outvars if reverse else eqn.invars)]
+    with internals.settings_of(eqn):
         trace = jax.make_jaxpr(backward if reverse else forward)
         return trace([atom.aval for atom in eqn.invars], tangents)
 

@@ -27,6 +27,7 @@ from jax.extend.core import (
 from fedweave.errors import FedweaveError, FedweaveTypeError, Location, ill_typed, user_line
 from fedweave.kernels.base import Check, Traceable, inside_kernel
 from fedweave.kernels.jax import jaxprs, symbols
+from fedweave.kernels.jax.internals import SYMBOLIC_SIZE
 from fedweave.kernels.jax.masking.padding import Unmaskable
 from fedweave.kernels.jax.replay import replay
 from fedweave.kernels.jax.traces import NEEDS_SIZES, Shapes, Traces
@@ -43,7 +44,7 @@ _MISTAKES = (
 )
 _WIDE = {"int64", "uint64", "float64", "complex128"}
 _TRIAL_SIZES = 8, 24, 96, 160  # for a `?`, until two have worked. Many reshapes divide them.
-_ABOUT_SYMBOLS = re.compile(r"_DimExpr|constant size|(?i:symbolic|polymorphi)")
+_ABOUT_SYMBOLS = re.compile(f"{SYMBOLIC_SIZE.__name__}|constant size|(?i:symbolic|polymorphi)")
 _QUICK_TO_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):  # Its older emitters take a third less time.
     _QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False

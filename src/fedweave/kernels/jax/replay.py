@@ -14,21 +14,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend import source_info_util
-from jax.extend.core import (
-    ClosedJaxpr,
-    Jaxpr,
-    JaxprEqn,
-    Literal,
-    Var,
-    jaxprs_in_params,
-)
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
+from fedweave.kernels.jax import internals
 from fedweave.kernels.jax.masking.padding import LiveRows, Unmaskable, live_size
 from fedweave.kernels.jax.masking.rules import has_symbol, mask
 from fedweave.kernels.jax.rewrites import products, scan_products
 from fedweave.kernels.jax.rewrites.table import REWRITES, Surroundings, rewrite
-from fedweave.kernels.sources import line_of
+from fedweave.kernels.jax.sources import line_of
 
 Values = Sequence[Any]
 
@@ -67,10 +60,8 @@ def _steps(jaxpr: Jaxpr, consts: Values, rows: Mapping[str, LiveRows], args: Val
         return atom.val if isinstance(atom, Literal) else env[atom]
 
     for eqn in jaxpr.eqns:
-        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
         try:
-            with origin, eqn.ctx.manager:
+            with internals.origin_of(eqn), internals.settings_of(eqn):
                 results = _equation(eqn, [read(atom) for atom in eqn.invars], rows, once)
         except Unmaskable as refusal:
             refusal.location = refusal.location or line_of(eqn)
@@ -95,7 +86,7 @@ def _equation(eqn: JaxprEqn, args: Values, rows: Mapping[str, LiveRows], once: s
     if primitive.name in REWRITES:
         context = Surroundings(eqn.outvars[0] in once, partial(_live, eqn, rows))
         return [rewrite(primitive, args, params, context)]
-    results = primitive.bind(*args, **primitive.get_bind_params(params))
+    results = internals.bind(primitive, args, params)
     if primitive.name == "dim_as_value":  # its dtype follows the setting for 64-bit types
         return [results.astype(_avals(eqn.outvars)[0].dtype)]
     return results if primitive.multiple_results else [results]
@@ -142,12 +133,11 @@ def _call(eqn: JaxprEqn, args: Values, rows: Mapping[str, LiveRows]) -> Values:
 
 def _expand(eqn: JaxprEqn, args: Values, rows: Mapping[str, LiveRows]) -> Values:
     """Open a primitive that is defined by a JAX function, as `searchsorted` is in newer JAX."""
-    primitive = eqn.params["_prim"]
-    operands = jax.tree.unflatten(primitive.in_tree, _avals(eqn.invars))
+    name, trace = internals.defined_primitive(eqn)
     try:
-        expansion = jax.make_jaxpr(primitive.expand)(*operands)
+        expansion = trace()
     except Exception as error:  # Code that needs a concrete size fails in many ways.
-        raise Unmaskable(f"{type(primitive).__name__.lower()} along the rows") from error
+        raise Unmaskable(f"{name} along the rows") from error
     return _run(expansion, rows, *args)
 
 

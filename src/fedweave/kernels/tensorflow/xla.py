@@ -10,10 +10,10 @@ from typing import Any, cast
 import numpy as np
 import tensorflow as tf
 from jax.extend import mlir
-from jax.interpreters.mlir import make_ir_context
-from jaxlib.mlir import ir
+from jax.extend.mlir import ir
 
 from fedweave.kernels.jax.export.stablehlo import CONVENTIONS, TARGET, HloModule
+from fedweave.kernels.jax.internals import make_ir_context
 from fedweave.kernels.tensorflow.graph import TensorFlowGraph
 
 

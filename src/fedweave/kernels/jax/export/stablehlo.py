@@ -15,11 +15,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import mlir
-from jax.interpreters.mlir import dtype_to_ir_type, make_ir_context
-from jaxlib.mlir import ir, passmanager
+from jax.extend.mlir import ir, passmanager
 
 from fedweave.errors import FedweaveValueError
 from fedweave.kernels.jax.export.trial import vouch_for
+from fedweave.kernels.jax.internals import dtype_to_ir_type, make_ir_context, without_gradient
 from fedweave.types import Array, Leaves
 
 TARGET = "1.9.0"
@@ -85,12 +85,11 @@ class HloModule:
         with jax.enable_x64(True):
             exported = jax.export.export(stub, platforms=PLATFORMS)(*inputs)
         return dataclasses.replace(
-            exported,
+            without_gradient(exported),  # the stub's gradient is zero
             mlir_module_serialized=self.code,
             module_kept_var_idx=tuple(self.kept),
             calling_convention_version=self.convention,
             uses_global_constants=True,  # the platform's index, at the least
-            _get_vjp=None,  # the stub's gradient is zero
         )
 
 

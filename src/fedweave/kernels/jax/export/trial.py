@@ -10,9 +10,9 @@ from contextvars import ContextVar
 
 import msgspec
 from jax.extend import mlir
-from jax.interpreters.mlir import make_ir_context
 
 from fedweave.errors import FedweaveValueError
+from fedweave.kernels.jax.internals import make_ir_context
 
 _SECONDS = 120
 _sound: set[bytes] = set()

@@ -2,11 +2,11 @@
 
 import sys
 from types import ModuleType
-from typing import Any
 
 from jax.extend.core import JaxprEqn
 
 from fedweave.errors import LIBRARIES, Location
+from fedweave.kernels.jax import internals
 
 
 def is_library(module: str) -> bool:
@@ -23,11 +23,6 @@ def library_files() -> set[str | None]:
 
 def line_of(eqn: JaxprEqn) -> Location | None:
     """The innermost line outside our libraries, chosen as `errors.user_line` chooses it."""
-    libraries, traceback = library_files(), eqn.source_info.traceback
-    frames: list[Any] = traceback.frames if traceback else []
-    lines = [
-        Location(frame.file_name, frame.line_num)
-        for frame in frames
-        if frame.file_name not in libraries and not frame.file_name.startswith("<frozen")
-    ]
+    libraries, stack = library_files(), internals.stack_of(eqn)
+    lines = [at for at in stack if at.file not in libraries and not at.file.startswith("<frozen")]
     return min(lines, key=lambda line: "-packages" in line.file, default=None)
