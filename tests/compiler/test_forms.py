@@ -346,3 +346,38 @@ def test_a_merged_secure_sum_still_refuses_overflow(backend):
     total = fw.federated_computation(lambda x: fw.federated_secure_sum(x, 127), "{int8}@CLIENTS")
     with pytest.raises(ValueError, match="does not fit in int8"):
         to_mergeable_form(total).run([100, 100], backends=[backend] * 2)
+
+
+def test_a_mergeable_form_keeps_each_value_at_its_placement(backend):
+    @fw.federated_computation(
+        "int32", "int32@SERVER", "int32@CLIENTS", "{int32}@CLIENTS", "{int32}@SERVER"
+    )
+    def program(plain, state, shared, data, loose):
+        add = fw.federated_computation(lambda a, x: a + x + plain, "int32", "int32")
+        report = fw.federated_computation(lambda a: a + double(plain), "int32")
+        total = fw.federated_aggregate(data + shared, 0, add, jnp.add, report)
+        everywhere = shared + fw.federated_broadcast(total + state)
+        return double(plain), total, everywhere, data + everywhere, fw.federated_map(double, loose)
+
+    form, arguments = to_mergeable_form(program), (2, 30, 400, DATA, 6)
+    assert form.as_computation().type_signature == program.type_signature
+    assert form.run(*arguments, backends=[backend] * 3) == program(*arguments)
+    assert program(*arguments)[:3] == (4, 2028, 2458)
+
+
+def merge_with(limit, data):
+    merge = fw.federated_computation(lambda a, b: a + b + limit, "int32", "int32")
+    return fw.federated_aggregate(data, 0, jnp.add, merge, lambda total: total)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (merge_with, "merge of this federated_aggregate depends"),
+        (lambda limit, data: fw.federated_secure_sum(data, limit), "federated_secure_sum depends"),
+        (lambda limit, data: fw.federated_collect(data), "no partial result"),
+    ],
+)
+def test_what_a_mergeable_form_refuses(body, message):
+    with pytest.raises(TypeError, match=message):
+        to_mergeable_form(fw.federated_computation(body, "int32", "{int32}@CLIENTS"))

@@ -32,7 +32,7 @@ class AggregatingOperator(Operator):
     """An operator that brings values from the clients to the server."""
 
 
-class _Aggregate(AggregatingOperator):
+class _FederatedAggregate(AggregatingOperator):
     def rule(self, argument: Type) -> Type:
         value, zero, accumulate, merge, report = self.arguments(argument, 5)
         carry = self.carry_of("accumulate", accumulate, zero, self.member("value", value))
@@ -47,7 +47,7 @@ class _Aggregate(AggregatingOperator):
         return world.apply(report, carry)
 
 
-class _Collect(AggregatingOperator):
+class _FederatedCollect(AggregatingOperator):
     def rule(self, argument: Type) -> Type:
         return at_server(SequenceType(self.member("value", argument)))
 
@@ -55,7 +55,7 @@ class _Collect(AggregatingOperator):
         return [leaves_of(member) for member in world.members(argument)]
 
 
-class _Sum(AggregatingOperator):
+class _FederatedSum(AggregatingOperator):
     def rule(self, argument: Type) -> Type:
         totals.require(self, member := self.member("value", argument), totals.NUMBERS, "value")
         return at_server(member)
@@ -68,7 +68,7 @@ class _Sum(AggregatingOperator):
         return AGGREGATE(argument, *totals.summing(self.name, argument.type.children[0]))
 
 
-class _Mean(AggregatingOperator):
+class _FederatedMean(AggregatingOperator):
     """Its argument is a value, or a pair of a value and a weight."""
 
     WEIGHTLESS = (
@@ -124,7 +124,7 @@ class _Mean(AggregatingOperator):
 
 
 @dataclass(frozen=True)
-class _Extreme(AggregatingOperator):
+class _FederatedExtreme(AggregatingOperator):
     greatest: bool
 
     @property
@@ -169,9 +169,9 @@ class _Extreme(AggregatingOperator):
         return jnp.full_like(x, -np.inf if self.greatest else np.inf)
 
 
-AGGREGATE = _Aggregate("federated_aggregate")
-COLLECT = _Collect("federated_collect")
-SUM = _Sum("federated_sum")
-MEAN = _Mean("federated_mean")
-MIN = _Extreme("federated_min", greatest=False)
-MAX = _Extreme("federated_max", greatest=True)
+AGGREGATE = _FederatedAggregate("federated_aggregate")
+COLLECT = _FederatedCollect("federated_collect")
+SUM = _FederatedSum("federated_sum")
+MEAN = _FederatedMean("federated_mean")
+MIN = _FederatedExtreme("federated_min", greatest=False)
+MAX = _FederatedExtreme("federated_max", greatest=True)

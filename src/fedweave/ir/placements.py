@@ -21,7 +21,7 @@ from fedweave.types import (
 )
 
 
-class _Value(Operator):
+class _FederatedValue(Operator):
     def rule(self, argument: Type, placement: Placement) -> Type:
         if argument is None or argument.kinds & {FederatedType, FunctionType}:
             advice = "A value at the server goes to the clients by federated_broadcast."
@@ -32,7 +32,7 @@ class _Value(Operator):
         return argument
 
 
-class _Eval(Operator):
+class _FederatedEval(Operator):
     def rule(self, argument: Type, placement: Placement) -> Type:
         return FederatedType(self.result_of("fn", argument, None), placement)
 
@@ -43,7 +43,7 @@ class _Eval(Operator):
         return PerClient([world.apply(argument, None, client) for client in clients])
 
 
-class _Broadcast(Operator):
+class _FederatedBroadcast(Operator):
     def rule(self, argument: Type) -> Type:
         return at_clients(self.member("value", argument, SERVER), all_equal=True)
 
@@ -51,7 +51,7 @@ class _Broadcast(Operator):
         return argument
 
 
-class _Map(Operator):
+class _FederatedMap(Operator):
     def rule(self, argument: Type) -> Type:
         function, value = self.arguments(argument, 2)
         if not isinstance(value, FederatedType):
@@ -67,7 +67,7 @@ class _Map(Operator):
         return PerClient([world.apply(function, member, client) for client, member in members])
 
 
-class _MapAllEqual(_Map):
+class _FederatedMapAllEqual(_FederatedMap):
     def rule(self, argument: Type) -> Type:
         function, value = self.arguments(argument, 2)
         if not isinstance(value, FederatedType) or not value.all_equal:
@@ -75,7 +75,7 @@ class _MapAllEqual(_Map):
         return FederatedType(self.result_of("fn", function, value.member), value.placement, True)
 
 
-class _Zip(Operator):
+class _FederatedZip(Operator):
     def rule(self, argument: Type, all_equal: bool = False) -> Type:
         places: list[Placement] = []
         member = self._unplaced(argument, "value", places)
@@ -107,7 +107,7 @@ def _of_client(value: Any, client: int) -> Any:
     return value.members[client] if isinstance(value, PerClient) else value
 
 
-class _ClientIndex(Operator):
+class _FederatedClientIndex(Operator):
     def rule(self, argument: None) -> Type:
         return at_clients(TensorType("int32"))
 
@@ -115,7 +115,7 @@ class _ClientIndex(Operator):
         return PerClient([np.asarray(k, np.int32) for k in range(len(world.members(None)))])
 
 
-class _Entropy(Operator):
+class _FederatedEntropy(Operator):
     def rule(self, argument: None, placement: Placement, shape: tuple[int, ...]) -> Type:
         if None in shape:
             self.refuse("shape", "known sizes", shape)
@@ -125,14 +125,14 @@ class _Entropy(Operator):
         return world.draw(*world.intrinsic.options)
 
 
-VALUE = _Value("federated_value")
-EVAL = _Eval("federated_eval")
-BROADCAST = _Broadcast("federated_broadcast")
-MAP = _Map("federated_map")
-MAP_ALL_EQUAL = _MapAllEqual("federated_map_all_equal")
-ZIP = _Zip("federated_zip")
-CLIENT_INDEX = _ClientIndex("federated_client_index")
-ENTROPY = _Entropy("federated_entropy")
+VALUE = _FederatedValue("federated_value")
+EVAL = _FederatedEval("federated_eval")
+BROADCAST = _FederatedBroadcast("federated_broadcast")
+MAP = _FederatedMap("federated_map")
+MAP_ALL_EQUAL = _FederatedMapAllEqual("federated_map_all_equal")
+ZIP = _FederatedZip("federated_zip")
+CLIENT_INDEX = _FederatedClientIndex("federated_client_index")
+ENTROPY = _FederatedEntropy("federated_entropy")
 
 
 def map_of(local: Expression, placed: Expression) -> Call:

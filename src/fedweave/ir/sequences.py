@@ -27,7 +27,7 @@ from fedweave.types import (
 _KEY = TensorType("int32")
 
 
-class _Map(Operator):
+class _SequenceMap(Operator):
     def rule(self, argument: Type) -> Type:
         function, sequence = self.arguments(argument, 2)
         return SequenceType(self.result_of("fn", function, self.element(sequence)))
@@ -38,7 +38,7 @@ class _Map(Operator):
         return [leaves_of(world.apply(function, nest(element, leaves))) for leaves in sequence]
 
 
-class _Reduce(Operator):
+class _SequenceReduce(Operator):
     def rule(self, argument: Type) -> Type:
         sequence, zero, function = self.arguments(argument, 3)
         return self.carry_of("op", function, zero, self.element(sequence))
@@ -51,7 +51,7 @@ class _Reduce(Operator):
         return carry
 
 
-class _Sum(Operator):
+class _SequenceSum(Operator):
     def rule(self, argument: Type) -> Type:
         totals.require(self, element := self.element(argument), totals.NUMBERS, "element")
         return element
@@ -65,7 +65,7 @@ class _Sum(Operator):
         return Call(fold.report, SEQUENCE_REDUCE(argument, fold.zero, fold.accumulate))
 
 
-class _Stack(Operator):
+class _SequenceStack(Operator):
     def rule(self, argument: Type) -> Type:
         if not is_static(element := self.element(argument)):
             self.refuse("element", "numbers of a known shape", element)
@@ -88,7 +88,7 @@ def stacked(columns: Sequence[Any], sequence: Iterable[Leaves]) -> list[Array]:
     ]
 
 
-class _Unstack(Operator):
+class _SequenceUnstack(Operator):
     """The rows of a tensor, as a sequence. Only lowerings use it."""
 
     def rule(self, argument: Type) -> Type:
@@ -100,7 +100,7 @@ class _Unstack(Operator):
         return [[row] for row in argument]
 
 
-class _Select(Operator):
+class _FederatedSelect(Operator):
     """The table is broadcast and each client looks up its own keys, so no key leaves a client."""
 
     OUTSIDE = "federated_select: a client's key lies outside [0, max_key). Raise max_key above it."
@@ -144,9 +144,9 @@ class _Select(Operator):
         return MAP(function_of(received.type.children[0], look_up), received)
 
 
-SEQUENCE_MAP = _Map("sequence_map")
-SEQUENCE_REDUCE = _Reduce("sequence_reduce")
-SEQUENCE_SUM = _Sum("sequence_sum")
-STACK = _Stack("sequence_stack")
-UNSTACK = _Unstack("sequence_unstack")
-SELECT = _Select("federated_select")
+SEQUENCE_MAP = _SequenceMap("sequence_map")
+SEQUENCE_REDUCE = _SequenceReduce("sequence_reduce")
+SEQUENCE_SUM = _SequenceSum("sequence_sum")
+STACK = _SequenceStack("sequence_stack")
+UNSTACK = _SequenceUnstack("sequence_unstack")
+SELECT = _FederatedSelect("federated_select")

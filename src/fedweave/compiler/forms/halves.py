@@ -199,8 +199,7 @@ def _share(name: str, whole: Expression, index: int, count: int) -> Expression:
     def own(member: Expression) -> Expression:
         if name != COLLECT.name:
             return select(member, index)
-        return SEQUENCE_MAP(
-            function_of(member.type.children[0], lambda x: select(x, index)), member
-        )
+        each = function_of(member.type.children[0], lambda element: select(element, index))
+        return SEQUENCE_MAP(each, member)
 
     return whole if count == 1 else map_of(function_of(whole.type.children[0], own), whole)

@@ -23,7 +23,7 @@ _PREFIX, _SIZE = struct.Struct("<8sI32s"), struct.Struct("<Q")
 _Content = TypeVar("_Content")
 
 
-class _Header(msgspec.Struct, Generic[_Content], forbid_unknown_fields=True):
+class _EnvelopeHeader(msgspec.Struct, Generic[_Content], forbid_unknown_fields=True):
     blobs: list[int]
     content: _Content
 
@@ -40,7 +40,7 @@ class Opened(NamedTuple, Generic[_Content]):
 
 
 def seal(content: object, blobs: list[bytes]) -> Sealed:
-    header = msgspec.json.encode(_Header([len(blob) for blob in blobs], content))
+    header = msgspec.json.encode(_EnvelopeHeader([len(blob) for blob in blobs], content))
     pieces = [_SIZE.pack(len(header)), header, *blobs]
     _require_within(_PREFIX.size + sum(map(len, pieces)), len(header))
     digest = _digest(pieces)
@@ -76,9 +76,9 @@ def unseal(file: BinaryIO, kind: type[_Content]) -> Opened[_Content]:
     return Opened(digest.hex(), _decoded(text, kind).content, blobs)
 
 
-def _decoded(text: bytes, kind: type[_Content]) -> _Header[_Content]:
+def _decoded(text: bytes, kind: type[_Content]) -> _EnvelopeHeader[_Content]:
     try:
-        return msgspec.json.decode(text, type=_Header[kind])  # type: ignore[valid-type]
+        return msgspec.json.decode(text, type=_EnvelopeHeader[kind])  # type: ignore[valid-type]
     except RecursionError:
         raise FedweaveValueError("its header is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeError) as error:

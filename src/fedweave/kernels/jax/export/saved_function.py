@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, InconclusiveDimensionOperation
 
-from fedweave.errors import FedweaveTypeError, FedweaveValueError, Location
+from fedweave.errors import FedweaveError, FedweaveTypeError, FedweaveValueError, Location
 from fedweave.kernels.base import Check, Padded, Traceable
 from fedweave.kernels.jax import symbols
 from fedweave.kernels.jax.export import stablehlo
@@ -149,8 +149,9 @@ def saved(function: JaxFunction) -> SavedFunction:
         )
         result.verify()
     except Exception as error:
+        reason = error.message if isinstance(error, FedweaveError) else error
         raise FedweaveTypeError(
-            f"{function.name} cannot be saved as StableHLO: {getattr(error, 'message', error)}\n"
+            f"{function.name} cannot be saved as StableHLO: {reason}\n"
             "Take callbacks, such as jax.debug.print, out of it, declare fixed sizes for what "
             "cannot be exported with a `?`, or make it a python_computation."
         ) from error
