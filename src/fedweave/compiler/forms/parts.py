@@ -30,7 +30,7 @@ def part(
     placed = any(FederatedType in side.type.kinds for side in (*arguments.values(), result))
     known = {var for argument in arguments.values() for var in argument.leaves}
     steps = needed([*graph.steps, *steps], result.leaves, known)
-    read = set(routine(steps, result.leaves).inputs)
+    read = set(routine(steps, result.leaves).inputs) - known
     names = {var: draws.entropy_name(number) for number, var in enumerate(graph.draws)}
     drawn = {
         own: Shaped(draws.placed(var.type, var.per_client) if placed else var.type, (var,))
