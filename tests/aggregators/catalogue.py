@@ -1,4 +1,4 @@
-"""Every aggregator, several nests, and the means to run one alone."""
+"""Every aggregator, several compositions of them, and the means to run one alone."""
 
 import functools
 

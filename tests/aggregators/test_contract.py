@@ -1,4 +1,4 @@
-"""What holds for every aggregator and nest."""
+"""What holds for every aggregator, alone or composed."""
 
 import numpy as np
 import pytest
@@ -44,7 +44,7 @@ def test_the_contract(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", AGGREGATORS)
-def test_a_nest_is_as_protected_as_it_says(name):
+def test_an_aggregator_is_as_protected_as_it_says(name):
     aggregator = AGGREGATORS[name]
     protections = {upload.protection for upload in catalogue.uploads(process_of(aggregator))}
     assert fw.aggregators.is_private(aggregator) == (name in catalogue.PRIVATE)
@@ -54,5 +54,6 @@ def test_a_nest_is_as_protected_as_it_says(name):
 
 
 def test_the_catalogue_lists_every_aggregator():
-    helpers = {"Aggregator", "is_private", "is_secure", "side_sum"}
+    protocols = {"Aggregator", "BoundedAggregator", "WrappingAggregator"}
+    helpers = protocols | {"is_private", "is_secure", "side_sum"}
     assert set(fw.aggregators.__all__) - helpers <= AGGREGATORS.keys()

@@ -120,7 +120,7 @@ def test_one_hostile_client_moves_the_sum_by_at_most_the_clip(name):
 
 
 @pytest.mark.parametrize("inner", [a.mean(), a.quantised(1), a.quantised(8), a.secure(1.0, bits=9)])
-def test_rounding_lengthens_nothing(inner):
+def test_rounding_raises_no_norm(inner):
     layer = a.dp(1.0, 1.0, 1, inner)
     total = fw.federated_computation(
         lambda x, weight: layer.clipped_sum(x, weight)[0], fw.at_clients(LONG), "{float32}@CLIENTS"
@@ -142,12 +142,12 @@ def test_nothing_is_released_without_noise(name, monkeypatch):
 
     for module in "dp", "dp_adaptive", "dp_ftrl", "private":
         monkeypatch.setattr(sys.modules[f"fedweave.aggregators.{module}"], "gaussian_noise", poison)
-    nest = PRIVATE.get(name, a.finite(a.dp(1, 1, 1, metrics_clip=1)))
+    composed = PRIVATE.get(name, a.finite(a.dp(1, 1, 1, metrics_clip=1)))
 
     @fw.federated_computation("{float32[7]}@CLIENTS", "{float32}@CLIENTS")
     def released(value, weight):
-        state = nest.initialize(fw.to_type("float32[7]"))
-        return nest.aggregate(state, value, weight)[1:], a.side_sum(nest, weight)
+        state = composed.initialize(fw.to_type("float32[7]"))
+        return composed.aggregate(state, value, weight)[1:], a.side_sum(composed, weight)
 
     assert np.isnan(vector(released(list(ROWS), list(WEIGHTS)))).all()
     assert len(uploads(released)) == (2 if "adaptive" in name or name == "metrics" else 1)
@@ -177,19 +177,21 @@ def test_metrics_with_a_budget_are_clipped_and_noised(inner):
 
 
 def test_the_budget_pays_for_one_side_sum():
-    nest = a.dp(1.0, 1.0, 4, metrics_clip=1)
+    composed = a.dp(1.0, 1.0, 4, metrics_clip=1)
     with pytest.raises(fw.FedweaveError, match="this is a second"):
-        fw.federated_computation(lambda x: [a.side_sum(nest, x) for _ in "12"], "{float32}@CLIENTS")
+        fw.federated_computation(
+            lambda x: [a.side_sum(composed, x) for _ in "12"], "{float32}@CLIENTS"
+        )
 
 
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: a.dp(1, 1, 4, a.median()), "cannot stand inside DP"),
-        (lambda: a.dp(1, 1, 4, a.geometric_median()), "cannot stand inside DP"),
-        (lambda: a.dp_ftrl(1, 1, 4, a.finite(a.adaptive_clipped())), "cannot stand inside DP"),
-        (lambda: a.dp(1, 1, 4, a.dp(1, 1, 4)), "cannot stand inside DP"),
-        (lambda: a.dp(1, 1, 4, Wrapper(a.mean())), "Wrapper cannot stand inside DP"),
+        (lambda: a.dp(1, 1, 4, a.median()), "cannot be used inside DP"),
+        (lambda: a.dp(1, 1, 4, a.geometric_median()), "cannot be used inside DP"),
+        (lambda: a.dp_ftrl(1, 1, 4, a.finite(a.adaptive_clipped())), "cannot be used inside DP"),
+        (lambda: a.dp(1, 1, 4, a.dp(1, 1, 4)), "cannot be used inside DP"),
+        (lambda: a.dp(1, 1, 4, Wrapper(a.mean())), "Wrapper cannot be used inside DP"),
         (lambda: a.dp(2, 1, 4, a.secure(1.0)), "hide the saturation"),
         (lambda: a.dp(1, 1, 300, a.secure(1.0, bits=24)), "room for 256 clients"),
         (lambda: a.adaptive_clipped(1, Wrapper(a.dp(1, 1, 4))), "undo the DP"),
@@ -200,7 +202,7 @@ def test_the_budget_pays_for_one_side_sum():
         (lambda: a.dp(1, 1, 0), "clients_per_round"),
     ],
 )
-def test_an_untrue_nest_is_refused_when_it_is_built(build, message):
+def test_a_composition_that_breaks_dp_is_refused_when_it_is_built(build, message):
     with pytest.raises(fw.FedweaveError, match=message):
         build()
 
@@ -227,18 +229,18 @@ class Replacing(Wrapper):
 
 
 @pytest.mark.parametrize(
-    "nest",
+    "composed",
     [
         Wrapper(a.dp(1, 1, 4), lambda inner, state, value, weight: fw.federated_sum(weight)),
         Wrapper(a.dp(1, 1, 4), lambda inner, *arguments: inner.aggregate(*arguments)[1]),
         Replacing(a.dp(1, 1, 4)),
     ],
 )
-def test_a_users_wrapper_that_leaks_is_refused(nest):
+def test_a_users_wrapper_that_leaks_is_refused(composed):
     with pytest.raises(fw.FedweaveError, match="no guarantee would hold"):
-        process_of(a.finite(nest))
+        process_of(a.finite(composed))
     with pytest.raises(fw.FedweaveError, match="no guarantee would hold"):
-        fw.privacy.spent(nest, delta=1e-5, rounds=1)
+        fw.privacy.spent(composed, delta=1e-5, rounds=1)
 
 
 @pytest.mark.parametrize("metrics_clip", [None, 1])
@@ -247,11 +249,55 @@ def test_a_users_wrapper_that_follows_the_convention_is_private(metrics_clip):
         total = a.side_sum(inner, weight)
         return total if inner.metrics_clip is None else total + total
 
-    nest = a.finite(Wrapper(a.dp(1, 1, 4, metrics_clip=metrics_clip), extra))
-    assert a.is_private(nest)
-    assert list(once(nest, ROWS)[1]) == (["extra"] if metrics_clip else [])
-    calibrated = fw.privacy.calibrated(nest, epsilon=1, delta=1e-5, rounds=1)
+    composed = a.finite(Wrapper(a.dp(1, 1, 4, metrics_clip=metrics_clip), extra))
+    assert a.is_private(composed)
+    assert list(once(composed, ROWS)[1]) == (["extra"] if metrics_clip else [])
+    calibrated = fw.privacy.calibrated(composed, epsilon=1, delta=1e-5, rounds=1)
     assert [type(x) for x in composition.layers(calibrated)] == [
-        type(x) for x in composition.layers(nest)
+        type(x) for x in composition.layers(composed)
     ]
-    assert calibrated.inner.inner.noise_multiplier > nest.inner.inner.noise_multiplier == 1
+    assert calibrated.inner.inner.noise_multiplier > composed.inner.inner.noise_multiplier == 1
+
+
+class Forwarding:
+    """It keeps what it wraps under a name of its own, and passes every attribute on."""
+
+    def __init__(self, wrapped):
+        self._wrapped = wrapped
+
+    def __getattr__(self, name):
+        return getattr(self._wrapped, name)
+
+
+def test_protection_is_seen_through_a_wrapper_that_forwards_its_attributes():
+    tree = a.dp_ftrl(1, 1, 4, Forwarding(a.secure(1.0)), restart_every=8)
+    assert a.is_private(Forwarding(tree))
+    assert a.is_secure(Forwarding(tree))
+    assert composition.tree_period(Forwarding(tree)) == 8
+
+
+@pytest.mark.parametrize("name", PRIVATE)
+def test_only_dp_ftrl_has_a_tree(name):
+    assert (composition.tree_period(a.finite(PRIVATE[name])) is not None) == ("ftrl" in name)
+
+
+@dataclasses.dataclass
+class Scaled(a.WrappingAggregator, a.BoundedAggregator):
+    """The protocols give `inner` no default, or a field without one could not follow it."""
+
+    inner: a.Aggregator
+    factor: float
+
+    __hash__ = object.__hash__
+
+    def initialize(self, value_type):
+        return self.inner.initialize(value_type)
+
+    def bounded_sum(self, value):
+        scaled = fw.federated_map(lambda x: jax.tree.map(lambda y: y * self.factor, x), value)
+        return self.inner.bounded_sum(scaled)
+
+
+def test_a_users_aggregator_may_inherit_the_protocols():
+    result, _ = once(a.dp(2.0, 0.0, 5, Scaled(a.mean(), 0.5)), ROWS)
+    np.testing.assert_allclose(result, clip(ROWS, 2).mean(0) / 2, atol=1e-6)

@@ -121,7 +121,7 @@ def test_a_file_that_is_not_utf_8_says_so():
         ("algorithm.server_optimizer.momentum=nan", "momentum must be finite"),
         ("algorithm.server_schedule=cosine_decay", "Did you mean 'cosine_decay_schedule'"),
         ("aggregator.inner.bits=99", "aggregator.inner: bits must"),
-        ("aggregator.inner=median", "privacy: .* cannot stand inside DP"),
+        ("aggregator.inner=median", "privacy: .* cannot be used inside DP"),
         ("aggregator=dp", r"belongs in the table \[privacy\]"),
         ("aggregator=mine.py:secretly_noisy", r"belongs in \[privacy\]"),
         ("aggregator=mine.py:robust aggregator.nrom=1", "Did you mean 'norm'"),

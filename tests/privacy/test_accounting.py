@@ -28,15 +28,15 @@ def test_the_noise_for_an_epsilon_is_the_least():
 
 
 def test_only_secret_poisson_cohorts_amplify():
-    nest, terms = a.finite(a.dp(1, 1, 10)), {"delta": 1e-5, "rounds": 1000}
-    assert spent(nest, **terms, sampling_rate=0.01).epsilon == epsilon(1, 0.01, 1000, 1e-5)
-    assert spent(nest, **terms, participations=10).epsilon == pytest.approx(17.86, abs=0.01)
-    assert spent(nest, **terms).epsilon == epsilon(1, 1, 1000, 1e-5)
+    private, terms = a.finite(a.dp(1, 1, 10)), {"delta": 1e-5, "rounds": 1000}
+    assert spent(private, **terms, sampling_rate=0.01).epsilon == epsilon(1, 0.01, 1000, 1e-5)
+    assert spent(private, **terms, participations=10).epsilon == pytest.approx(17.86, abs=0.01)
+    assert spent(private, **terms).epsilon == epsilon(1, 1, 1000, 1e-5)
 
 
 def test_the_text_states_the_whole_guarantee():
-    nest = a.dp_adaptive(1, 1, 10, a.secure(1.0))
-    assert str(spent(nest, delta=1e-5, rounds=1000, sampling_rate=0.01, simulated=True)) == (
+    private = a.dp_adaptive(1, 1, 10, a.secure(1.0))
+    assert str(spent(private, delta=1e-5, rounds=1000, sampling_rate=0.01, simulated=True)) == (
         "epsilon 1.829 at delta 1e-05, for adding or removing one whole client (PLD, 1000 secret "
         "Poisson cohorts at rate 0.01). Trusted: the coordinator, which adds the noise and sees "
         "only the sum of the clipped values. "
@@ -62,16 +62,18 @@ def test_a_trees_account_covers_every_pattern_of_participation(period, joined):
     patterns = itertools.combinations(range(11), joined)
     worst = max(sum(len(node.intersection(p)) ** 2 for node in nodes) for p in patterns)
     exact = dpa.rdp.RdpAccountant().compose(dpa.GaussianDpEvent(9), worst).get_epsilon(1e-5)
-    nest = a.dp_ftrl(1, 9, 9, restart_every=period)
-    assert exact <= spent(nest, delta=1e-5, rounds=11, participations=joined).epsilon < 1.5 * exact
+    private = a.dp_ftrl(1, 9, 9, restart_every=period)
+    assert (
+        exact <= spent(private, delta=1e-5, rounds=11, participations=joined).epsilon < 1.5 * exact
+    )
 
 
 @pytest.mark.parametrize("build", [a.dp, a.dp_adaptive, a.dp_ftrl])
-def test_a_nest_is_calibrated_in_the_same_terms(build):
+def test_an_aggregator_is_calibrated_in_the_same_terms(build):
     terms = {"delta": 1e-6, "rounds": 64, "participations": 3}
-    nest = calibrated(a.zeroed(5, build(1, 0, 10, a.secure(1.0))), epsilon=0.5, **terms)
-    assert 0.499 < spent(nest, **terms).epsilon <= 0.5
-    assert a.is_secure(nest)
+    private = calibrated(a.zeroed(5, build(1, 0, 10, a.secure(1.0))), epsilon=0.5, **terms)
+    assert 0.499 < spent(private, **terms).epsilon <= 0.5
+    assert a.is_secure(private)
 
 
 @pytest.mark.parametrize(

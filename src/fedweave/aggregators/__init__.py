@@ -1,6 +1,17 @@
-"""Ways to combine the clients' values. They nest, and users may write their own."""
+"""Ways to combine the clients' values. They compose, and users may write their own.
 
-from fedweave.aggregators.base import Aggregator, is_private, is_secure, side_sum
+The outer aggregator acts on a client's value first, so `clipped(1.0, secure(8.0))` clips each
+value and then sums the values securely. `|x|` is the L2 norm over all of a value's arrays.
+"""
+
+from fedweave.aggregators.base import (
+    Aggregator,
+    BoundedAggregator,
+    WrappingAggregator,
+    is_private,
+    is_secure,
+    side_sum,
+)
 from fedweave.aggregators.clipping import adaptive_clipped, clipped
 from fedweave.aggregators.dp import dp
 from fedweave.aggregators.dp_adaptive import dp_adaptive
@@ -16,6 +27,8 @@ from fedweave.aggregators.zeroing import adaptive_zeroed, zeroed
 
 __all__ = [
     "Aggregator",
+    "BoundedAggregator",
+    "WrappingAggregator",
     "adaptive_clipped",
     "adaptive_zeroed",
     "clipped",

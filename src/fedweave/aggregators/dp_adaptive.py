@@ -1,4 +1,4 @@
-"""DP with a clip that follows a quantile, itself estimated privately (Andrew et al., 2021)."""
+"""DP with a clip that tracks a quantile, which is itself estimated privately."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 import fedweave as fw
 from fedweave.aggregators import vectors
-from fedweave.aggregators.base import Aggregated, Aggregator, side_sum
+from fedweave.aggregators.base import Aggregated, Aggregator, PrivateAggregator, side_sum
 from fedweave.aggregators.mean import or_mean
 from fedweave.aggregators.private import Private
 from fedweave.aggregators.quantile import Quantile
@@ -27,15 +27,39 @@ def dp_adaptive(
     clipped_count_stddev: float | None = None,
     metrics_clip: float | None = None,
     metrics_share: float = 0.1,
-) -> Aggregator:
-    """`dp`, with a clip `C` that follows a quantile of the clients' norms.
+) -> PrivateAggregator:
+    """`dp` with adaptive clipping: the clip `C` tracks a quantile of the clients' norms.
 
-    After each round, `C *= exp(-clip_learning_rate * (f - target_quantile))`.
-    `f` is `0.5 + (sum(0.5 if |x| <= C else -0.5) + noise) / clients_per_round`, within [0, 1].
-    That noise has `clipped_count_stddev`, by default the greater of `clients_per_round / 20` and
-    `noise_multiplier`. `noise_multiplier` pays for the count too, so the value gets more noise
-    than under `dp`. The clip is the state, and the metric `next_clip`. It stays within the bound
-    of a `secure` inner.
+    Each round also releases a noisy fraction `f` of the clients that were not clipped:
+
+        f = 0.5 + (sum(0.5 if |x| <= C else -0.5) + noise) / clients_per_round,  within [0, 1]
+        C = C * exp(-clip_learning_rate * (f - target_quantile))
+
+    `C` never exceeds the bound of a `secure` inner.
+
+    Args:
+        clip: The initial `C`.
+        noise_multiplier: It covers everything that a round releases: the update, the clip's count
+            and the metrics. So the update gets more noise than under `dp`, for the same epsilon.
+        clients_per_round: The expected size of a cohort, which divides the sums.
+        inner: Sums the clipped values, as for `dp`.
+        target_quantile: The fraction of the clients that should be left unclipped.
+        clip_learning_rate: How fast `C` adapts.
+        clipped_count_stddev: The standard deviation of the noise in `f`'s sum. By default, the
+            greater of `clients_per_round / 20` and `noise_multiplier`. With a `metrics_clip`, the
+            latter is divided by `sqrt(1 - metrics_share)`.
+        metrics_clip: The largest L2 norm of a client's sums for the metrics, as for `dp`.
+        metrics_share: The fraction of the budget that is spent on the metrics, as for `dp`.
+
+    Returns:
+        An aggregator whose state is `C`, which it also reports as the metric `next_clip`.
+
+    Raises:
+        FedweaveError: If `dp` would refuse `inner`, or `clipped_count_stddev` is so small that the
+            count would spend the whole budget.
+
+    References:
+        Andrew et al., "Differentially Private Learning with Adaptive Clipping", 2021.
     """
     shared = clip, noise_multiplier, clients_per_round, or_mean(inner), metrics_clip, metrics_share
     return AdaptiveDP(*shared, Quantile(target_quantile, clip_learning_rate), clipped_count_stddev)
@@ -68,10 +92,8 @@ class AdaptiveDP(Private):
 
     def aggregate(self, state: fw.Value, value: fw.Value, weight: fw.Value) -> Aggregated:
         # One client moves the count by a half, so the count's own multiplier is twice its stddev.
-        count_share = (
-            self.noise_multiplier and (self.noise_multiplier / self._count_stddev / 2) ** 2
-        )
-        multiplier = self.multiplier(self.free_share - count_share)
+        ratio = self.noise_multiplier and self.noise_multiplier / self._count_stddev / 2
+        multiplier = self.multiplier(self.free_share - ratio**2)
 
         def stddev(clip: jax.Array) -> jax.Array:
             with jax.enable_x64(True):
@@ -84,9 +106,7 @@ class AdaptiveDP(Private):
         type_ = vectors.member(value)
         total, vote = self.clipped_sum(value, weight, fw.federated_broadcast(state.clip))
         noise = gaussian_noise(type_, fw.federated_map(stddev, state.clip))
-        votes, vote_noise = (
-            side_sum(self.inner, vote),
-            gaussian_noise("float32", self._count_stddev),
-        )
+        votes = side_sum(self.inner, vote)
+        vote_noise = gaussian_noise("float32", self._count_stddev)
         state = fw.federated_map(adapt, (state.clip, votes, vote_noise))
         return state, self.release(total, noise, type_), {"next_clip": state.clip}

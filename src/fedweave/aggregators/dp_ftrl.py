@@ -1,7 +1,7 @@
-"""DP-FTRL: noise that is correlated over rounds by a binary tree (Kairouz et al., 2021).
+"""DP-FTRL: noise that is correlated over rounds by a binary tree.
 
 The running total after `t` rounds carries one node's noise for each 1 in the binary digits of
-`t`. A round adds the node that it completes, and takes back the lower ones that this replaces.
+`t`. A round adds the node that it completes, and subtracts the lower ones that this replaces.
 Whoever has the nodes can subtract the noise: they are never broadcast, nor put into a metric.
 """
 
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 import fedweave as fw
 from fedweave.aggregators import vectors
-from fedweave.aggregators.base import Aggregated, Aggregator
+from fedweave.aggregators.base import Aggregated, Aggregator, TreeAggregator
 from fedweave.aggregators.mean import or_mean
 from fedweave.aggregators.private import Private
 from fedweave.errors import require_count, require_number
@@ -29,12 +29,33 @@ def dp_ftrl(
     restart_every: int = 1024,
     metrics_clip: float | None = None,
     metrics_share: float = 0.1,
-) -> Aggregator:
-    """As `dp`, but the noise in the sum of `t` results grows with `log(t)`, and not with `t`.
+) -> TreeAggregator:
+    """DP-FTRL: `dp` with tree aggregation, whose guarantee does not rest on secret sampling.
 
-    Use it with server SGD, with or without momentum, where cohorts cannot be secret. A new tree
-    starts after `restart_every` rounds. The state is secret, and takes 8 bytes for each number
-    and each binary digit of `restart_every`.
+    The noise is correlated across rounds, so that its variance in the sum of the first `t` results
+    grows with `log(t)`, and not with `t`. Use it with SGD at the server, with or without momentum.
+
+    **The state is secret**, since whoever has it can subtract the noise. It takes 8 bytes for each
+    number in a value and each binary digit of `restart_every`.
+
+    Args:
+        clip: The largest L2 norm of a client's value.
+        noise_multiplier: The standard deviation of the noise in one node of the tree, divided by
+            `clip`. It covers the metrics too, as for `dp`.
+        clients_per_round: The expected size of a cohort, which divides the sum.
+        inner: Sums the clipped values, as for `dp`.
+        restart_every: The number of rounds after which a new tree starts.
+        metrics_clip: The largest L2 norm of a client's sums for the metrics, as for `dp`.
+        metrics_share: The fraction of the budget that is spent on the metrics, as for `dp`.
+
+    Returns:
+        An aggregator whose state is the tree's noise.
+
+    Raises:
+        FedweaveError: If `dp` would refuse `inner`.
+
+    References:
+        Kairouz et al., "Practical and Private (Deep) Learning without Sampling or Shuffling", 2021.
     """
     require_number("restart_every", require_count("restart_every", restart_every), f"[1, {2**30}]")
     shared = clip, noise_multiplier, clients_per_round, or_mean(inner), metrics_clip, metrics_share
@@ -42,7 +63,7 @@ def dp_ftrl(
 
 
 @dataclass(frozen=True)
-class TreeDP(Private):
+class TreeDP(Private, TreeAggregator):
     restart_every: int
 
     def initialize(self, value_type: fw.Type) -> fw.Value:

@@ -7,23 +7,31 @@ import jax
 import jax.numpy as jnp
 
 import fedweave as fw
-from fedweave.aggregators import vectors
-from fedweave.aggregators.base import Aggregated, Aggregator, counted
+from fedweave.aggregators import base, vectors
+from fedweave.aggregators.base import Aggregated, Aggregator, WrappingAggregator, counted
 from fedweave.aggregators.mean import or_mean
 from fedweave.privacy.composition import require_accounted
 
 
-def finite(inner: Aggregator | None = None) -> Aggregator:
-    """A value or weight that is not finite becomes zero with weight zero, at the client.
+def finite(inner: Aggregator | None = None) -> WrappingAggregator:
+    """Leaves out each client whose value or weight holds a NaN or an infinity.
 
-    The metric `num_non_finite` counts those clients. Under DP it is withheld.
+    At the client, such a value becomes zero with weight zero. The learning algorithms put this
+    around their aggregator themselves.
+
+    Args:
+        inner: Aggregates the other values. By default, `mean()`.
+
+    Returns:
+        An aggregator whose metric `num_non_finite` counts the clients left out. Under DP, that
+            metric is withheld.
     """
     return inner if isinstance(inner, Finite) else Finite(or_mean(inner))
 
 
 @dataclass(frozen=True)
-class Finite:
-    inner: Any
+class Finite(WrappingAggregator, base.BoundedAggregator):
+    inner: Aggregator
 
     def initialize(self, value_type: fw.Type) -> fw.Value:
         require_accounted(self.inner, value_type)  # every learning algorithm passes through here
@@ -35,7 +43,8 @@ class Finite:
         return state, result, counted(self.inner, "num_non_finite", left_out, metrics)
 
     def bounded_sum(self, value: fw.Value) -> fw.Value:
-        return self.inner.bounded_sum(value)  # what DP has clipped is finite already
+        # What DP has clipped is finite already.
+        return base.require_bounded(self.inner).bounded_sum(value)
 
 
 @fw.jax_computation

@@ -1,8 +1,8 @@
 """A secure sum of statistics whose range nobody has declared.
 
-A float travels as two limbs, the nearest multiple of 256 and the rest, which cover magnitudes below
+A float is sent as two limbs, the nearest multiple of 256 and the rest, which cover magnitudes below
 2**48 in steps of 2**-32. Each is offset, so that no total tells the negative numbers from the
-others. A float outside that range makes its total NaN. An integer travels as its positive and its
+others. A float outside that range makes its total NaN. An integer is sent as its positive and its
 negative part, so that a total which does not fit raises, as does one integer above 2**41.
 """
 
@@ -34,9 +34,8 @@ def secure_sum(value: Any) -> fw.Value:
 
     encoded = fw.federated_map(fw.jax_computation(to_fixed_point, type_), value)
     sent: Any = member(encoded)
-    totals = fw.federated_secure_sum(
-        encoded, [min(2 * _LIMB, jnp.iinfo(t.dtype).max) for t in sent]
-    )
+    bounds = [min(2 * _LIMB, jnp.iinfo(t.dtype).max) for t in sent]
+    totals = fw.federated_secure_sum(encoded, bounds)
     return fw.federated_map(fw.jax_computation(from_fixed_point, sent), totals)
 
 

@@ -1,4 +1,4 @@
-"""The geometric median, by the smoothed Weiszfeld algorithm (Pillutla et al., 2022)."""
+"""The geometric median, by the smoothed Weiszfeld algorithm."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,25 +7,42 @@ import jax
 import jax.numpy as jnp
 
 import fedweave as fw
-from fedweave.aggregators import vectors
-from fedweave.aggregators.base import Aggregated, Aggregator, is_private
+from fedweave.aggregators import base, vectors
+from fedweave.aggregators.base import Aggregated, Aggregator, WrappingAggregator, is_private
 from fedweave.aggregators.mean import or_mean
 from fedweave.errors import FedweaveValueError, require_count, require_number
 
 
 def geometric_median(
     iterations: int = 4, inner: Aggregator | None = None, *, smoothing: float = 1e-3
-) -> Aggregator:
-    """A mean that resists outliers: the point of least total distance to the clients' values.
+) -> WrappingAggregator:
+    """A robust mean: the point with the least weighted sum of distances to the clients' values.
 
-    Distances are weighted, and the point is approached by Weiszfeld's method.
-    From `z = 0`, each iteration takes `inner`'s mean with the weights
-    `weight * smoothing / max(smoothing, |x - z|)`, so it needs only sums, which may be secure.
-    With more than one iteration it has no MapReduce form, as each is a phase of its own.
+    It is approximated by the smoothed Weiszfeld algorithm. From `z = 0`, each iteration sets `z` to
+    `inner`'s mean of the values, with the weights
+
+        weight * smoothing / max(smoothing, |x - z|)
+
+    So it needs only sums, which may be secure. Each iteration is a round trip to the clients, so
+    with more than one it has no MapReduce form.
+
+    Args:
+        iterations: The number of Weiszfeld iterations in each round.
+        inner: Computes each weighted mean. By default, `mean()`.
+        smoothing: Smaller distances count as this one, which avoids a division by zero.
+
+    Returns:
+        An aggregator with the state and the metrics of `inner`.
+
+    Raises:
+        FedweaveError: If `inner` has DP.
+
+    References:
+        Pillutla et al., "Robust Aggregation for Federated Learning", 2022.
     """
     if is_private(inner):
         raise FedweaveValueError(
-            "geometric_median weighs the clients and aggregates many times, and DP accounts for "
+            "geometric_median reweights the clients and sums many times, but DP accounts for "
             "one unweighted sum in a round. Use dp alone: its clipping bounds a hostile client."
         )
     iterations = require_count("iterations", iterations, 1)
@@ -33,13 +50,10 @@ def geometric_median(
 
 
 @dataclass(frozen=True)
-class GeometricMedian:
+class GeometricMedian(base.StatelessWrapper):
     iterations: int
     smoothing: float
     inner: Aggregator
-
-    def initialize(self, value_type: fw.Type) -> fw.Value:
-        return self.inner.initialize(value_type)
 
     def aggregate(self, state: fw.Value, value: fw.Value, weight: fw.Value) -> Aggregated:
         @fw.jax_computation
@@ -48,7 +62,7 @@ class GeometricMedian:
                 offset = vectors.ravel(value).astype(jnp.float64)
                 if jax.tree.leaves(centre):
                     offset -= vectors.ravel(centre)
-                nearness = self.smoothing / jnp.maximum(self.smoothing, vectors.length(offset))
+                nearness = self.smoothing / jnp.maximum(self.smoothing, vectors.l2_norm(offset))
                 return (weight * nearness).astype(jnp.float32)
 
         centre = fw.federated_value((), fw.CLIENTS)

@@ -1,7 +1,7 @@
 """Keeps a model's state out of lossy compression.
 
 An error in an update is only noise, but one in the change of a running variance can make that
-negative. So the state travels exactly, and as well protected as the rest.
+negative. So the state is sent exactly, with the same protection as the rest.
 """
 
 import abc
@@ -38,10 +38,8 @@ class Lossy(Stateless, abc.ABC):
 
 
 def _has_model_state(type_: fw.Type) -> bool:
-    is_update = (
-        isinstance(type_, fw.StructType) and containers.python_class(type_.container) is Update
-    )
-    return is_update and bool(Update(*type_.children).state.leaves)
+    container = isinstance(type_, fw.StructType) and containers.python_class(type_.container)
+    return container is Update and bool(Update(*type_.children).state.leaves)
 
 
 @fw.jax_computation

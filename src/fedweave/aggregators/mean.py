@@ -12,7 +12,24 @@ from fedweave.aggregators.base import Aggregated, Aggregator, Stateless, require
 
 
 def mean() -> Aggregator:
-    """The weighted mean. Unlike `federated_mean`, it gives zero if there is no weight at all."""
+    """The weighted mean, `sum(weight * x) / sum(weight)`.
+
+    It is the default of every learning algorithm, and the default `inner` of every wrapper. Unlike
+    `federated_mean`, it gives zero if the total weight is zero.
+
+    Returns:
+        An aggregator with no state and no metrics.
+
+    Examples:
+        >>> aggregator = fw.aggregators.mean()
+        >>> @fw.federated_computation("{float32}@CLIENTS", "{float32}@CLIENTS")
+        ... def average(values, weights):
+        ...     state = aggregator.initialize(values.type_signature.member)
+        ...     state, result, metrics = aggregator.aggregate(state, values, weights)
+        ...     return result
+        >>> print(average([1.0, 5.0], [3.0, 1.0]))
+        2.0
+    """
     return Mean()
 
 

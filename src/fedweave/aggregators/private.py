@@ -2,11 +2,12 @@
 
 - A client's value is zero if its weight is not positive or it is not finite, and is then clipped.
   Nothing else of the weight is used, and the divisor is a public constant.
-- The inner gives `bounded_sum(value)`: a total to which no client adds more than its own length,
-  with nothing else sent. So the sensitivity is the clip itself, whatever the inner rounds.
-- Totals stay in float64 until they have their noise.
-- `noise_multiplier` is the price of the whole round. Releases with multipliers `z_i` cost as much
-  as one with `1 / z**2 = sum(1 / z_i**2)`, so each takes a share of `1 / noise_multiplier**2`.
+- `inner.bounded_sum(value)` is a sum to which no client adds a larger norm than its value has,
+  with nothing else sent. So the sensitivity is the clip itself, however `inner` rounds.
+- Sums stay in float64 until they have their noise.
+- `noise_multiplier` covers everything that a round releases: the update, the clip's count and the
+  metrics. Releases with multipliers `z_i` compose to one with `1 / z**2 = sum(1 / z_i**2)`, so each
+  takes a share of `1 / noise_multiplier**2`.
 """
 
 import math
@@ -20,7 +21,7 @@ import numpy as np
 
 import fedweave as fw
 from fedweave.aggregators import fixed_point, vectors
-from fedweave.aggregators.base import is_secure
+from fedweave.aggregators.base import Aggregator, PrivateAggregator, is_secure, require_bounded
 from fedweave.aggregators.quantile import MOST, require_norm
 from fedweave.aggregators.secure import Secure
 from fedweave.errors import FedweaveValueError, require_number
@@ -34,11 +35,11 @@ _CHARGED: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueD
 
 
 @dataclass(frozen=True)
-class Private:
+class Private(PrivateAggregator):
     clip: float
     noise_multiplier: float
     clients_per_round: float
-    inner: Any
+    inner: Aggregator
     metrics_clip: float | None
     metrics_share: float
 
@@ -52,13 +53,8 @@ class Private:
         for layer in layers(self.inner):
             self._require_safe(layer)
 
-    def _require_safe(self, layer: Any) -> None:
-        if not hasattr(layer, "bounded_sum"):
-            raise FedweaveValueError(
-                f"{type(layer).__name__} cannot stand inside DP: it has no bounded_sum, so nothing "
-                "says that it only adds up the clipped values. These can: mean, secure, quantised, "
-                "top_k, finite, clipped and zeroed."
-            )
+    def _require_safe(self, layer: Aggregator) -> None:
+        require_bounded(layer)
         if isinstance(layer, Secure) and layer.bound < self.clip:
             raise FedweaveValueError(
                 f"secure's bound of {layer.bound} is below the clip of {self.clip}, and DP would "
@@ -90,7 +86,7 @@ class Private:
             fixed = fixed if float(fixed) <= self.clip else np.nextafter(fixed, np.float32(0))
             clip = fw.federated_value(fixed, fw.CLIENTS)
         value, vote = fw.federated_map(_clip_for_privacy, (value, weight, clip))
-        return self.inner.bounded_sum(value), vote
+        return require_bounded(self.inner).bounded_sum(value), vote
 
     def release(self, total: fw.Value, noise: fw.Value, type_: fw.Type) -> fw.Value:
         def add_noise(total: Any, noise: Any) -> Any:
@@ -108,9 +104,9 @@ class Private:
 
         def clip_metrics(value: Any) -> Any:
             with jax.enable_x64(True):
-                short = vectors.clip(vectors.ravel(value).astype(jnp.float64), limit)[0]
-                # On the secure sum's grid already, so that its rounding lengthens nothing.
-                return jnp.trunc(short / fixed_point.STEP) * fixed_point.STEP
+                clipped = vectors.clip(vectors.ravel(value).astype(jnp.float64), limit)[0]
+                # On the secure sum's grid already, so that its rounding cannot raise the norm.
+                return jnp.trunc(clipped / fixed_point.STEP) * fixed_point.STEP
 
         def add_noise(total: jax.Array, noise: jax.Array) -> Any:
             noised = jax.tree.leaves(vectors.unravel(total + noise, type_))
@@ -125,7 +121,7 @@ class Private:
         trace = require_tracing()
         if (key := (id(self), id(trace))) in _CHARGED:
             raise FedweaveValueError(
-                "The budget for metrics pays for one side_sum in a round, and this is a second. "
+                "The budget for metrics covers one side_sum in a round, and this is a second. "
                 "Put all the statistics into one struct."
             )
         _CHARGED[key] = trace

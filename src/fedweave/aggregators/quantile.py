@@ -1,4 +1,4 @@
-"""A norm that follows a quantile of the clients' norms (Andrew et al., 2021)."""
+"""An estimate that tracks a quantile of the clients' norms (Andrew et al., 2021)."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from fedweave.aggregators.base import Aggregator, is_private, side_sum
 from fedweave.aggregators.mean import or_mean
 from fedweave.errors import FedweaveValueError, require_number
 
-# Norms stay well inside float32, so that no run of updates ends at zero or infinity.
+# Norms stay well inside float32's range, so that an estimate never reaches zero or infinity.
 LEAST, MOST = 1e-30, 1e30
 
 
@@ -20,7 +20,7 @@ def require_norm(name: str, norm: float) -> float:
 
 
 def adaptable(name: str, inner: Aggregator | None) -> Aggregator:
-    """The inner of a wrapper that adapts to exact statistics."""
+    """`inner`, checked for a wrapper that adapts to statistics that have no noise."""
     if is_private(inner):
         raise FedweaveValueError(
             f"{name} adapts to statistics that have no noise, which would undo the DP inside it. "
@@ -39,7 +39,7 @@ class Quantile:
         require_number("clip_learning_rate", self.learning_rate, "[0, inf)")
 
     def step(self, estimate: jax.Array, share_within: jax.Array, most: float = MOST) -> jax.Array:
-        """The geometric update: `C * exp(-rate * (share_within - target))`."""
+        """The geometric update: `C * exp(-learning_rate * (share_within - target))`."""
         moved = estimate * jnp.exp(-self.learning_rate * (share_within - self.target))
         return jnp.clip(moved, LEAST, most).astype(jnp.float32)
 

@@ -1,4 +1,4 @@
-"""Stochastic quantisation to evenly spaced levels (Suresh et al., 2017)."""
+"""Stochastic quantisation to evenly spaced levels."""
 
 import math
 from dataclasses import dataclass
@@ -9,18 +9,27 @@ import jax.numpy as jnp
 
 import fedweave as fw
 from fedweave.aggregators import vectors
-from fedweave.aggregators.base import Aggregator
+from fedweave.aggregators.base import BoundedAggregator
 from fedweave.aggregators.lossy import Lossy
 from fedweave.errors import require_count, require_number
 from fedweave.types import values
 
 
-def quantised(bits: int = 8) -> Aggregator:
-    """The weighted mean of values that travel in `bits` bits for each number, from 1 to 16.
+def quantised(bits: int = 8) -> BoundedAggregator:
+    """The weighted mean of values that are compressed by stochastic quantisation.
 
-    Each tensor has `2**bits` levels from its least number to its greatest. A number rounds up or
-    down at random, so that it is right on average. Under DP, a vector that rounding has
-    lengthened is scaled back to the length that it had.
+    Each array gets `2**bits` evenly spaced levels from its minimum to its maximum. A number is
+    rounded up or down at random, without bias. Inside DP, a value whose norm has grown by rounding
+    is scaled back to the norm that it had. A model's state is sent exactly.
+
+    Args:
+        bits: The bits that are sent for each number, from 1 to 16.
+
+    Returns:
+        An aggregator with no state and no metrics.
+
+    References:
+        Suresh et al., "Distributed Mean Estimation with Limited Communication", 2017.
     """
     require_number("bits", require_count("bits", bits), "[1, 16]")
     return Quantised(int(bits))
@@ -47,9 +56,8 @@ class Quantised(Lossy):
             with jax.enable_x64(True):
                 message = [*map(self._encode, leaves, keys)]
                 if bounded:
-                    factor = vectors.shrinkage(
-                        vectors.length(decode(message)), vectors.length(value)
-                    )
+                    rounded_norm = vectors.l2_norm(decode(message))
+                    factor = vectors.clip_factor(rounded_norm, vectors.l2_norm(value))
                     message = [part | {"ends": part["ends"] * factor} for part in message]
             return message
 

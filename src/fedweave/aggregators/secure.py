@@ -1,6 +1,6 @@
-"""The weighted mean, quantised onto the secure sum (Bonawitz et al., 2017).
+"""The weighted mean, quantised to integers for the secure sum.
 
-A number travels as `half + round(weight * x / step)`, in `[0, 2 * half]`, so zero is exact.
+A number is sent as `half + round(weight * x / step)`, in `[0, 2 * half]`, so zero is exact.
 A secure sum's errors name the field at fault, so the fields that carry checks are named for them.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 
 import fedweave as fw
 from fedweave.aggregators import vectors
-from fedweave.aggregators.base import Aggregator, counted
+from fedweave.aggregators.base import SecureAggregator, counted
 from fedweave.aggregators.lossy import Lossy
 from fedweave.aggregators.quantile import require_norm
 from fedweave.errors import FedweaveValueError, require_count, require_number
@@ -27,14 +27,45 @@ _CLIENTS, _WEIGHT = "clients_up_to_max_clients", "weight_from_0_to_max_weight"
 
 def secure(
     bound: float, bits: int = 44, max_weight: float = 2.0**20, max_clients: int | None = None
-) -> Aggregator:
-    """The weighted mean, with no client's value or weight shown to the server.
+) -> SecureAggregator:
+    """The weighted mean by secure aggregation: the server sees no one client's value or weight.
 
-    A number beyond `bound`, before weighting, is cut to it, and a NaN becomes zero. The metric
-    `num_saturated` counts the clients to which that happened. Weighted numbers are rounded to
-    `bits` bits over `±bound * max_weight`. They travel as `uint32` if the total of `max_clients`
-    fits that, and otherwise as `uint64`. By default, up to 24 bits travel as `uint32`, and
-    `max_clients` is as many as fit. A round with more clients, or a greater weight, raises.
+    Each client rounds its weighted numbers to integers, with a step of
+
+        bound * max_weight / (2**(bits - 1) - 1)
+
+    The integers are sent as `uint32` if the sum over `max_clients` fits that, and otherwise as
+    `uint64`. Weights, counts and metrics go through secure sums too. A simulation applies the same
+    bounds and rounding, and the cryptography runs only at real sites.
+
+    Args:
+        bound: The largest magnitude of a number, before weighting. A larger one saturates at the
+            bound, and a NaN becomes zero.
+        bits: The precision of a weighted number, from 2 to 52.
+        max_weight: The largest weight. A round with a larger or a negative one raises.
+        max_clients: The largest cohort. A round with more clients raises. By default, as many as
+            fit in `uint32` for up to 24 bits, or else in `uint64`, and at most `2**23`.
+
+    Returns:
+        An aggregator whose metric `num_saturated` counts the clients that had a NaN, or a number
+            beyond `bound`.
+
+    Raises:
+        FedweaveError: If the sum over `max_clients` would need more than 64 bits.
+
+    References:
+        Bonawitz et al., "Practical Secure Aggregation for Privacy-Preserving Machine Learning",
+        2017.
+
+    Examples:
+        >>> aggregator = fw.aggregators.secure(bound=4.0)
+        >>> @fw.federated_computation("{float32[2]}@CLIENTS", "{float32}@CLIENTS")
+        ... def average(values, weights):
+        ...     state = aggregator.initialize(values.type_signature.member)
+        ...     return aggregator.aggregate(state, values, weights)[1:]
+        >>> result, metrics = average([[1, 0], [3, 40]], [1, 1])  # 40 saturates at 4
+        >>> print(result.round(3), metrics["num_saturated"])
+        [2. 2.] 1
     """
     require_number("bits", bits := require_count("bits", bits), "[2, 52]")
     if max_clients is None:
@@ -50,7 +81,7 @@ def secure(
 
 
 @dataclass(frozen=True)
-class Secure(Lossy):
+class Secure(Lossy, SecureAggregator):
     bound: float
     bits: int
     max_weight: float
@@ -66,11 +97,9 @@ class Secure(Lossy):
                 limit = np.asarray(self.max_weight, vectors.result_dtype(weight.dtype))
                 allowed = (weight >= 0) & (weight <= limit)
                 share = jnp.where(allowed, weight.astype(jnp.float64) / self.max_weight, 0)
-                levels = jnp.round(jnp.minimum(share, 1) * _WEIGHT_LEVELS)
-                sent = self._encode(
-                    value, type_, lambda x: jnp.round(x * (levels / _WEIGHT_LEVELS))
-                )
-                sent[_WEIGHT] = jnp.where(allowed, levels, _WEIGHT_LEVELS + 1).astype(jnp.uint64)
+                level = jnp.round(jnp.minimum(share, 1) * _WEIGHT_LEVELS)
+                sent = self._encode(value, type_, lambda x: jnp.round(x * (level / _WEIGHT_LEVELS)))
+                sent[_WEIGHT] = jnp.where(allowed, level, _WEIGHT_LEVELS + 1).astype(jnp.uint64)
                 wide = (x.astype(vectors.result_dtype(x.dtype)) for x in bundled(value))
                 within = jnp.array([jnp.all(jnp.abs(x) <= self.bound) for x in wide], bool).all()
             return sent, (~within & (weight > 0)).astype(jnp.int32)
@@ -91,10 +120,8 @@ class Secure(Lossy):
             return self._decode(totals, type_)
 
         def quantise(value: Any) -> Any:
-            with jax.enable_x64(True):
-                return self._encode(
-                    value, type_, jnp.trunc
-                )  # towards zero, so that no length grows
+            with jax.enable_x64(True):  # Rounding is towards zero, so that the norm cannot grow.
+                return self._encode(value, type_, jnp.trunc)
 
         sent = fw.federated_map(fw.jax_computation(quantise, type_), value)
         totals = fw.federated_secure_sum(sent, self._limits())

@@ -1,4 +1,4 @@
-"""Top-k sparsification (Aji and Heafield, 2017)."""
+"""Top-k sparsification."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +9,25 @@ import numpy as np
 
 import fedweave as fw
 from fedweave.aggregators import vectors
-from fedweave.aggregators.base import Aggregator
+from fedweave.aggregators.base import BoundedAggregator
 from fedweave.aggregators.lossy import Lossy
 from fedweave.errors import require_number
 
 
-def top_k(fraction: float) -> Aggregator:
-    """The weighted mean of values of which only the largest numbers travel, with their positions.
+def top_k(fraction: float) -> BoundedAggregator:
+    """The weighted mean of sparsified values: a client sends only its largest numbers.
 
-    A client keeps `fraction` of its numbers, and at least one, by magnitude over all tensors.
-    It does not remember what it dropped.
+    They are chosen by magnitude over all of a value's arrays, and sent with their positions. There
+    is no error feedback, so what is dropped is lost. A model's state is sent whole.
+
+    Args:
+        fraction: The fraction of the numbers to keep, in (0, 1]. At least one is kept.
+
+    Returns:
+        An aggregator with no state and no metrics.
+
+    References:
+        Aji and Heafield, "Sparse Communication for Distributed Gradient Descent", 2017.
     """
     return TopK(require_number("fraction", fraction, "(0, 1]"))
 

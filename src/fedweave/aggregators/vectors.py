@@ -1,6 +1,6 @@
-"""A client's value as one vector: its length, and how it is shortened, flattened and added up.
+"""A client's value as one vector: its L2 norm, and how it is clipped, flattened and summed.
 
-Lengths and totals are taken in float64, in which no float32 value overflows.
+Norms and sums are taken in float64, in which no float32 value overflows.
 """
 
 import math
@@ -17,7 +17,7 @@ from fedweave.kernels.jax.bundles import bundled
 from fedweave.kernels.jax.fences import fenced
 from fedweave.types import is_static, leaf_paths, values
 
-# Rounding to float32 lengthens a vector by at most 2**-24 of itself.
+# Rounding to float32 raises a vector's norm by at most 2**-24 of itself.
 _INWARD = 1 - 2.0**-22
 
 
@@ -44,7 +44,7 @@ def narrow(tree: Any, type_: fw.Type) -> Any:
 
 
 def is_finite(value: Any) -> jax.Array:
-    """Fenced, or XLA would gather the leaves' verdicts anew for each leaf that depends on them."""
+    """Behind a barrier, or XLA would repeat the reduction for each leaf that depends on it."""
     return fenced(jnp.array([jnp.isfinite(x).all() for x in bundled(value)], bool).all())[0]
 
 
@@ -53,25 +53,25 @@ def kept_if(keep: jax.Array, value: Any) -> Any:
     return jax.tree.map(lambda x: lax.select(keep, x, lax.full_like(x, 0)), value)
 
 
-def length(value: Any) -> jax.Array:
+def l2_norm(value: Any) -> jax.Array:
     """The L2 norm over all leaves. Call it with 64-bit types enabled."""
     squares = (jnp.sum(jnp.abs(x).astype(jnp.float64) ** 2) for x in bundled(value))
     return jnp.sqrt(sum(squares, jnp.float64(0)))
 
 
-def shrinkage(norm: jax.Array, limit: Any) -> jax.Array:
-    """The factor that takes a vector of length `norm` within `limit`, after rounding too."""
+def clip_factor(norm: jax.Array, limit: Any) -> jax.Array:
+    """The factor that brings a vector of this `norm` within `limit`, after rounding too."""
     return jnp.where(norm <= limit, 1, _INWARD * jnp.asarray(limit, jnp.float64) / norm)
 
 
 def clip(value: Any, limit: Any) -> tuple[Any, jax.Array]:
-    """`value`, no longer than `limit`, and whether it was within it. Not finite, it is zero."""
+    """`value` clipped to the norm `limit`, or zero if it is not finite, and if it was within it."""
     with jax.enable_x64(True):
         value = jax.tree.map(lambda x: x.astype(result_dtype(x.dtype)), value)
-        norm = length(value)
-        factor = shrinkage(norm, limit)
-        shortened = jax.tree.map(lambda x: (x * factor).astype(x.dtype), value)
-        return kept_if(jnp.isfinite(norm), shortened), norm <= limit
+        norm = l2_norm(value)
+        factor = clip_factor(norm, limit)
+        scaled = jax.tree.map(lambda x: (x * factor).astype(x.dtype), value)
+        return kept_if(jnp.isfinite(norm), scaled), norm <= limit
 
 
 def ravel(value: Any) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Zeroing of values that are far too long, as corrupt data makes them (Charles et al., 2021)."""
+"""Zeroing of values whose norm is far too large, as corrupt data can make it."""
 
 import math
 from dataclasses import dataclass
@@ -9,16 +9,28 @@ import jax.numpy as jnp
 
 import fedweave as fw
 from fedweave.aggregators import vectors
-from fedweave.aggregators.base import Aggregated, Aggregator, counted, joined
+from fedweave.aggregators.base import Aggregated, Aggregator, WrappingAggregator, counted, joined
+from fedweave.aggregators.clipping import NormLimit
 from fedweave.aggregators.mean import or_mean
 from fedweave.aggregators.quantile import Quantile, adaptable, require_norm
 from fedweave.errors import require_number
 
 
-def zeroed(norm: float, inner: Aggregator | None = None) -> Aggregator:
-    """A value that is longer than `norm`, or not finite, becomes zero and keeps its weight.
+def zeroed(norm: float, inner: Aggregator | None = None) -> WrappingAggregator:
+    """Replaces outliers by zero: values with an L2 norm above `norm`, and those that are not finite.
 
-    The metric `num_zeroed` counts them. Under DP it is withheld.
+    A zeroed value keeps its weight, so it shrinks the mean.
+
+    Args:
+        norm: The largest L2 norm that is kept.
+        inner: Aggregates the values afterwards. By default, `mean()`.
+
+    Returns:
+        An aggregator whose metric `num_zeroed` counts those values. Under DP, that metric is
+            withheld.
+
+    References:
+        Charles et al., "On Large-Cohort Training for Federated Learning", 2021.
     """
     return Zeroed(require_norm("norm", norm), or_mean(inner))
 
@@ -31,10 +43,29 @@ def adaptive_zeroed(
     clip_learning_rate: float = math.log(10),
     multiplier: float = 2.0,
     increment: float = 1.0,
-) -> Aggregator:
-    """Zeroes above `multiplier * q + increment`, where `q` starts at `norm` and follows a quantile.
+) -> WrappingAggregator:
+    """Replaces outliers by zero, with a threshold that tracks a quantile of the clients' norms.
 
-    The metrics are `num_zeroed` and `next_zeroing_norm`.
+    The threshold is `multiplier * q + increment`. The estimate `q` of the quantile is updated as
+    `adaptive_clipped` updates its norm.
+
+    Args:
+        norm: The initial `q`.
+        inner: Aggregates the values afterwards. By default, `mean()`.
+        target_quantile: The quantile of the norms that `q` estimates.
+        clip_learning_rate: How fast `q` adapts.
+        multiplier: Scales `q` in the threshold.
+        increment: Is added to the threshold.
+
+    Returns:
+        An aggregator with the metrics `num_zeroed` and `next_zeroing_norm`, the next round's
+            threshold.
+
+    Raises:
+        FedweaveError: If `inner` has DP.
+
+    References:
+        Charles et al., "On Large-Cohort Training for Federated Learning", 2021.
     """
     return AdaptiveZeroed(
         require_norm("norm", norm),
@@ -45,28 +76,17 @@ def adaptive_zeroed(
     )
 
 
-@dataclass(frozen=True)
-class Zeroed:
-    norm: float
-    inner: Any
+def _zero(value: Any, norm: jax.Array) -> tuple[Any, jax.Array]:
+    keep = _within(value, norm)
+    return vectors.kept_if(keep, value), (~keep).astype(jnp.int32)
 
-    def initialize(self, value_type: fw.Type) -> fw.Value:
-        return self.inner.initialize(value_type)
 
-    def aggregate(self, state: fw.Value, value: fw.Value, weight: fw.Value) -> Aggregated:
-        value, over = self._zero(value)
-        state, result, metrics = self.inner.aggregate(state, value, weight)
-        return state, result, counted(self.inner, "num_zeroed", over, metrics)
-
-    def bounded_sum(self, value: fw.Value) -> fw.Value:
-        return self.inner.bounded_sum(self._zero(value)[0])
-
-    def _zero(self, value: fw.Value) -> fw.Value:
-        return fw.federated_map(_zero, (value, fw.federated_value(self.norm, fw.CLIENTS)))
+class Zeroed(NormLimit):
+    limit, metric = staticmethod(_zero), "num_zeroed"
 
 
 @dataclass(frozen=True)
-class AdaptiveZeroed:
+class AdaptiveZeroed(WrappingAggregator):
     norm: float
     quantile: Quantile
     multiplier: float
@@ -84,9 +104,8 @@ class AdaptiveZeroed:
         def zero(value: Any, estimate: jax.Array) -> Any:
             return *_zero(value, threshold(estimate)), _within(value, estimate)
 
-        value, over, within = fw.federated_map(
-            zero, (value, fw.federated_broadcast(state.estimate))
-        )
+        at_clients = fw.federated_broadcast(state.estimate)
+        value, over, within = fw.federated_map(zero, (value, at_clients))
         memory, result, metrics = self.inner.aggregate(state.inner, value, weight)
         estimate = self.quantile.follow(self.inner, state.estimate, within, weight)
         metrics = joined({"next_zeroing_norm": fw.federated_map(threshold, estimate)}, metrics)
@@ -94,11 +113,6 @@ class AdaptiveZeroed:
         return state, result, counted(self.inner, "num_zeroed", over, metrics)
 
 
-def _zero(value: Any, norm: jax.Array) -> tuple[Any, jax.Array]:
-    keep = _within(value, norm)
-    return vectors.kept_if(keep, value), (~keep).astype(jnp.int32)
-
-
 def _within(value: Any, norm: jax.Array) -> jax.Array:
     with jax.enable_x64(True):
-        return vectors.length(value) <= norm
+        return vectors.l2_norm(value) <= norm

@@ -1,4 +1,4 @@
-"""Differential privacy for whole clients: the noise, and what it buys."""
+"""Client-level differential privacy: the noise, and the accounting of its epsilon."""
 
 from fedweave.privacy.accounting import epsilon, noise_multiplier
 from fedweave.privacy.noise import gaussian_noise

@@ -1,7 +1,8 @@
-"""Finds the DP layer of a nest of aggregators, and checks that nothing around it leaks.
+"""Finds the DP layer among composed aggregators, and checks that nothing around it leaks.
 
-That layer is a frozen dataclass with `private_side_sum`, and a `noise_multiplier` that is the
-price of a whole round. It has `restart_every` if its noise comes from a tree.
+This is the one place that recognises `aggregators.base`'s protocols in a user's aggregator. It
+does so with `getattr`: from Python 3.12, `isinstance` on a protocol ignores `__getattr__`, and
+would miss the DP behind a wrapper that forwards its attributes.
 """
 
 import copy
@@ -9,7 +10,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -19,25 +20,35 @@ from fedweave.passes.pipeline import plan_of
 from fedweave.passes.split import aggregation
 from fedweave.types import values
 
+if TYPE_CHECKING:
+    from fedweave.aggregators.base import Aggregator, PrivateAggregator
 
-def layers(aggregator: Any) -> Iterator[Any]:
-    """The aggregators of a nest, from the outside in."""
+
+def layers(aggregator: "Aggregator | None") -> Iterator["Aggregator"]:
+    """An aggregator and those that it wraps, from the outside in."""
     while aggregator is not None:
         yield aggregator
         aggregator = getattr(aggregator, "inner", None)
 
 
-def private_layer(aggregator: Any) -> Any:
+def private_layer(aggregator: "Aggregator | None") -> "PrivateAggregator | None":
     """The layer that adds the noise, or None."""
-    return next((x for x in layers(aggregator) if hasattr(x, "private_side_sum")), None)
+    found = (x for x in layers(aggregator) if hasattr(x, "private_side_sum"))
+    return cast("PrivateAggregator | None", next(found, None))
 
 
-def ends_in_secure_sum(aggregator: Any) -> bool:
+def tree_period(aggregator: "Aggregator | None") -> int | None:
+    """The rounds in each tree, if the layer that adds the noise is a `TreeAggregator`."""
+    return getattr(private_layer(aggregator), "restart_every", None)
+
+
+def ends_in_secure_sum(aggregator: "Aggregator | None") -> bool:
+    """Whether any layer is a `SecureAggregator`."""
     return any(getattr(layer, "secure", False) is True for layer in layers(aggregator))
 
 
 def with_private_layer(aggregator: Any, layer: Any) -> Any:
-    """A copy of a private nest, with `layer` in place of its own."""
+    """A copy of composed aggregators, with `layer` in place of their DP layer."""
     if aggregator is private_layer(aggregator):
         return layer
     twin = copy.copy(aggregator)
@@ -45,7 +56,7 @@ def with_private_layer(aggregator: Any, layer: Any) -> Any:
     return twin
 
 
-def require_accounted(aggregator: Any, value_type: fw.Type) -> None:
+def require_accounted(aggregator: "Aggregator", value_type: fw.Type) -> None:
     """Raises if a user's wrapper around DP sends something of its own, or asks for two releases."""
     layer = private_layer(aggregator)
     around = itertools.takewhile(lambda x: x is not layer, layers(aggregator))
@@ -57,12 +68,12 @@ def require_accounted(aggregator: Any, value_type: fw.Type) -> None:
     if _uploads(_probe(with_private_layer(aggregator, muted), value_type)) or muted.releases > 1:
         raise FedweaveValueError(
             "A wrapper around DP aggregates more than the DP accounts for, so no guarantee would "
-            "hold. Call the inner once, and send statistics only through side_sum."
+            "hold. Call inner.aggregate once, and send statistics only through side_sum."
         )
 
 
 def require_one_release(aggregator: Any, value_type: fw.Type, one_round: fw.Computation) -> None:
-    """Raises if a round sends more than one call of this private nest, and its metrics, would."""
+    """Raises if a round uploads more than one call of the DP layer, with its metrics, would."""
     if _uploads(one_round) - _uploads(_probe(private_layer(aggregator), value_type)):
         raise FedweaveValueError(
             "This round aggregates more than its DP accounts for, so no guarantee would hold. "
@@ -72,7 +83,7 @@ def require_one_release(aggregator: Any, value_type: fw.Type, one_round: fw.Comp
 
 @dataclass
 class _Muted:
-    """The DP layer with zeros for its results, so that any upload that is left went round it."""
+    """The DP layer with zeros for its results, so that any upload that remains has bypassed it."""
 
     inner: Any
     releases: int = 0
@@ -96,7 +107,7 @@ def _zeros_like(value: fw.Value) -> fw.Value:
 
 
 def _probe(aggregator: Any, type_: fw.Type) -> fw.Computation:
-    """A round of the nest alone. The DP layer by itself spends its budget for metrics too."""
+    """A round of the aggregator alone. The bare DP layer spends its budget for metrics too."""
 
     @fw.federated_computation(fw.at_clients(type_), "{float32}@CLIENTS")
     def probe(value: fw.Value, weight: fw.Value) -> Any:

@@ -15,15 +15,35 @@ from fedweave.kernels.jax.bundles import Bundles
 from fedweave.types import Placement, is_static, values
 
 
-def gaussian_noise(type_: Any, stddev: Any, placement: Placement = fw.SERVER) -> fw.Value:
-    """Fresh noise with the structure and shapes of `type_`, in `float64`. Call it while tracing.
+def gaussian_noise(
+    type_: Any, stddev: float | fw.Value, placement: Placement = fw.SERVER
+) -> fw.Value:
+    """Draws fresh Gaussian noise for differential privacy, while a computation is traced.
 
-    `stddev` is a number, or a scalar `Value` at `placement`. Add the noise first and narrow the
-    sum afterwards, so that the low bits of the data are covered too.
+    Each number comes from 53 bits of `federated_entropy` of its own, and never from a JAX key. Add
+    the noise in `float64` and narrow the sum afterwards, so that it covers the data's low bits too.
+
+    Args:
+        type_: The structure and shapes of the noise: anything that `fw.to_type` takes.
+        stddev: The standard deviation: a number, or a scalar `Value` at `placement`.
+        placement: Where the noise is drawn.
+
+    Returns:
+        The noise at `placement`, in `float64` whatever the dtypes of `type_`.
+
+    Raises:
+        FedweaveError: If `type_` has a placement or an unknown size.
+
+    Examples:
+        >>> @fw.federated_computation
+        ... def noise():
+        ...     return fw.privacy.gaussian_noise("float32[3]", stddev=2.0)
+        >>> print(noise.type_signature.result)
+        float64[3]@SERVER
     """
     type_ = fw.to_type(type_)
     if not is_static(type_):
-        raise FedweaveTypeError(f"Noise needs unplaced numbers of a known shape, found {type_}.")
+        raise FedweaveTypeError(f"Noise needs unplaced numbers of a known shape, got {type_}.")
     tensors: Any = type_.leaves
     bits = [fw.federated_entropy(placement, (2, math.prod(leaf.shape))) for leaf in tensors]
     bundles = Bundles(tensors)

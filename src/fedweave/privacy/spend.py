@@ -1,17 +1,31 @@
-"""What a nest of aggregators has spent, for the sampler that really ran."""
+"""The privacy that an aggregator has spent, for the sampler that really ran."""
 
 import dataclasses
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import fedweave as fw
 from fedweave.errors import FedweaveValueError, require_count, require_number
 from fedweave.privacy import accounting, composition
 
+if TYPE_CHECKING:
+    from fedweave.aggregators.base import Aggregator, PrivateAggregator
+
+A = TypeVar("A", bound="Aggregator")
+
 
 @dataclasses.dataclass(frozen=True)
 class Spend:
-    """The `epsilon` and `delta` that some rounds spent. Its text states all that they rest on."""
+    """A differential privacy guarantee, with all that it rests on. `str` gives it as a sentence.
+
+    Attributes:
+        epsilon: An upper bound on epsilon, which may be infinite.
+        delta: The delta at which `epsilon` holds.
+        unit: What neighbouring data sets differ by: one whole client.
+        trusted: Who must be trusted, and what they see.
+        method: The accountant, and what it assumed about the cohorts.
+        simulated: Whether the noise was seeded, so that whoever knows the seed can remove it.
+    """
 
     epsilon: float
     delta: float
@@ -31,7 +45,7 @@ class Spend:
 
 
 def spent(
-    aggregator: Any,
+    aggregator: "Aggregator",
     *,
     delta: float,
     rounds: int,
@@ -39,16 +53,35 @@ def spent(
     participations: int | None = None,
     simulated: bool = False,
 ) -> Spend:
-    """The guarantee after `rounds` rounds, every attempt at one included.
+    """Computes the privacy guarantee of a DP aggregator after some rounds.
 
-    Give `sampling_rate` only if each client joined each round with that probability, in secret.
-    Otherwise, and always for `dp_ftrl`, the account goes by `participations`: the most rounds
-    that any one client joined, by default all. `simulated` labels a run whose noise was seeded.
+    The arguments must describe the sampling that really happened. With `sampling_rate`, the
+    guarantee is amplified by sampling. Without it, and always for `dp_ftrl`, it goes by
+    `participations`.
+
+    Args:
+        aggregator: `dp`, `dp_adaptive` or `dp_ftrl`, or wrappers around one.
+        delta: The delta of the guarantee, in (0, 1).
+        rounds: The number of rounds. Count every attempt at a round whose result anyone saw.
+        sampling_rate: The probability with which each client joined each round. Give it only for
+            Poisson sampling whose cohorts are secret.
+        participations: The most rounds that any one client joined. By default, all of them.
+        simulated: Whether to label the guarantee as that of a run whose noise was seeded.
+
+    Returns:
+        The guarantee, for adding or removing one whole client.
+
+    Raises:
+        FedweaveError: If the aggregator has no DP, or a wrapper releases something beside it.
+
+    Examples:
+        >>> private = fw.aggregators.dp(clip=0.5, noise_multiplier=5.0, clients_per_round=100)
+        >>> spend = fw.privacy.spent(private, delta=1e-5, rounds=1000, participations=25)
+        >>> print(round(spend.epsilon, 2), spend.unit)
+        4.38 one whole client
     """
-    layer = _private_layer(aggregator)
-    epsilon, method = _account(
-        layer, layer.noise_multiplier, delta, rounds, sampling_rate, participations
-    )
+    layer, terms = _private_layer(aggregator), (delta, rounds, sampling_rate, participations)
+    epsilon, method = _account(layer, layer.noise_multiplier, *terms)
     hidden = composition.ends_in_secure_sum(layer)
     sees = "only the sum of the clipped values" if hidden else "each clipped value"
     trusted = f"the coordinator, which adds the noise and sees {sees}"
@@ -56,22 +89,42 @@ def spent(
 
 
 def calibrated(
-    aggregator: Any,
+    aggregator: A,
     *,
     epsilon: float,
     delta: float,
     rounds: int,
     sampling_rate: float | None = None,
     participations: int | None = None,
-) -> Any:
-    """A copy of the nest, with the least noise for which `spent` gives at most `epsilon`."""
+) -> A:
+    """Sets a DP aggregator's noise to the least for which `spent` gives at most `epsilon`.
+
+    Args:
+        aggregator: `dp`, `dp_adaptive` or `dp_ftrl`, or wrappers around one. It is not changed.
+        epsilon: The most that all the rounds together may spend.
+        delta: The delta of the guarantee, in (0, 1).
+        rounds: The number of rounds.
+        sampling_rate: As for `spent`.
+        participations: As for `spent`.
+
+    Returns:
+        A copy of the aggregator, with the new `noise_multiplier`.
+
+    Raises:
+        FedweaveError: If the aggregator has no DP, no client takes part, or no noise is enough.
+
+    Examples:
+        >>> private = fw.aggregators.dp(clip=0.5, noise_multiplier=1.0, clients_per_round=100)
+        >>> tuned = fw.privacy.calibrated(private, epsilon=1.0, delta=1e-5, rounds=1)
+        >>> round(tuned.noise_multiplier, 1)
+        3.7
+    """
     layer, terms = _private_layer(aggregator), (delta, rounds, sampling_rate, participations)
     if _account(layer, 0.0, *terms)[0] == 0:
         raise FedweaveValueError("No client takes part, so there is no noise to calibrate.")
     noise = accounting.least_noise(lambda noise: _account(layer, noise, *terms)[0], epsilon)
-    return composition.with_private_layer(
-        aggregator, dataclasses.replace(layer, noise_multiplier=noise)
-    )
+    tuned = dataclasses.replace(layer, noise_multiplier=noise)  # type: ignore[type-var]
+    return composition.with_private_layer(aggregator, tuned)
 
 
 def _account(
@@ -84,7 +137,7 @@ def _account(
         require_number("sampling_rate", rate, "[0, 1]")
     # A client that took the place of the one removed would move the sum as far again.
     counted = f"at most {joined} of {rounds} rounds for any client, with no other in its place"
-    if period := getattr(layer, "restart_every", None):
+    if period := composition.tree_period(layer):
         squared = _tree_sensitivity_squared(min(rounds, period), joined)
         epsilon = accounting.rdp_epsilon(noise / math.sqrt(squared), delta) if squared else 0.0
         return epsilon, f"RDP, tree aggregation, {counted}"
@@ -100,7 +153,7 @@ def _tree_sensitivity_squared(leaves: int, joined: int) -> int:
     return sum(joined // width * width**2 + (joined % width) ** 2 for width in widths)
 
 
-def _private_layer(aggregator: Any) -> Any:
+def _private_layer(aggregator: "Aggregator") -> "PrivateAggregator":
     if (layer := composition.private_layer(aggregator)) is None:
         raise FedweaveValueError(
             f"{aggregator!r} has no DP, and so no guarantee. Use fw.aggregators.dp, and let any "

@@ -13,7 +13,7 @@ from fedweave.errors import FedweaveValueError
 from fedweave.experiment.history import Row
 from fedweave.experiment.storage.folder import LEDGER, Privacy, RunFolder
 from fedweave.experiment.storage.ledger import Ledger
-from fedweave.privacy.composition import private_layer
+from fedweave.privacy.composition import tree_period
 
 
 def amplifying_rate(aggregator: Any, sampler: Sampler, seeded: bool) -> float | None:
@@ -89,7 +89,7 @@ def _amplifying(aggregator: Any, rate: float | None, secret: bool) -> float | No
 
 
 def _is_tree(aggregator: Any) -> bool:
-    return hasattr(private_layer(aggregator), "restart_every")
+    return tree_period(aggregator) is not None
 
 
 def _digest(cohort: Sequence[str]) -> str:
