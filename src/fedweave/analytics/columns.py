@@ -53,7 +53,7 @@ class Columns:
         *given: fw.Value,
         categories: Mapping[str, Sequence[str]] | None = None,
     ) -> fw.Value:
-        """At each client, the merger of `summarise(columns, *given)` over its batches.
+        """At each client, `summarise(columns, *given)` of each batch, reduced with `merge`.
 
         `given` is at the clients. Text arrives as `codes` gives it, for that column's `categories`.
         """
@@ -89,7 +89,7 @@ class Columns:
 
 
 def codes(strings: Array, categories: Array) -> Array:
-    """Each string's place among `categories`, or the place after them. The empty one is NaN."""
+    """Each string's index in `categories`, or their number if it is absent. Empty text is NaN."""
     places = {category: float(k) for k, category in enumerate(categories)} | {"": math.nan}
     found = [places.get(string, len(categories)) for string in strings.flat]
     return np.array(found, np.float64).reshape(strings.shape)

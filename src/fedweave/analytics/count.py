@@ -16,9 +16,16 @@ from fedweave.analytics.sums import Sums
 def count(
     batch_type: Any, columns: Names = None, *, protection: Protection | None = None
 ) -> Statistic:
-    """`{column: count}` of the values that are not NaN, or in text not empty.
+    """Builds the number of values in each column that are not missing: not NaN, nor empty text.
 
-    It is exact, but under DP each count is a float with Gaussian noise of `noise_stddev`.
+    Args:
+        batch_type: The type of one batch, usually `data.batch_type`.
+        columns: A column's name, or a list of names. By default, every numeric or text column.
+        protection: `secure(...)` or `dp(...)`, which need no ranges. By default, none.
+
+    Returns:
+        A statistic that gives `{column: count}`. A count is exact, but under DP it is a float with
+            Gaussian noise of `noise_stddev`.
     """
     return _counting("count", lambda x: ~jnp.isnan(x), batch_type, columns, protection)
 
@@ -26,7 +33,17 @@ def count(
 def missing(
     batch_type: Any, columns: Names = None, *, protection: Protection | None = None
 ) -> Statistic:
-    """`{column: count}` of the values that are NaN, or in text empty. Its error is `count`'s."""
+    """Builds the number of missing values in each column: NaN, or empty text.
+
+    Args:
+        batch_type: The type of one batch, usually `data.batch_type`.
+        columns: A column's name, or a list of names. By default, every numeric or text column.
+        protection: `secure(...)` or `dp(...)`, which need no ranges. By default, none.
+
+    Returns:
+        A statistic that gives `{column: count}`. A count is exact, but under DP it is a float with
+            Gaussian noise of `noise_stddev`.
+    """
     return _counting("missing", jnp.isnan, batch_type, columns, protection)
 
 

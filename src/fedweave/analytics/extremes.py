@@ -1,4 +1,4 @@
-"""The least and the greatest value of each column."""
+"""The minimum and the maximum of each column."""
 
 from typing import Any
 
@@ -16,10 +16,19 @@ from fedweave.errors import FedweaveValueError
 def extremes(
     batch_type: Any, columns: Names = None, *, protection: Protection | None = None
 ) -> Statistic:
-    """`{column: {"min": ..., "max": ...}}`, exactly and in the column's own dtype.
+    """Builds the exact minimum and maximum of each column.
 
-    With no values, both are NaN, or for integers and booleans `min > max`. Each is one client's raw
-    value, so any protection is refused.
+    Args:
+        batch_type: The type of one batch, usually `data.batch_type`.
+        columns: A column's name, or a list of names. By default, every numeric column.
+        protection: It must be None, since each result is one client's raw value.
+
+    Returns:
+        A statistic that gives `{column: {"min": ..., "max": ...}}`, in the column's dtype. With no
+            values, both are NaN, or for integers and booleans `min > max`.
+
+    Raises:
+        FedweaveError: If a protection is given. Ask for `quantiles` then.
     """
     chosen, protection = Columns(batch_type, columns), resolved(protection)
     if not protection.plain:

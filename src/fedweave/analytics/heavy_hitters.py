@@ -1,4 +1,4 @@
-"""The commonest strings, found by summing sketches, so that the server needs no dictionary."""
+"""The most frequent strings, found by summing sketches, so that the server needs no dictionary."""
 
 import math
 from collections import Counter
@@ -8,17 +8,11 @@ from typing import Any
 import numpy as np
 
 import fedweave as fw
-from fedweave.analytics import sketch
+from fedweave.analytics import sketch, thresholding
 from fedweave.analytics.columns import STRINGS, Columns, Names
 from fedweave.analytics.protection import Protection, resolved
 from fedweave.analytics.statistic import Statistic
-from fedweave.analytics.thresholding import (
-    MOST_WORDS,
-    Release,
-    open_release,
-    private_release,
-    require_fit,
-)
+from fedweave.analytics.thresholding import MOST_WORDS, Release, require_fit
 from fedweave.errors import require_count
 from fedweave.privacy.noise import gaussian_noise
 from fedweave.types import Array
@@ -38,30 +32,55 @@ def heavy_hitters(
     top: int | None = None,
     protection: Protection | None = None,
 ) -> Statistic:
-    """`{column: {"strings": ..., "counts": ..., "complete": ...}}`: the `top`, commonest first.
+    """Builds the most frequent strings of each text column, with their counts.
 
-    It counts rows. With `per_client` it counts clients: each votes once for each of so many of its
-    own commonest strings. A string of more than `max_bytes` in UTF-8 is cut between characters, and
-    ends in "…". The empty string is missing.
-
-    With up to `capacity` distinct strings, the result is `complete` in all but 1 of 10,000 calls,
-    and each call hashes afresh. Otherwise any string may be absent, but the counts given are exact.
+    Each client sends an invertible Bloom lookup table. These add up, and the server reads the
+    strings from their sum, with no dictionary. If the result is not `complete`, any string may be
+    absent, but without DP the counts that it gives are exact.
 
     DP always counts clients, with `per_client` at most `max_rows`. Counts get Gaussian noise of
-    `noise_stddev`, and are rounded. A string is shown only above `threshold`, and a sketch that is
-    too full shows none.
+    `noise_stddev`, and are rounded. A string is shown only above the statistic's `threshold`, and a
+    sketch that is too full shows none.
+
+    Args:
+        batch_type: The type of one batch, usually `data.batch_type`.
+        columns: A column's name, or a list of names. By default, every text column.
+        capacity: The number of distinct strings in the whole cohort that the sketch has room for.
+            Up to it, all but 1 of 10,000 calls are `complete`, and each call hashes afresh.
+        max_bytes: A longer string, in UTF-8, is cut between characters and ends in "…".
+        per_client: If given, clients are counted and not rows: each votes once for each of this
+            many of its own most frequent strings.
+        top: The most strings to give. By default, all.
+        protection: `secure(...)` or `dp(...)`, which need no ranges. By default, none.
+
+    Returns:
+        A statistic that gives `{column: {"strings": ..., "counts": ..., "complete": ...}}`, with
+            the most frequent string first.
+
+    Raises:
+        FedweaveError: If a client's sketch would take more than a GiB.
+
+    References:
+        Goodrich and Mitzenmacher, "Invertible Bloom Lookup Tables", 2011.
+
+    Examples:
+        >>> cities = {"city": ["Oslo", "Lima", "Oslo"]}
+        >>> data = fw.data.ClientData.from_arrays(cities, clients=["a", "a", "b"])
+        >>> with fw.using(seed=0):
+        ...     found = fw.analytics.heavy_hitters(data.batch_type)(data.batches(100))["city"]
+        >>> found["strings"].tolist(), found["counts"].tolist()
+        (['Oslo', 'Lima'], [2, 1])
     """
     chosen, protection = Columns(batch_type, columns, (STRINGS,)), resolved(protection)
     words = sketch.words_for(require_count("max_bytes", max_bytes, 1))
     capacity = require_fit(1, require_count("capacity", capacity, 1), words)
     votes = 0 if per_client is None else require_count("per_client", per_client, 1)
     shown = MOST_WORDS if top is None else min(require_count("top", top, 1), MOST_WORDS)
-    release, noise = open_release(capacity), None
-    if protection.budget:
+    release, noise = thresholding.open_release(capacity), None
+    if budget := protection.budget:
         votes = min(votes or protection.max_rows, protection.max_rows)
-        release, noise = private_release(
-            protection.budget, capacity, votes, len(chosen.types), words
-        )
+        count = len(chosen.types)
+        release, noise = thresholding.private_release(budget, capacity, votes, count, words)
     require_fit(release.tables, release.cells, words)
     shape = (release.tables, release.cells, words)
     at_client = fw.python_computation(encode, result=fw.TensorType("int64", shape), name=ENCODE)

@@ -17,20 +17,33 @@ from fedweave.types import Array
 
 
 def histogram(
-    batch_type: Any, columns: Mapping[str, Any], *, protection: Protection | None = None
+    batch_type: Any, columns: Mapping[str, Iterable[Any]], *, protection: Protection | None = None
 ) -> Statistic:
-    """Counts each column's values in bins, or by category.
+    """Builds a histogram of each column: counts in bins for numbers, and by category for text.
 
-    `columns` maps each name to its public bin edges, or for text to its public categories.
+    As in NumPy, a bin holds its lower edge, and the last one its upper edge too. Missing values are
+    left out. Counts are exact, but under DP each is a float with Gaussian noise of `noise_stddev`.
 
-    Numbers give `{column: {"counts": ..., "below": ..., "above": ...}}`. As in NumPy, a bin holds
-    its lower edge, and the last one its upper edge too. Text gives "counts" and "other". Missing
-    values are left out. The counts are exact, but under DP each is a float with Gaussian noise of
-    `noise_stddev`.
+    Args:
+        batch_type: The type of one batch, usually `data.batch_type`.
+        columns: Maps each column's name to its increasing bin edges or, for text, to its
+            categories. They are public, so choose them without looking at the data.
+        protection: `secure(...)` or `dp(...)`, which need no ranges. By default, none.
+
+    Returns:
+        A statistic that gives `{column: {"counts": ..., "below": ..., "above": ...}}`. Text has
+            `"counts"` and `"other"`.
+
+    Examples:
+        >>> data = fw.data.ClientData.from_arrays({"age": [5, 30, 40, 99]}, clients=[0, 0, 1, 1])
+        >>> ages = fw.analytics.histogram(data.batch_type, {"age": [0, 18, 65]})
+        >>> found = ages(data.batches(100))["age"]
+        >>> print(found["counts"], found["above"])
+        [1 2] 1
     """
     if not isinstance(columns, Mapping):
         raise FedweaveTypeError(
-            f"columns must map names to bin edges, as in {{'age': [0, 18, 65]}}, found {columns!r}."
+            f"columns must map names to bin edges, as in {{'age': [0, 18, 65]}}, got {columns!r}."
         )
     chosen = Columns(batch_type, columns, (NUMBERS, STRINGS))
     categories = {name: _categories(name, columns[name]) for name in chosen.text}
@@ -77,7 +90,7 @@ def _edges(name: str, given: Any) -> Array:
     edges = numbers_of(f"The edges of {name!r}", given)
     if edges.ndim != 1 or len(edges) < 2 or not np.all(edges[:-1] < edges[1:]):
         raise FedweaveValueError(
-            f"The edges of {name!r}: expected two or more rising numbers, found {given!r}. "
+            f"The edges of {name!r}: expected two or more increasing numbers, found {given!r}. "
             "For bins of one width, give np.linspace(low, high, bins + 1)."
         )
     return edges

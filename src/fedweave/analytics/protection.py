@@ -39,7 +39,14 @@ class Budget:
 
 @dataclass(frozen=True)
 class Protection:
-    """What a statistic hides from the server. `secure` and `dp` each make one."""
+    """What a statistic hides from the server. Make one with `secure` or `dp`.
+
+    Attributes:
+        secure: Whether the server sees only secure sums.
+        budget: Under DP, its delta, and its epsilon or noise multiplier. Otherwise None.
+        max_rows: The most rows that one client may have or, under DP, may count as.
+        ranges: The public `(low, high)` of each column that has one.
+    """
 
     secure: bool
     budget: Budget | None
@@ -48,7 +55,7 @@ class Protection:
 
     def __post_init__(self) -> None:
         if require_count("max_rows", self.max_rows, 1) > _MOST_ROWS:
-            raise FedweaveValueError(f"max_rows is at most {_MOST_ROWS:,}, found {self.max_rows}.")
+            raise FedweaveValueError(f"max_rows must be at most {_MOST_ROWS}, got {self.max_rows}.")
 
     @property
     def plain(self) -> bool:
@@ -67,10 +74,24 @@ class Protection:
 
 
 def secure(ranges: Ranges | None = None, *, max_rows: int = 2**24) -> Protection:
-    """A statistic's `protection`, under which the server sees only sums over the clients.
+    """Protects a statistic by secure aggregation: the server sees only sums over the clients.
 
-    `ranges` gives each column's public `(low, high)`, for the statistics that need one. A value
-    outside its range, or a client with more than `max_rows` rows, makes the call raise.
+    A simulation applies the same bounds and rounding, and the cryptography runs only at real sites.
+
+    Args:
+        ranges: The public `(low, high)` of each column, which means, variances, covariances and
+            quantiles need. A value outside its range makes such a statistic raise.
+        max_rows: The most rows that one client may have. A client with more makes the call raise.
+
+    Returns:
+        What to give a statistic as its `protection`.
+
+    Examples:
+        >>> data = fw.data.ClientData.from_arrays({"age": [25.0, 75.0]}, clients=["a", "b"])
+        >>> protection = fw.analytics.secure(ranges={"age": (0, 100)})
+        >>> mean_age = fw.analytics.mean(data.batch_type, protection=protection)
+        >>> print(mean_age(data.batches(100))["age"])
+        50.0
     """
     return Protection(True, None, max_rows, _ranges(ranges))
 
@@ -84,11 +105,32 @@ def dp(
     noise_multiplier: float | None = None,
     secure: bool = False,
 ) -> Protection:
-    """A statistic's `protection`: each call is `(epsilon, delta)`-private for whole clients.
+    """Protects a statistic by central, client-level differential privacy, with Gaussian noise.
 
-    A client with more than `max_rows` rows is scaled down to weigh as much as that many, and values
-    are clipped into their public `ranges`. The server adds Gaussian noise, calibrated to `epsilon`
-    or given as a `noise_multiplier`. With `secure`, it sees only sums before it does.
+    **Each call of the statistic spends the budget again**, and all its columns share it. The server
+    is trusted to add the noise. Choose the bounds without looking at the data.
+
+    Args:
+        epsilon: The epsilon of one call, to which the noise is calibrated.
+        delta: The delta of one call, in (0, 1).
+        max_rows: A client with more rows is scaled down to weigh as much as this many.
+        ranges: The public `(low, high)` of each column, which means, variances, covariances and
+            quantiles need. Values are clipped into them.
+        noise_multiplier: In place of `epsilon`, the noise's standard deviation divided by the
+            sensitivity.
+        secure: Whether the server sees only secure sums before it adds the noise.
+
+    Returns:
+        What to give a statistic as its `protection`.
+
+    Raises:
+        FedweaveError: Unless exactly one of `epsilon` and `noise_multiplier` is given.
+
+    Examples:
+        >>> protection = fw.analytics.dp(1.0, delta=1e-6, max_rows=10, ranges={"age": (0, 100)})
+        >>> mean_age = fw.analytics.mean("<age=float32[?]>", protection=protection)
+        >>> print(mean_age.guarantee.epsilon, round(mean_age.sensitivity, 2))
+        1.0 14.14
     """
     if (epsilon is None) == (noise_multiplier is None):
         raise FedweaveValueError("Give one of epsilon and noise_multiplier, and not both.")
@@ -98,7 +140,7 @@ def dp(
         require_delta(delta),
     )
     if not isinstance(secure, bool):
-        raise FedweaveTypeError(f"secure must be True or False, found {secure!r}.")
+        raise FedweaveTypeError(f"secure must be True or False, got {secure!r}.")
     return Protection(secure, budget, max_rows, _ranges(ranges))
 
 
@@ -123,7 +165,7 @@ def numbers_of(name: str, given: Any) -> Array:
 
 def _ranges(given: Ranges | None) -> Ranges:
     if not isinstance(given, Mapping | None):
-        raise FedweaveTypeError(f"ranges must map columns' names to (low, high), found {given!r}.")
+        raise FedweaveTypeError(f"ranges must map columns' names to (low, high), got {given!r}.")
     checked = {}
     for name, pair in (given or {}).items():
         ends = numbers_of(f"ranges[{name!r}]", pair)

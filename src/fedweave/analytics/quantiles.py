@@ -1,4 +1,4 @@
-"""Quantiles: exact in plain, and read from a histogram under protection."""
+"""Quantiles: exact without protection, and read from a histogram with it."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 import fedweave as fw
 from fedweave.analytics.columns import Batch, Columns, Names
@@ -21,18 +22,34 @@ def quantiles(
     batch_type: Any,
     columns: Names = None,
     *,
-    q: Any = (0.25, 0.5, 0.75),
+    q: ArrayLike = (0.25, 0.5, 0.75),
     bins: int = 256,
     protection: Protection | None = None,
 ) -> Statistic:
-    """`{column: quantiles}` of the values that are present, as `np.nanquantile(x, q, axis=0)`.
+    """Builds quantiles of each column, as `np.nanquantile(x, q, axis=0)` gives them.
 
-    In plain they are exact, and take 4 phases, or 8 if a column does not fit in float32. Each phase
-    depends on the one before, so there is no mergeable form.
+    Without protection they are exact. That takes 4 round trips to the clients, or 8 if a column
+    does not fit in `float32`, so there is no mergeable form.
 
-    Protected, they take one phase, and come from a histogram of `bins` over the column's range.
-    Secure ones are within one bin's width. Under DP they are never NaN, and each is within one
-    bin's width of a quantile whose level is off by about `noise_stddev * sqrt(bins) / n` at most.
+    With protection they take one, and come from a histogram over the column's range. Secure ones
+    are within one bin's width. Under DP they are never NaN, and each is within one bin's width of a
+    quantile whose level is off by at most about `noise_stddev * sqrt(bins) / n`, for `n` values.
+
+    Args:
+        batch_type: The type of one batch, usually `data.batch_type`.
+        columns: A column's name, or a list of names. By default, every numeric column.
+        q: A level in [0, 1], or a list of them.
+        bins: The number of bins in the histogram. Only a protected statistic uses it.
+        protection: `secure(...)` or `dp(...)`, with a range for each column. By default, none.
+
+    Returns:
+        A statistic that gives `{column: quantiles}`. With no values, they are NaN.
+
+    Examples:
+        >>> data = fw.data.ClientData.from_arrays({"age": [20.0, 70.0, 30.0]}, clients=[0, 0, 1])
+        >>> median = fw.analytics.quantiles(data.batch_type, q=0.5)
+        >>> print(median(data.batches(100))["age"])
+        30.0
     """
     chosen, protection = Columns(batch_type, columns), resolved(protection)
     levels, bins = numbers_of("q", q), require_count("bins", bins, 1)

@@ -1,4 +1,4 @@
-"""A computation over a cohort that knows what it promises."""
+"""A statistic: a computation over a cohort, with its privacy guarantee."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,9 +27,14 @@ class Noise:
 class Statistic(fw.Computation):
     """A computation from a cohort to a statistic of all its rows, with its guarantee under DP.
 
-    Under DP, `guarantee` holds for each call. One client moves the sums behind the result by at
-    most `sensitivity` in L2 norm, and each sum gets noise of `noise_stddev`. Heavy hitters shows
-    no count below `threshold`. Without DP the first two are None, and the others 0.
+    The functions of `fw.analytics` build one. Like any computation it can be called inside another,
+    explained and saved, but a saved one loses these attributes.
+
+    Attributes:
+        sensitivity: Under DP, the most that one client moves the sums behind the result, in L2
+            norm. Otherwise None.
+        noise_stddev: The standard deviation of the noise on each of those sums, or 0.
+        threshold: The noisy count that a string must exceed for `heavy_hitters` to show it, or 0.
     """
 
     def __init__(
@@ -52,7 +57,7 @@ class Statistic(fw.Computation):
 
     @property
     def guarantee(self) -> Spend | None:
-        """What one call spends. It is labelled as simulated once any call has had a seed."""
+        """What each call spends, or None without DP. A seeded call marks it as simulated."""
         if not (self._noise and (budget := self._protection.budget)):
             return None
         sees = "only the sum" if self._protection.secure else "each client's share"

@@ -1,11 +1,11 @@
-"""What one first asks of a table, in one round and for one privacy budget."""
+"""A table's usual descriptive statistics, in one round and for one privacy budget."""
 
 from typing import Any
 
 import fedweave as fw
 from fedweave.analytics.columns import NUMBERS, STRINGS, Columns, Names
+from fedweave.analytics.estimator import Estimator, Moments
 from fedweave.analytics.extremes import pooled_extremes
-from fedweave.analytics.moments import Estimator, Moments
 from fedweave.analytics.protection import Protection, resolved
 from fedweave.analytics.statistic import Statistic
 
@@ -13,10 +13,27 @@ from fedweave.analytics.statistic import Statistic
 def summary(
     batch_type: Any, columns: Names = None, *, ddof: int = 0, protection: Protection | None = None
 ) -> Statistic:
-    """`{column: {"count": ..., "missing": ..., "mean": ..., "variance": ...}}`.
+    """Builds each column's descriptive statistics, in one round and for one privacy budget.
 
-    In plain it has "min" and "max" too, and a column of text has only the two counts. Each entry
-    has the meaning and the error of the statistic of its name.
+    Each entry has the meaning and the error of the statistic of its name.
+
+    Args:
+        batch_type: The type of one batch, usually `data.batch_type`.
+        columns: A column's name, or a list of names. By default, every numeric or text column.
+        ddof: The variance of `n` values is divided by `n - ddof`, as in NumPy.
+        protection: `secure(...)` or `dp(...)`, with a range for each numeric column. By default,
+            none.
+
+    Returns:
+        A statistic that gives `{column: {"count": ..., "missing": ..., "mean": ..., "variance":
+            ...}}`, with `"min"` and `"max"` too if it is unprotected. Text has only the two counts.
+
+    Examples:
+        >>> columns = {"age": [20.0, np.nan, 70.0], "city": ["Oslo", "Lima", ""]}
+        >>> data = fw.data.ClientData.from_arrays(columns, clients=["a", "a", "b"])
+        >>> table = fw.analytics.summary(data.batch_type)(data.batches(100))
+        >>> print(table["age"]["mean"], table["age"]["max"], table["city"]["missing"])
+        45.0 70.0 1
     """
     chosen, protection = Columns(batch_type, columns, (NUMBERS, STRINGS)), resolved(protection)
     numeric = [name for name in chosen.types if name not in chosen.text]

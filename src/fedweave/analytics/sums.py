@@ -67,8 +67,8 @@ class Sums:
         if self._checked:
             low, high = self._protection.ends(self._columns)
             x = self._columns.matrix(batch)
-            strays = self._columns.split(jnp.sum((x < low) | (x > high), axis=0))
-            outside = {name: counts.sum() for name, counts in strays.items()}
+            beyond = self._columns.split(jnp.sum((x < low) | (x > high), axis=0))
+            outside = {name: counts.sum() for name, counts in beyond.items()}
         rows = jnp.asarray(batch[0].shape[0], jnp.int64)
         return {"rows": rows, "sums": self._terms(batch), "outside_range": outside}
 

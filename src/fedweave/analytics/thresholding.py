@@ -47,20 +47,20 @@ def private_release(
     noise = Noise(*budget.calibrated(budget.delta / 2), math.sqrt(1.25 * votes * columns))
     share = budget.delta / 4 / columns
     threshold = 1 - noise.stddev * NormalDist().inv_cdf(share / votes)
-    log_mishap = math.log(share) - float(np.logaddexp(0, noise.epsilon))
+    log_failure = math.log(share) - float(np.logaddexp(0, noise.epsilon))
 
     def deviation(strings: int) -> float:
         """The noisy occupancy is sub-Gaussian with this parameter, by McDiarmid's inequality."""
         return math.sqrt(strings / 4 + (scale * noise.stddev) ** 2)
 
     def most_occupied(cells: int) -> float:
-        return _occupied(cells, cells) - math.sqrt(-2 * log_mishap) * deviation(cells)
+        return _occupied(cells, cells) - math.sqrt(-2 * log_failure) * deviation(cells)
 
     cells = capacity + 1
     while most_occupied(cells) < _occupied(capacity, cells) + 5 * deviation(capacity):
         cells = math.ceil(1.05 * cells)
     tables = 3
-    while log_stall(cells, tables, require_fit(tables, cells, words)) > log_mishap:
+    while log_stall(cells, tables, require_fit(tables, cells, words)) > log_failure:
         tables += 1
     return Release(tables, cells, threshold, most_occupied(cells), scale), noise
 
