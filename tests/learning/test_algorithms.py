@@ -205,7 +205,7 @@ def test_under_dp_metrics_come_with_a_budget():
         (lambda: scaffold(MODEL, SGD, num_clients=0), "num_clients must be at least 1"),
         (lambda: scaffold(MODEL, SGD, weighting="examples", num_clients=3), "same weight"),
         (lambda: fed_per(MODEL, SGD, personal="head"), r"'head' matches no array.*params\.b"),
-        (lambda: fed_per(MODEL, SGD, personal=[0]), "personal takes names"),
+        (lambda: fed_per(MODEL, SGD, personal=[0]), "personal must be names"),
         (lambda: fed_per(MODEL, SGD, personal="params"), "nothing is left to share"),
         (lambda: Server(MODEL, personal="params.b"), "full names"),
         (lambda: Server(MODEL, personal=["b"]), "full names"),

@@ -178,7 +178,7 @@ def test_a_users_aggregator_keeps_state_and_adds_metrics(backend):
         ({"client_optimizer": optax.sgd}, "client_optimizer must be an optax optimizer"),
         ({"server_optimizer": 0.0}, "server_optimizer must be an optax optimizer"),
         ({"server_optimizer": optax.polyak_sgd()}, "value"),
-        ({"weighting": "rows"}, "'examples' or 'uniform', found 'rows'"),
+        ({"weighting": "rows"}, "must be 'examples' or 'uniform', got 'rows'"),
         ({"aggregator": fw.aggregators.mean}, "aggregator must have initialize and aggregate"),
         ({"aggregator": Counting("accuracy")}, r"both report \['accuracy'\]"),
     ],

@@ -86,9 +86,9 @@ def test_a_loss_with_state_may_take_any_form():
         (lambda p, b: {"cost": loss(p, b)}, {}, "one of them 'loss'"),
         (lambda p, b: {"loss": loss(p, b), "logits": b["x"]}, {}, r"logits must.*\[\?, 4\]"),
         (lambda p, b: Total(b["x"], 1), {}, "loss must give"),
-        (lambda p, b: 1.0, {}, "found float 1.0"),
+        (lambda p, b: 1.0, {}, "got float 1.0"),
         (FORMS["mean"], {"metrics": {"accuracy": correct}}, "reported already"),
-        (lambda p, b, state: over_some(p, b), {"state": 0}, r"returns \(losses, state\)"),
+        (lambda p, b, state: over_some(p, b), {"state": 0}, r"return \(losses, state\)"),
     ],
 )
 def test_another_form_is_refused(function, options, message):

@@ -29,7 +29,7 @@ def test_a_batch_may_be_a_dataclass(backend):
     [
         ({"loss": lambda p, b: loss(p, b)[:, None]}, "loss must give one number for each example"),
         ({"loss": lambda p, b: None}, "loss must give one number for each example"),
-        ({"metrics": {"logits": logits}}, r"logits must give one .* found the shape \[\?, 3\]"),
+        ({"metrics": {"logits": logits}}, r"logits must give one .* got the shape \[\?, 3\]"),
         ({"loss": lambda p, b: b["label"]}, "label"),
         ({"loss": "cross_entropy"}, "loss must be a function"),
         ({"metrics": [correct]}, "metrics must map names to functions"),

@@ -135,11 +135,11 @@ def test_frozen_parameters_do_not_travel_or_decay():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"state": None}, "loss takes state. Give its first value"),
+        ({"state": None}, "loss takes state. Give its initial value"),
         ({"loss": lambda w, x: x}, "its loss does not take it"),
-        ({"loss": lambda w, x, state: x}, r"returns \(losses, state\)"),
+        ({"loss": lambda w, x, state: x}, r"return \(losses, state\)"),
         ({"loss": lambda w, x, state: (x, state / 2)}, "expected int32, found float32"),
-        ({"loss": lambda w, x, state: (x, x)}, "State keeps its shapes"),
+        ({"loss": lambda w, x, state: (x, x)}, "State must keep its shapes"),
         ({"state": "text"}, "state: expected floats or integers"),
         ({"predict": 3}, "predict must be a function"),
         ({"frozen": lambda name: True}, "nothing to train"),

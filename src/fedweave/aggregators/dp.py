@@ -38,8 +38,8 @@ def dp(
             `finite`, `clipped`, `zeroed`, or your own with a `bounded_sum` method.
         metrics_clip: The largest L2 norm of a client's sums for the metrics, such as its loss and
             its number of examples. Without it, no metrics are released.
-        metrics_share: With a `metrics_clip`, the fraction of `noise_multiplier**-2` that is spent on
-            the metrics. Epsilon does not change.
+        metrics_share: With a `metrics_clip`, the fraction of `noise_multiplier**-2` that is spent
+            on the metrics. Epsilon does not change.
 
     Returns:
         An aggregator with no state.

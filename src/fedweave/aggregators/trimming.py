@@ -25,7 +25,8 @@ def median() -> Aggregator:
         An aggregator with no state and no metrics.
 
     References:
-        Yin et al., "Byzantine-Robust Distributed Learning: Towards Optimal Statistical Rates", 2018.
+        Yin et al., "Byzantine-Robust Distributed Learning: Towards Optimal Statistical Rates",
+        2018.
     """
     return Trimmed(0.5)
 
@@ -37,14 +38,15 @@ def trimmed_mean(fraction: float = 0.1) -> Aggregator:
     it cannot be secure or private, and has no MapReduce form.
 
     Args:
-        fraction: Of `n` clients' numbers, `floor(fraction * n)` are left out at each end. It must be
-            less than 0.5.
+        fraction: Of `n` clients' numbers, `floor(fraction * n)` are left out at each end. It must
+            be less than 0.5.
 
     Returns:
         An aggregator with no state and no metrics.
 
     References:
-        Yin et al., "Byzantine-Robust Distributed Learning: Towards Optimal Statistical Rates", 2018.
+        Yin et al., "Byzantine-Robust Distributed Learning: Towards Optimal Statistical Rates",
+        2018.
     """
     return Trimmed(require_number("fraction", fraction, "[0, 0.5)"))
 

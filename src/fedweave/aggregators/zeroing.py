@@ -17,7 +17,7 @@ from fedweave.errors import require_number
 
 
 def zeroed(norm: float, inner: Aggregator | None = None) -> WrappingAggregator:
-    """Replaces outliers by zero: values with an L2 norm above `norm`, and those that are not finite.
+    """Replaces outliers by zero: values that have an L2 norm above `norm`, or are not finite.
 
     A zeroed value keeps its weight, so it shrinks the mean.
 

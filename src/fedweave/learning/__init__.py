@@ -1,4 +1,8 @@
-"""Models, and the algorithms that train and evaluate them."""
+"""Models, and the algorithms that train and evaluate them.
+
+In the algorithms' update rules, `p` is the server's parameters, `q` a client's, `g(q)` the gradient
+of one batch's mean loss, and `mean` the aggregator's estimate of the weighted mean over the cohort.
+"""
 
 from fedweave.language.learning_process import LearningProcess
 from fedweave.learning.adjustments import Adjustment

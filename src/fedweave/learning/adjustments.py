@@ -11,12 +11,14 @@ from fedweave.errors import FedweaveTypeError
 class Adjustment:
     """A change to the clients' objective or to their step, for `Model.train(adjust=)`.
 
+    It is written once, in JAX, and works for a model of any framework.
+
     Args:
         values: A `Value` at the clients, or a container of them. Both functions get a client's own.
         penalty: `penalty(params, values)` gives a number that is added to each batch's loss.
             It is not reported.
-        optimizer: `optimizer(optimizer, values)` gives the optax optimizer that takes the steps,
-            from the client's own in optax's form.
+        optimizer: `optimizer(optimizer, values)` is given the client's optimizer in optax's form,
+            and returns the optax optimizer that takes the steps.
         track_gradient: Whether `Local.gradient` holds the mean over the steps of the gradient,
             without the penalty.
     """

@@ -22,16 +22,32 @@ _IDS = "client_ids"
 
 
 class ClientStates:
-    """The `client_states` of a process, by client id.
+    """Stores each client's state between rounds, by client id, for `scaffold` or `fed_per`.
 
-    A round is `state, metrics, after = process.next(state, cohort, store.get(ids))`, and then
-    `store.put(ids, after)`. A client that was never put has what `initialize_client` gave.
+    A client that was never put has what the process's `initialize_client` gave, and takes no
+    memory. `len` and `in` go by the clients that have been put.
+
+    Args:
+        process: A process that has `initialize_client`.
+
+    Raises:
+        FedweaveError: If the process keeps no state at its clients.
+
+    Examples:
+        >>> data = fw.data.ClientData.from_arrays({"y": [1.0, 2.0, 6.0]}, clients=["a", "b", "c"])
+        >>> model = fw.learning.Model(0.0, lambda w, batch: (w - batch["y"]) ** 2, data.batch_type)
+        >>> process = fw.learning.scaffold(model, optax.sgd(0.1), num_clients=3)
+        >>> state, store, ids = process.initialize(), fw.learning.ClientStates(process), ["a", "c"]
+        >>> state, metrics, after = process.next(state, data.select(ids).batches(1), store.get(ids))
+        >>> store.put(ids, after)
+        >>> store.client_ids
+        ['a', 'c']
     """
 
     def __init__(self, process: LearningProcess) -> None:
         if (initialize := getattr(process, "initialize_client", None)) is None:
             raise FedweaveTypeError(
-                f"ClientStates needs a process with initialize_client, found {process!r}. "
+                f"ClientStates needs a process with initialize_client, got {process!r}. "
                 "One that keeps nothing at its clients needs no store."
             )
         type_ = initialize.type_signature.result
@@ -39,7 +55,7 @@ class ClientStates:
             type_ = type_.member
         if not all(is_static(leaf) and leaf.dtype != TEXT for leaf in type_.leaves):
             raise FedweaveTypeError(
-                f"initialize_client must give unplaced numbers of fixed shapes, found {type_}."
+                f"initialize_client must give unplaced numbers of fixed shapes, got {type_}."
             )
         self._type, self._names = fw.at_clients(type_), list(leaf_paths(type_, "state"))
         self._first = [np.array(leaf) for leaf in to_leaves(initialize(), type_, "state")]
@@ -52,7 +68,14 @@ class ClientStates:
         return list(self._rows)
 
     def get(self, ids: Iterable[Any]) -> Sequence[Any]:
-        """These clients' states, in this order. It reads like a list, and `next` takes it."""
+        """Reads the states of a cohort.
+
+        Args:
+            ids: The clients' ids, in the cohort's order, each at most once.
+
+        Returns:
+            Copies of their states, as a sequence that the process's `next` takes.
+        """
         rows = np.array([self._rows.get(name, -1) for name in distinct(ids)], np.intp)
         found, seen = self._blank(len(rows)), rows >= 0
         for target, column, first in zip(found, self._columns, self._first, strict=True):
@@ -60,27 +83,52 @@ class ClientStates:
         return ClientValues(self._type, found, len(rows))
 
     def put(self, ids: Iterable[Any], states: Sequence[Any]) -> None:
+        """Stores copies of a cohort's states.
+
+        Args:
+            ids: The clients' ids, in the cohort's order, each at most once.
+            states: The client states that the process's `next` gave.
+
+        Raises:
+            FedweaveError: If an id repeats, or the states do not fit. Nothing is then stored.
+        """
         names, given = distinct(ids), Arguments(states, self._type, "states")
         if given.num_clients != len(names):
             raise FedweaveValueError(
                 f"There are {len(names)} ids and {given.num_clients} states. "
-                "Put a round's states under the ids that they were got with."
+                "Give put the same ids as the round's get."
             )
         self._write(names, given.leaves)
 
     def to_arrays(self) -> dict[str, Array]:
-        """A copy of everything: `client_ids`, as the bytes of a JSON list, and each leaf's rows."""
+        """Copies the whole store to numeric arrays, as for a checkpoint.
+
+        Returns:
+            `"client_ids"`, as the bytes of a JSON list, and for each array of the state, one with a
+                row for each client.
+        """
         ids = np.frombuffer(json.dumps(self.client_ids).encode(), np.uint8).copy()
         rows = (column[: len(self)].copy() for column in self._columns)
         return {_IDS: ids, **dict(zip(self._names, rows, strict=True))}
 
     @classmethod
     def from_arrays(cls, process: LearningProcess, arrays: Mapping[str, Any]) -> "ClientStates":
-        """The store that gave these arrays."""
+        """Restores a store. It is the inverse of `to_arrays`.
+
+        Args:
+            process: The process whose client states these are.
+            arrays: What `to_arrays` gave.
+
+        Returns:
+            A new store.
+
+        Raises:
+            FedweaveError: If the arrays are damaged, or of another process.
+        """
         store = cls(process)
         if odd := {_IDS, *store._names}.symmetric_difference(arrays):
             raise FedweaveValueError(
-                f"These arrays are not of this process's client states: {sorted(odd)} "
+                f"These arrays do not match this process's client states: {sorted(odd)} "
                 "is in one and not in the other."
             )
         try:
@@ -88,9 +136,7 @@ class ClientStates:
         except (ValueError, RecursionError):
             ids = None
         if not (isinstance(ids, list) and all(isinstance(name, str) for name in ids)):
-            raise FedweaveValueError(
-                f"{_IDS} is damaged: expected the bytes of a JSON list of ids."
-            )
+            raise FedweaveValueError(f"{_IDS} is damaged: expected the bytes of a JSON list.")
         columns = [
             values.to_tensor(arrays[name], fw.TensorType(x.dtype, (len(ids), *x.shape)), name)
             for name, x in zip(store._names, store._first, strict=True)
@@ -126,7 +172,7 @@ class ClientStates:
 
 def distinct(ids: Iterable[Any]) -> list[str]:
     if isinstance(ids, str) or not isinstance(ids, Iterable):
-        raise FedweaveTypeError(f"ids must be a list of client ids, found {ids!r}.")
+        raise FedweaveTypeError(f"ids must be a list of client ids, got {ids!r}.")
     names = list(map(str, ids))
     if len(set(names)) < len(names):
         [(name, count)] = collections.Counter(names).most_common(1)

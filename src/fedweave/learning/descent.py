@@ -14,8 +14,20 @@ from fedweave.learning import optimizers
 from fedweave.learning.adjustments import Adjustment
 from fedweave.learning.weights import wide_zeros
 
+Given = dict[str, Any]
+
+
+class StepSettings(NamedTuple):
+    """What an algorithm chose for the clients' steps."""
+
+    optimizer: Any
+    schedule: optax.Schedule | None
+    adjustment: Adjustment
+
 
 class Position(NamedTuple):
+    """Where a client's descent has got to."""
+
     params: Any
     optimizer: Any = ()
     gradient: Any = ()  # a running total, if the adjustment tracks it
@@ -32,9 +44,8 @@ class Descent:
         state = self._optimizer(given).init(params)
         if "optimizer_entropy" in given:
             state = optimizers.reseeded(state, given["optimizer_entropy"])
-        return Position(
-            params, state, wide_zeros(params) if self._adjustment.track_gradient else ()
-        )
+        total = wide_zeros(params) if self._adjustment.track_gradient else ()
+        return Position(params, state, total)
 
     def step(
         self, given: Any, at: Position, grads: Any, loss: Any, loss_at: Callable[[Any], Any]
@@ -42,8 +53,8 @@ class Descent:
         """`loss` is the batch's mean, and `loss_at(params)` gives it elsewhere."""
         total = optax.tree.add(at.gradient, grads) if self._adjustment.track_gradient else ()
         if self._adjustment.penalty:
-            added, pull = jax.value_and_grad(self._penalty)(at.params, given)
-            loss, grads = loss + added, optax.tree.add(grads, pull)
+            penalty, penalty_grads = jax.value_and_grad(self._penalty)(at.params, given)
+            loss, grads = loss + penalty, optax.tree.add(grads, penalty_grads)
         updates, state = self._optimizer(given).update(
             grads,
             at.optimizer,

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import optax
-
 import fedweave as fw
 from fedweave.aggregators import Aggregator, side_sum
 from fedweave.aggregators.base import require_aggregator
@@ -12,6 +10,7 @@ from fedweave.language.learning_process import LearningProcess
 from fedweave.learning.algorithms.fed_per import Personal, personalised
 from fedweave.learning.local import Start
 from fedweave.learning.model import Model, require_model
+from fedweave.learning.optimizers import ClientOptimizer
 from fedweave.learning.server import cohort_type
 from fedweave.learning.weights import by_name
 
@@ -19,10 +18,27 @@ from fedweave.learning.weights import by_name
 def evaluation(
     model: Model, aggregator: Aggregator | None = None, *, per_client: bool = False
 ) -> fw.Computation:
-    """The computation `(params, cohort) -> metrics`, pooled over all the examples.
+    """Builds federated evaluation: a model's metrics over all the examples of a cohort.
 
-    The sums are as secure or as private as `aggregator`, which is not otherwise run. With
-    `per_client`, nothing is pooled, and the result is at the clients.
+    Args:
+        model: The model to evaluate.
+        aggregator: Makes the sums as secure or as private as its own metrics are. It is not
+            otherwise run.
+        per_client: Whether to give each client's own metrics, at the clients, and pool nothing.
+
+    Returns:
+        The computation `(params, cohort) -> metrics`, where `params` is what a process's
+            `get_params` gives.
+
+    Raises:
+        FedweaveError: If `aggregator` is given with `per_client`, or has DP and no `metrics_clip`.
+
+    Examples:
+        >>> data = fw.data.ClientData.from_arrays({"y": [1.0, 3.0, 6.0]}, clients=["a", "a", "b"])
+        >>> model = fw.learning.Model(0.0, lambda w, batch: (w - batch["y"]) ** 2, data.batch_type)
+        >>> evaluate = fw.learning.evaluation(model)
+        >>> print(evaluate(2.0, data.batches(2))["loss"])
+        6.0
     """
     require_model(model)
 
@@ -36,15 +52,27 @@ def evaluation(
 
 def fine_tuned_evaluation(
     model: Model,
-    client_optimizer: optax.GradientTransformation,
+    client_optimizer: ClientOptimizer,
     aggregator: Aggregator | None = None,
     *,
     per_client: bool = False,
 ) -> fw.Computation:
-    """`(params, train, test) -> metrics`: each client trains on `train`, and is scored on `test`.
+    """Builds an evaluation of personalisation: each client fine-tunes the model, then scores it.
 
-    Both cohorts hold the same clients in the same order. What they learn is thrown away.
-    Wang et al., "Federated Evaluation of On-device Personalization", 2019.
+    The fine-tuned weights are thrown away.
+
+    Args:
+        model: The model to evaluate.
+        client_optimizer: Takes one step for each of a client's training batches, as in `fed_avg`.
+        aggregator: Protects the sums, as for `evaluation`.
+        per_client: Whether to give each client's own metrics, at the clients, and pool nothing.
+
+    Returns:
+        The computation `(params, train, test) -> metrics`. The cohorts `train` and `test` must hold
+            the same clients in the same order.
+
+    References:
+        Wang et al., "Federated Evaluation of On-device Personalization", 2019.
     """
     require_model(model)
     batches = cohort_type(model)
@@ -65,7 +93,21 @@ def personal_evaluation(
     *,
     per_client: bool = False,
 ) -> fw.Computation:
-    """`(params, cohort, client_states) -> metrics`, with what each client keeps under `fed_per`."""
+    """Builds an evaluation in which each client uses the personal layers that `fed_per` gave it.
+
+    Args:
+        model: The model to evaluate.
+        process: What `fed_per` returned for this model.
+        aggregator: Protects the sums, as for `evaluation`.
+        per_client: Whether to give each client's own metrics, at the clients, and pool nothing.
+
+    Returns:
+        The computation `(params, cohort, client_states) -> metrics`. A client that has not trained
+            uses `params` alone.
+
+    Raises:
+        FedweaveError: If `process` is not `fed_per`'s for this model.
+    """
     require_model(model)
     states = fw.at_clients(_personal_type(model, process))
 
@@ -98,11 +140,12 @@ def _metrics(model: Model, tallies: fw.Value, aggregator: Any, per_client: bool)
 
 
 def _personal_type(model: Model, process: Any) -> fw.Type:
-    """With its containers, which a loaded process has lost."""
+    """The type of a client's state, with its containers, which a loaded process has lost."""
     if first := getattr(process, "initialize_client", None):
         found, arrays = first.type_signature.result, by_name(params=model.params, state=model.state)
-        if getattr(found, "names", ()) == Personal._fields:
-            own = {name: arrays[name] for name in found[0].names if name in arrays}
+        if isinstance(found, fw.StructType) and found.names == Personal._fields:
+            kept: Any = found[0]
+            own = {name: arrays[name] for name in kept.names if name in arrays}
             if (expected := fw.infer_type(Personal(own, 0))).is_equivalent_to(found):
                 return expected
-    raise FedweaveTypeError(f"process must be what fed_per gave for this model, found {process!r}.")
+    raise FedweaveTypeError(f"process must be what fed_per gave for this model, got {process!r}.")

@@ -1,4 +1,4 @@
-"""Checks on what a user gives for a model: its functions, its metrics and its type of batch."""
+"""The functions that a user gives for a model: how they are checked, and how they are called."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -12,37 +12,61 @@ Function = Callable[..., Any]
 Metrics = Mapping[str, Function | Metric]
 
 
-def declared(fn: Function) -> set[str]:
+class ModelFunctions:
+    """A model's loss, metrics and `predict`, with the type of the batches that they take.
+
+    `first` is what an error message calls their first argument.
+    """
+
+    def __init__(
+        self, first: str, loss: Function, batch_type: Any, metrics: Any, predict: Function | None
+    ) -> None:
+        self.loss, self.metrics, self.predict = loss, _checked_metrics(metrics), predict
+        self.batch_type = _checked_batch_type(batch_type)
+        measures = {n: m.measure if isinstance(m, Metric) else m for n, m in self.metrics.items()}
+        self.tallied: dict[str, Function] = {"loss": loss, **measures}
+        self.named = [*self.tallied.items(), *([] if predict is None else [("predict", predict)])]
+        for name, fn in self.named:
+            if not callable(fn):
+                raise not_a_function(name, fn, first)
+
+    def declaring(self, keyword: str) -> list[str]:
+        """The names of the functions that take this keyword."""
+        return [name for name, fn in self.named if keyword in _declared(fn)]
+
+
+def call(fn: Function, first: Any, batch: Any, **offered: Any) -> Any:
+    """`fn(first, batch)`, with those of the `offered` keywords that it declares."""
+    return fn(first, batch, **{name: offered[name] for name in _declared(fn)})
+
+
+def not_a_function(name: str, given: object, first: str) -> FedweaveTypeError:
+    return FedweaveTypeError(f"{name} must be a function of ({first}, batch), got {given!r}.")
+
+
+def _declared(fn: Function) -> set[str]:
     """The keywords of ours that `fn` takes after `(params, batch)`, unless a partial set them."""
     later = [*inspect.signature(fn).parameters][2:]
     return {"key", "train", "state"}.intersection(later).difference(getattr(fn, "keywords", ()))
 
 
-def keywords(name: str, fn: Any, has_state: bool) -> set[str]:
-    if not callable(fn):
-        raise FedweaveTypeError(f"{name} must be a function of (params, batch), found {fn!r}.")
-    if "state" in (found := declared(fn)) and not has_state:
-        raise FedweaveTypeError(f"The model's {name} takes state. Give its first value as state=.")
-    return found
-
-
-def checked_metrics(given: Any) -> dict[str, Function | Metric]:
+def _checked_metrics(given: Any) -> dict[str, Function | Metric]:
     given = {} if given is None else given
     if not isinstance(given, Mapping) or not all(
         isinstance(name, str) and (callable(metric) or isinstance(metric, Metric))
         for name, metric in given.items()
     ):
-        raise FedweaveTypeError(f"metrics must map names to functions or Metrics, found {given!r}.")
+        raise FedweaveTypeError(f"metrics must map names to functions or Metrics, got {given!r}.")
     if taken := {"loss", "num_examples"} & given.keys():
         raise FedweaveValueError(f"{sorted(taken)} is always reported. Rename that metric.")
     return dict(given)
 
 
-def checked_batch_type(given: Any) -> fw.Type:
+def _checked_batch_type(given: Any) -> fw.Type:
     type_ = fw.to_type(given)
     if not type_.leaves or not all(isinstance(t, fw.TensorType) and t.shape for t in type_.leaves):
         raise FedweaveTypeError(
-            f"batch_type must hold columns with a leading axis of rows, found {type_}. "
+            f"batch_type must hold columns with a leading axis of rows, got {type_}. "
             "Give data.batch_type."
         )
     return type_

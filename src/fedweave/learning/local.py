@@ -14,7 +14,7 @@ import optax
 
 import fedweave as fw
 from fedweave.learning import losses
-from fedweave.learning.descent import Descent, Position
+from fedweave.learning.descent import Descent, Given, Position
 from fedweave.learning.weights import wide_zeros
 from fedweave.types import values
 
@@ -23,22 +23,39 @@ if TYPE_CHECKING:
 
 
 class Start(NamedTuple):
-    """What `Server.broadcast` gives the clients to begin from. Each field is a `Value` there."""
+    """The weights that clients start from, as `Server.broadcast` gives them.
 
-    params: Any
-    state: Any
-    round: Any = None
+    Attributes:
+        params: The trainable parameters, at the clients.
+        state: The model's state, at the clients.
+        round: The round's number from 0, at the clients, for a schedule or `local_training`.
+    """
+
+    params: fw.Value
+    state: fw.Value
+    round: fw.Value | None = None
 
 
 class Local(NamedTuple):
-    """What `Model.train` leaves at the clients. Each field is a `Value` there."""
+    """What local training leaves at the clients, for `Server.aggregate`.
 
-    params: Any
-    state: Any
-    delta: Any  # what the server's optimizer takes as its gradient
-    tally: Any
+    Each field is a `Value` at the clients. An algorithm changes one with `_replace`.
+
+    Attributes:
+        params: The parameters after the last step.
+        state: The model's state after the last step.
+        delta: The update, whose mean the server's optimizer takes as its gradient.
+        tally: The sums for the metrics, with `num_examples`.
+        steps: The number of batches.
+        gradient: The mean of the steps' gradients, if an adjustment tracks it.
+    """
+
+    params: fw.Value
+    state: fw.Value
+    delta: fw.Value
+    tally: fw.Value
     steps: Any = None
-    gradient: Any = None  # the mean over the steps, if an adjustment tracks it
+    gradient: Any = None
 
 
 class Carry(NamedTuple):
@@ -48,9 +65,7 @@ class Carry(NamedTuple):
     steps: Any
 
 
-def train(
-    model: "Model", start: Start, cohort: fw.Value, descent: Descent, extras: dict[str, fw.Value]
-) -> Local:
+def train(model: "Model", start: Start, cohort: fw.Value, descent: Descent, extras: Given) -> Local:
     def step(given: Any, carry: Carry, batch: Any) -> Carry:
         key = _key(given, carry)
         grads, state, tally = model.gradient(model.join(carry.at.params, carry.state), batch, key)

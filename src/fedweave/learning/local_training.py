@@ -1,27 +1,36 @@
 """A user's own training function, in the place of a client's optimizer."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from fedweave.errors import FedweaveTypeError
 
+TrainingFunction = Callable[[Any, Any, int], tuple[int, Mapping[str, Any]]]
+
 
 class LocalTraining(NamedTuple):
-    function: Callable[[Any, Any, int], Any]
+    function: TrainingFunction
     metrics: tuple[str, ...]
 
 
-def local_training(function: Callable[[Any, Any, int], Any], metrics: Iterable[str] = ()) -> Any:
-    """A `client_optimizer` for a PyTorch model, with which `function` does all of a client's work.
+def local_training(function: TrainingFunction, metrics: Iterable[str] = ()) -> LocalTraining:
+    """Lets your own PyTorch training loop do all of a client's work, in place of an optimizer.
 
-    `function(module, dataset, round)` trains the module in place, and returns its count of examples
-    and a dict of means over them: `loss`, and each of `metrics`. Rounds count from 0.
+    It works with `fed_avg` and `fed_per`, with no `client_schedule`, for a model from
+    `Model.from_torch` without `compile=True`.
+
+    Args:
+        function: `function(module, dataset, round)` trains a client's copy of the module in place,
+            on a `Dataset` of that client's rows. Rounds count from 0. It returns its number of
+            examples, and a dict of means over them: `"loss"`, and each of `metrics`.
+        metrics: The names of the means that `function` returns beside `"loss"`.
+
+    Returns:
+        What to give the algorithm as its `client_optimizer`.
     """
     if not callable(function):
-        raise FedweaveTypeError(
-            f"Expected a function of (module, dataset, round), found {function!r}."
-        )
+        raise FedweaveTypeError(f"function must take (module, dataset, round), got {function!r}.")
     names = (metrics,) if isinstance(metrics, str) else tuple(metrics)
     if "num_examples" in names or not all(isinstance(name, str) for name in names):
-        raise FedweaveTypeError(f"metrics lists names other than num_examples, found {metrics!r}.")
+        raise FedweaveTypeError(f"metrics must be names other than num_examples, got {metrics!r}.")
     return LocalTraining(function, tuple(dict.fromkeys(["loss", *names])))

@@ -14,10 +14,10 @@ Sum = Callable[[Any], Any]  # a framework's float32 sum of an array, or of a Pyt
 
 
 class Total(NamedTuple):
-    """A mean over something other than examples, such as tokens, as its sum and its count.
+    """A mean over something other than examples, such as tokens, given as its sum and its count.
 
-    A step follows the gradient of `sum / count`. The reported metric is the sum over all batches
-    and clients, divided by their count.
+    A loss or a metric may return one. A step follows the gradient of `sum / count`. The reported
+    metric is the sum over all batches and clients, divided by their count.
 
     Args:
         sum: The total over the batch, or one for each example.
@@ -35,7 +35,7 @@ def named(found: Any, metrics: Collection[str]) -> dict[str, Any]:
     if "loss" not in found or not all(isinstance(name, str) for name in found):
         raise FedweaveTypeError(
             f"A loss that returns a dict must name its metrics, and one of them 'loss', "
-            f"found {[*found]}."
+            f"got {[*found]}."
         )
     if taken := sorted({*metrics, "num_examples"}.intersection(found)):
         raise FedweaveValueError(f"The loss returns {taken}, which is reported already. Rename it.")
@@ -80,5 +80,5 @@ def _require_form(name: str, found: Any, rows: Any, shape: Any) -> None:
         said = f"the shape [{', '.join(str(n) if isinstance(n, int) else '?' for n in shape)}]"
     raise FedweaveTypeError(
         f"The model's {name} must give one number for each example, the batch's mean, or a "
-        f"fw.learning.Total(sum, count), found {said}. Reduce the other axes."
+        f"fw.learning.Total(sum, count), got {said}. Reduce the other axes."
     )

@@ -17,36 +17,73 @@ _WIDEST_SCORE = 100.0
 
 @runtime_checkable
 class Metric(Protocol):
-    """A metric that is no mean over examples, such as `auc`.
+    """A metric that is not a mean over examples, such as `auc`.
 
-    `measure` runs the model. `tally` and `report` are plain JAX, and know nothing of it.
+    Any object with these three members is one. It is a function of sums, so it can be pooled
+    across clients, even securely. `measure` runs the model, in the model's framework. `tally` and
+    `report` are plain JAX.
     """
 
     @property
     def measure(self) -> Callable[..., Any]:
-        """A function of `(params, batch)`. Like a loss, it may declare keywords."""
+        """The function of `(params, batch)` that runs the model. It may take a loss's keywords."""
 
     def tally(self, measured: Any) -> Any:
-        """Arrays of fixed shapes, which add up across batches and clients."""
+        """Reduces one batch's measurements to sums.
+
+        Args:
+            measured: What `measure` gave for the batch.
+
+        Returns:
+            Arrays of fixed shapes, which add up across batches and clients.
+        """
 
     def report(self, total: Any) -> Any:
-        """The metric, from the sum of the tallies."""
+        """Computes the metric.
+
+        Args:
+            total: The sum of the tallies.
+
+        Returns:
+            The metric's value.
+        """
 
 
 def auc(measure: Callable[..., Any], bins: int = 2000) -> Metric:
-    """The area under the ROC curve. `measure(params, batch)` gives `(scores, labels)`.
+    """The area under the ROC curve of a binary classifier, as a metric for a `Model`.
 
-    Scores are probabilities or logits. They are counted in bins, and a positive and a negative in
-    one bin are a tie. A NaN score, or a label that is not 0 or 1, is not counted. With a class
-    absent, the result is NaN.
+    Scores are counted in bins, and a positive and a negative in one bin are a tie. A NaN score, or
+    a label that is not 0 or 1, is not counted. If either class is absent, the result is NaN.
+
+    Args:
+        measure: `measure(params, batch)` gives `(scores, labels)`, of one shape. The scores are
+            probabilities or logits.
+        bins: The number of bins. A client sends two counts for each.
+
+    Returns:
+        A metric to name in a `Model`'s `metrics`.
+
+    Examples:
+        >>> metric = fw.learning.auc(lambda params, batch: (batch["score"], batch["y"]))
+        >>> scores, labels = jnp.array([0.1, 0.6, 0.4, 0.9]), jnp.array([0, 0, 1, 1])
+        >>> print(metric.report(metric.tally((scores, labels))))
+        0.75
     """
     return _Auc(measure, require_count("bins", bins, 2))
 
 
 def confusion_matrix(measure: Callable[..., Any], num_classes: int) -> Metric:
-    """Counts, with a row for each label. `measure(params, batch)` gives `(predicted, labels)`.
+    """The confusion matrix of a classifier, as a metric for a `Model`.
 
-    An example whose label or prediction is outside `range(num_classes)` is not counted.
+    It has a row for each label, and a column for each predicted class. An example whose label or
+    prediction is outside `range(num_classes)` is not counted.
+
+    Args:
+        measure: `measure(params, batch)` gives `(predicted_classes, labels)`, of one shape.
+        num_classes: The number of classes.
+
+    Returns:
+        A metric to name in a `Model`'s `metrics`.
     """
     return _ConfusionMatrix(measure, require_count("num_classes", num_classes, 1))
 
@@ -77,7 +114,7 @@ class _ConfusionMatrix:
         predicted, labels = _pair("confusion_matrix", measured)
         if jnp.issubdtype(predicted.dtype, jnp.inexact):
             raise FedweaveTypeError(
-                f"confusion_matrix needs predicted classes, found {predicted.dtype}. "
+                f"confusion_matrix needs predicted classes, got {predicted.dtype}. "
                 "Take the argmax of the scores."
             )
         valid = (predicted >= 0) & (predicted < self.size) & (labels >= 0) & (labels < self.size)
@@ -88,9 +125,9 @@ class _ConfusionMatrix:
 
 
 def _spread(scores: jax.Array) -> jax.Array:
-    """A rising map onto [0, 1] that keeps probabilities apart, and logits too.
+    """An increasing map onto [0, 1] that keeps probabilities apart, and logits too.
 
-    Even bins would put all the probabilities for a rare class in the first few.
+    Bins of equal width would put all the probabilities for a rare class in the first few.
     """
     inside = jnp.clip(scores, 0, 1)
     odds = jnp.clip(jax.scipy.special.logit(inside), -_WIDEST_LOGIT, _WIDEST_LOGIT)
@@ -109,6 +146,6 @@ def _pair(name: str, measured: Any) -> tuple[jax.Array, jax.Array]:
         case (jax.Array() as found, jax.Array() as labels) if found.shape == labels.shape:
             return found, labels
     raise FedweaveTypeError(
-        f"{name} needs a pair of arrays of one shape, the model's and the labels, "
-        f"found {fw.infer_type(measured)}."
+        f"{name} needs a pair of arrays of one shape, the predictions and the labels, "
+        f"got {fw.infer_type(measured)}."
     )

@@ -1,4 +1,4 @@
-"""A model: its first weights, its loss and its metrics."""
+"""A model: its initial weights, its loss and its metrics."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -6,30 +6,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 import fedweave as fw
 from fedweave import extras
-from fedweave.errors import FedweaveError, FedweaveTypeError, FedweaveValueError
-from fedweave.learning import adjustments, functions, local, losses, optimizers, train_keywords
+from fedweave.errors import FedweaveError, FedweaveTypeError
+from fedweave.learning import adjustments, local, losses, optimizers, train_keywords
 from fedweave.learning.adjustments import Adjustment
-from fedweave.learning.descent import Descent
-from fedweave.learning.functions import Function, Metrics
+from fedweave.learning.descent import Descent, Given, StepSettings
+from fedweave.learning.functions import Function, Metrics, ModelFunctions, call
+from fedweave.learning.layout import WeightLayout
 from fedweave.learning.local import Local, Start
 from fedweave.learning.losses import Total
 from fedweave.learning.metrics import Metric
+from fedweave.learning.optimizers import ClientOptimizer
 from fedweave.learning.weights import (
     Choice,
     ModelWeights,
-    by_name,
-    chosen,
-    filled,
     from_arrays,
-    is_float,
     leaves_of,
     names_of,
-    pytree_of,
     to_arrays,
-    without,
 )
 from fedweave.types import Array, values
 
@@ -37,23 +34,51 @@ Tally = dict[str, Any]
 
 
 class Model:
-    """First parameters, a loss and metrics: what an algorithm trains.
+    """Initial parameters, a loss and metrics: what a learning algorithm trains.
 
-    `loss(params, batch)` gives one loss for each example, the batch's mean, or a `Total`, and so
-    does a mean metric. The loss may also give a dict of those, with further metrics beside `loss`.
+    The constructor takes plain JAX functions. For a module, see `from_torch`, `from_flax` and
+    `from_keras`.
 
-    Each function may declare the keywords `key`, `train` and `state`. With `state`, the loss
-    returns `(losses, state)`. *Weights* are what `get_params` gives: the parameters or, for a model
-    with state, `ModelWeights`. `frozen` parameters stay in the model, and are None in the weights.
+    The loss, the metrics and `predict` each get the keywords that they declare: `key`, a JAX key
+    that is new for each client, round and step; `train`, which is False in evaluation; and `state`.
 
-    A *tally* holds sums over examples. Tallies add up across batches and clients, and `report`
-    turns one into metrics.
+    *Weights* are what a process's `get_params` gives: the parameters or, for a model with state,
+    `ModelWeights`. A *tally* is a dict of sums over examples. Tallies add up across batches and
+    clients, and `report` turns one into metrics.
 
-    `params` and `state` are always pytrees, as JAX and optax need: a `fw.Struct` stands in for any
-    dataclass or attrs class that JAX does not know. The user's functions get their own containers.
+    Algorithms reach the data only through `train`, `mean_gradient` and `evaluate`, so a subclass
+    that runs in another framework overrides those three.
 
-    Algorithms reach the data only through `train`, `mean_gradient` and `evaluate`, so a model that
-    runs in another framework overrides those three.
+    Args:
+        params: The initial parameters: arrays of floats, in any container.
+        loss: `loss(params, batch)` gives one loss for each example, the batch's mean, or a `Total`.
+            It may also give a dict of those, with further metrics beside `"loss"`. With `state`, it
+            must declare that keyword, and return `(losses, next_state)`.
+        batch_type: The type of one batch, usually `data.batch_type`.
+        metrics: Further metrics by name. Each is a function like the loss, whose mean is reported,
+            or a `Metric`.
+        predict: `predict(params, batch)` gives the model's outputs. Training does not use it.
+        state: The initial values of arrays that are averaged and not trained, such as BatchNorm's
+            statistics.
+        frozen: The parameters that stay constant, and are None in the weights. Give patterns that
+            match whole parts of a name such as `params.encoder.0.w`, or a function of the name.
+
+    Attributes:
+        params: The initial trainable parameters, as a pytree.
+        state: The initial state as a pytree, or `()`.
+        params_type: The type of the weights.
+        batch_type: The type of one batch.
+        has_state: Whether the weights are `ModelWeights`.
+        wants_key: Whether training or evaluation draws random numbers from a JAX key.
+        predict: `predict(weights, batch)`, or None if no such function was given.
+
+    Examples:
+        >>> def loss(params, batch):
+        ...     return (batch["x"] * params["slope"] - batch["y"]) ** 2
+        >>> model = fw.learning.Model({"slope": 0.0}, loss, "<x=float32[?],y=float32[?]>")
+        >>> batch = {"x": np.float32([1, 2]), "y": np.float32([2, 4])}
+        >>> print(model.report(model.tally(model.params, batch))["loss"])
+        10.0
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -72,20 +97,19 @@ class Model:
         *,
         frozen: Choice = (),
     ) -> None:
-        self._describe(loss, batch_type, metrics)
-        stateful = state is not None
-        declared = [functions.keywords(name, fn, stateful) for name, fn in self._functions.items()]
-        if stateful and "state" not in declared[0]:
+        self._set_functions(ModelFunctions("params", loss, batch_type, metrics, predict))
+        stateful = self._functions.declaring("state")
+        if stateful and state is None:
+            raise FedweaveTypeError(
+                f"The model's {stateful[0]} takes state. Give its initial value as state=."
+            )
+        if state is not None and "loss" not in stateful:
             raise FedweaveTypeError(
                 "The model has state, but its loss does not take it. Write "
                 "loss(params, batch, *, state), and return (losses, state)."
             )
-        self.wants_key = any("key" in keywords for keywords in declared)
-        self.predict: Function | None = None
-        if predict is not None:
-            functions.keywords("predict", predict, stateful)
-            self.predict = functools.partial(self._call, predict)
-        self._hold(params, state, frozen)
+        self.wants_key = any(n in self._functions.tallied for n in self._functions.declaring("key"))
+        self._set_weights(params, state, frozen)
 
     @staticmethod
     def from_flax(
@@ -96,18 +120,32 @@ class Model:
         predict: Function | None = None,
         *,
         frozen: Choice = (),
-        variables: Any = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> "Model":
-        """A Flax NNX or Linen module. The functions take `(module, batch)`.
+        """Makes a model of a Flax NNX or Linen module.
 
-        A Linen module comes to them bound. Without `variables`, the loss initialises it.
+        Arrays that the loss changes in training, such as BatchNorm's statistics, become the state.
+
+        Args:
+            module: An `nnx.Module` or a `linen.Module`. The functions get a Linen module bound to
+                its variables.
+            loss: `loss(module, batch)`, which gives what a `Model`'s loss gives.
+            batch_type: The type of one batch, usually `data.batch_type`.
+            metrics: Further functions of `(module, batch)`, or `Metric`s, by name.
+            predict: `predict(module, batch)` gives the model's outputs.
+            frozen: The arrays that stay constant, as for `Model`.
+            variables: A Linen module's initial variables. By default, those that it is bound to, or
+                else it is initialised by running the loss.
+
+        Returns:
+            A model whose parameters and state are dicts by dotted names.
         """
         extras.require("flax", "Model.from_flax")
         from fedweave.learning.frameworks.flax_model import adapted
         from fedweave.learning.frameworks.traced import TracedModel
 
-        own = adapted(module, variables, loss, batch_type)
-        return TracedModel(own, loss, batch_type, metrics, predict, frozen)
+        functions = ModelFunctions("module", loss, batch_type, metrics, predict)
+        return TracedModel(adapted(module, variables, functions), functions, frozen)
 
     @staticmethod
     def from_keras(
@@ -119,12 +157,28 @@ class Model:
         *,
         frozen: Choice = (),
     ) -> "Model":
-        """A built Keras 3 model or layer, on JAX. The functions take `(module, batch)`."""
+        """Makes a model of a Keras 3 model or layer.
+
+        Args:
+            module: A `keras.Model` or a `keras.Layer` that is built.
+            loss: `loss(module, batch)`, which gives what a `Model`'s loss gives.
+            batch_type: The type of one batch, usually `data.batch_type`.
+            metrics: Further functions of `(module, batch)`, or `Metric`s, by name.
+            predict: `predict(module, batch)` gives the model's outputs.
+            frozen: The arrays that stay constant, as for `Model`.
+
+        Returns:
+            A model whose parameters and state are dicts by dotted names.
+
+        Raises:
+            FedweaveError: If Keras is not on JAX. Set `KERAS_BACKEND=jax` before importing it.
+        """
         extras.require("keras", "Model.from_keras")
         from fedweave.learning.frameworks.keras_model import Keras
         from fedweave.learning.frameworks.traced import TracedModel
 
-        return TracedModel(Keras(module), loss, batch_type, metrics, predict, frozen)
+        functions = ModelFunctions("module", loss, batch_type, metrics, predict)
+        return TracedModel(Keras(module), functions, frozen)
 
     @staticmethod
     def from_torch(
@@ -139,93 +193,230 @@ class Model:
         collate: Function | None = None,
         compile: bool = False,
     ) -> "Model":
-        """A `torch.nn.Module`. The functions take `(module, batch)`.
+        """Makes a model of a PyTorch module.
 
-        With `compile`, it is translated to JAX, so that it runs in the compiled loop, and its
-        saved programs need no PyTorch. Otherwise PyTorch itself runs it.
+        Training leaves `module` as it is, and `export` loads trained weights into it. An
+        algorithm's `client_optimizer` may then be one of `torch.optim`, as well as one of optax.
 
-        With a `dataset`, a batch is one column of positions in it, and the functions get its items.
-        `collate` makes a batch of a list of items or rows, as a `DataLoader`'s `collate_fn` does.
+        Args:
+            module: A `torch.nn.Module`. Its buffers become the state.
+            loss: `loss(module, batch)`, which gives what a `Model`'s loss gives. It must use the
+                module that it is given, which is a client's copy.
+            batch_type: The type of one batch, usually `data.batch_type`.
+            metrics: Further functions of `(module, batch)`, or `Metric`s, by name.
+            predict: `predict(module, batch)` gives the model's outputs.
+            frozen: The tensors that stay constant, as for `Model`. So do parameters that have
+                `requires_grad=False`.
+            dataset: A map-style `torch.utils.data.Dataset`. The data is then one column of indices
+                into it, and the functions get batches of its items.
+            collate: Makes a batch of a list of items or rows, like a `DataLoader`'s `collate_fn`.
+            compile: Whether to translate the module to JAX, so that it runs in the compiled loop
+                and its saved programs need no PyTorch. Otherwise PyTorch itself runs it.
+
+        Returns:
+            A model whose parameters and state are dicts by their names in `state_dict`.
+
+        Raises:
+            FedweaveError: With `compile`, if the module cannot be translated, or `dataset` or
+                `collate` is given.
+
+        Examples:
+            >>> import torch
+            >>> def loss(module, batch):
+            ...     return (module(batch["x"])[:, 0] - batch["y"]) ** 2
+            >>> columns = {"x": np.ones((4, 1)), "y": np.full(4, 2.0)}
+            >>> data = fw.data.ClientData.from_arrays(columns, clients=[0, 0, 1, 1])
+            >>> module = torch.nn.Linear(1, 1, bias=False)
+            >>> model = fw.learning.Model.from_torch(module, loss, data.batch_type)
+            >>> process = fw.learning.fed_avg(model, torch.optim.SGD(module.parameters(), lr=0.5))
+            >>> state, metrics = process.next(process.initialize(), data.batches(2))
+            >>> round(model.export(process.get_params(state)).weight.item(), 3)
+            2.0
         """
         extras.require("torch", "Model.from_torch")
-        given = module, loss, batch_type, metrics, predict, frozen, dataset, collate
+        functions = ModelFunctions("module", loss, batch_type, metrics, predict)
         if compile:
             from fedweave.learning.frameworks.torch.compiled import CompiledTorchModel
 
-            return CompiledTorchModel(*given)
+            return CompiledTorchModel(module, functions, frozen, dataset, collate)
         from fedweave.learning.frameworks.torch.native import TorchModel
 
-        return TorchModel(*given)
+        return TorchModel(module, functions, frozen, dataset, collate)
 
     def join(self, params: Any, state: Any) -> Any:
-        """The weights that have these parameters and this state."""
+        """Puts parameters and state together as weights.
+
+        Args:
+            params: The trainable parameters.
+            state: The model's state, which is ignored if it has none.
+
+        Returns:
+            `ModelWeights(params, state)`, or for a model with no state, `params`.
+        """
         return ModelWeights(params, state) if self.has_state else params
 
     def split(self, weights: Any) -> tuple[Any, Any]:
-        """The parameters and the state in these weights, as pytrees."""
+        """Takes weights apart. It is the inverse of `join`.
+
+        Args:
+            weights: What a process's `get_params` gives.
+
+        Returns:
+            The parameters and the state, as pytrees.
+        """
         like = jax.tree.structure((self.params, self.state))
         return jax.tree.unflatten(like, leaves_of(weights, self.params_type))
 
     def export(self, weights: Any) -> Any:
-        """The whole model with these weights, frozen ones included, in the form that it came in."""
-        return self.join(*self._outward(weights))
+        """Gives the whole model with these weights, frozen ones included.
+
+        Args:
+            weights: What a process's `get_params` gives.
+
+        Returns:
+            The model in the form that it came in: weights in your own containers, or a Linen
+                module's variables. A PyTorch, NNX or Keras module is updated in place and returned.
+        """
+        return self.join(*self._layout.outward(*self.split(weights)))
 
     def to_arrays(self, weights: Any) -> dict[str, Array]:
-        """The weights by the names that they have in `model.safetensors`."""
+        """Flattens weights to a dict of arrays, without the frozen ones.
+
+        Args:
+            weights: What a process's `get_params` gives.
+
+        Returns:
+            NumPy arrays, by the names that they have in a run's `model.safetensors`.
+        """
         return to_arrays(weights, self._array_names(), self.params_type)
 
     def from_arrays(self, arrays: Mapping[str, Any]) -> Any:
-        """The inverse of `to_arrays`."""
+        """Builds weights from a dict of arrays. It is the inverse of `to_arrays`.
+
+        Args:
+            arrays: Arrays by name. For a module they may include the frozen ones, which are
+                ignored, so a whole `state_dict` will do.
+
+        Returns:
+            Weights, as a process's `set_params` takes them.
+
+        Raises:
+            FedweaveError: If the names or the shapes are those of another model.
+        """
         return from_arrays(arrays, self._array_names(), self.params_type)
 
     def train(
         self,
         start: Start,
         cohort: fw.Value,
-        optimizer: Any,
+        optimizer: ClientOptimizer,
         *,
-        schedule: Function | None = None,
+        schedule: optax.Schedule | None = None,
         adjust: Adjustment | Sequence[Adjustment] = (),
         proximal_strength: float = 0.0,
         correction: fw.Value | None = None,
         optimizer_state: fw.Value | None = None,
     ) -> Local:
-        """Each client takes a step for each batch, from `start`.
+        """Trains locally: each client takes one step for each of its batches.
 
-        `schedule(round)` multiplies the steps, and `adjust` changes the objective or the step.
+        Call it while a round is traced. The last three arguments are short for adjustments.
 
-        The other keywords stand for three adjustments. Each gradient gains `correction`, and
-        `proximal_strength * (q - p)`. With `optimizer_state`, every step starts from that state.
+        Args:
+            start: The weights at the clients, from `Server.broadcast`.
+            cohort: Each client's sequence of batches.
+            optimizer: The clients' optimizer. Its state starts afresh in each round.
+            schedule: A JAX function of `start.round`, which multiplies the learning rate.
+            adjust: Changes to the objective or to the step.
+            proximal_strength: Each gradient gains this times the parameters' change since `start`.
+            correction: A value at the clients that is added to each gradient. `Local.gradient` is
+                then tracked.
+            optimizer_state: A state of the optimizer at the clients, from which every step starts.
+
+        Returns:
+            What each client reached. Its `delta` is the parameters at the start minus those at the
+                end.
         """
-        older = train_keywords.adjustments_for(
-            start, proximal_strength, correction, optimizer_state
-        )
-        adjustment = adjustments.combined([*older, *adjustments.listed(adjust)])
+        short = train_keywords.as_adjustments(start, proximal_strength, correction, optimizer_state)
+        adjustment = adjustments.combined([*short, *adjustments.listed(adjust)])
         given = {"values": adjustment.values} if adjustment.values else {}
         if schedule is not None:
             given["round"] = start.round
         if optimizers.is_optax(optimizer) and optimizers.draws(optimizer, self.params):
             given["optimizer_entropy"] = fw.federated_entropy(fw.CLIENTS)
-        return self._train(start, cohort, optimizer, schedule, adjustment, given)
+        return self._train(start, cohort, StepSettings(optimizer, schedule, adjustment), given)
 
-    def optax_optimizer(self, optimizer: Any) -> Any:
-        """A client's optimizer in optax's form, for an algorithm that works on its state."""
+    def optax_optimizer(self, optimizer: ClientOptimizer) -> optax.GradientTransformation:
+        """Gives a client's optimizer in optax's form, for an algorithm that works on its state.
+
+        Args:
+            optimizer: An optax optimizer or, for a PyTorch model, `torch.optim`'s SGD, Adam, AdamW,
+                RMSprop or Adagrad.
+
+        Returns:
+            An optax optimizer that takes the same steps.
+        """
         return optimizer
 
     def mean_gradient(self, start: Start, cohort: fw.Value) -> Local:
-        """Each client's `delta` is its gradient at `start`, as a mean over its examples."""
+        """Computes each client's full-batch gradient, and takes no step.
+
+        Args:
+            start: The weights at the clients, from `Server.broadcast`.
+            cohort: Each client's sequence of batches.
+
+        Returns:
+            A `Local` whose `delta` is the gradient at `start` of the client's mean loss.
+        """
         return local.mean_gradient(self, start, cohort)
 
     def evaluate(self, start: Start, cohort: fw.Value) -> fw.Value:
-        """Each client's tally, with `train=False`."""
+        """Runs the loss and the metrics over each client's batches, with `train=False`.
+
+        Args:
+            start: The weights at the clients, from `Server.broadcast`.
+            cohort: Each client's sequence of batches.
+
+        Returns:
+            Each client's tally, at the clients.
+        """
         return local.evaluate(self, start, cohort)
 
-    def tally(self, weights: Any, batch: Any, key: Any = None, train: bool = False) -> Tally:
+    def tally(
+        self, weights: Any, batch: Any, key: jax.Array | None = None, train: bool = False
+    ) -> Tally:
+        """Runs the loss and the metrics on one batch, in JAX.
+
+        Args:
+            weights: The model's weights.
+            batch: One batch.
+            key: A JAX key, for a model that draws random numbers.
+            train: Whether to run in training mode.
+
+        Returns:
+            The sums for the loss and for each metric, and `num_examples`.
+
+        Raises:
+            FedweaveError: For a PyTorch model without `compile=True`, which JAX cannot trace.
+        """
         found, _ = self._losses(weights, batch, key, train)
         return self._tally(found, weights, batch, key, train)
 
-    def gradient(self, weights: Any, batch: Any, key: Any = None) -> tuple[Any, Any, Tally]:
-        """The gradient of the batch's mean loss, the next state, and the batch's tally."""
+    def gradient(
+        self, weights: Any, batch: Any, key: jax.Array | None = None
+    ) -> tuple[Any, Any, Tally]:
+        """Differentiates one batch's mean loss in training mode, in JAX.
+
+        Args:
+            weights: The model's weights.
+            batch: One batch.
+            key: A JAX key, for a model that draws random numbers.
+
+        Returns:
+            The gradient for the trainable parameters, the next state, and the batch's tally.
+
+        Raises:
+            FedweaveError: For a PyTorch model without `compile=True`, which JAX cannot trace.
+        """
         params, state = self.split(weights)
 
         def mean_loss(params: Any) -> tuple[jax.Array, Any]:
@@ -237,10 +428,23 @@ class Model:
         return grads, after, self._tally(found, weights, batch, key, True)
 
     def empty_tally(self) -> Tally:
+        """Gives the tally of no examples, from which a sum of tallies starts.
+
+        Returns:
+            A tally of zeros.
+        """
         return values.build(self._tally_type, lambda leaf: jnp.zeros(leaf.shape, leaf.dtype))
 
     def report(self, tally: Tally) -> dict[str, Any]:
-        """The metrics. Means are NaN if their count is 0, or noise took it below."""
+        """Turns a tally into metrics, in JAX.
+
+        Args:
+            tally: One tally, or the sum of several.
+
+        Returns:
+            `num_examples`, `loss` and each other metric. A mean is NaN if its count is zero, or if
+                DP's noise has made its count negative.
+        """
         found = {"num_examples": tally["num_examples"]}
         for name in sorted(tally.keys() - found.keys()):  # or the hash would vary by process
             metric, total = self.metrics.get(name), tally[name]
@@ -251,39 +455,23 @@ class Model:
                 found[name] = total / jnp.where(count > 0, count, jnp.nan)
         return found
 
-    def _describe(self, loss: Function, batch_type: Any, metrics: Metrics | None) -> None:
-        self.loss, self.metrics = loss, functions.checked_metrics(metrics)
-        self.batch_type = functions.checked_batch_type(batch_type)
-        measures = {name: getattr(fn, "measure", fn) for name, fn in self.metrics.items()}
-        self._functions: dict[str, Any] = {"loss": loss, **measures}
+    def _set_functions(self, functions: ModelFunctions) -> None:
+        self._functions, self.batch_type = functions, functions.batch_type
+        self.loss, self.metrics, predict = functions.loss, functions.metrics, functions.predict
+        self.predict: Function | None = predict and functools.partial(self._call, predict)
 
-    def _hold(self, params: Any, state: Any, frozen: Choice) -> None:
+    def _set_weights(self, params: Any, state: Any, frozen: Choice = ()) -> None:
         self.has_state = state is not None
-        self._whole_type, self._whole = pytree_of(params, "params")
-        self._state_type, self.state = pytree_of(state if self.has_state else (), "state")
-        names = chosen("frozen", frozen, by_name(params=self._whole))
-        self.params = _trainable(without(self._whole, "params", names))
-        kept = jax.tree.leaves(
-            jax.tree.map(lambda _, own: own is not None, self._whole, self.params)
-        )
-        pairs = zip(jax.tree.leaves(self._whole), kept, strict=True)
-        own = values.unflatten(self._whole_type, (x if keep else None for x, keep in pairs))
-        self.params_type = fw.to_type(self.join(fw.infer_type(own), self._state_type))
+        self._layout = layout = WeightLayout(params, state if self.has_state else (), frozen)
+        self.params, self.state = layout.params, layout.state
+        self.params_type = fw.to_type(self.join(layout.params_type, layout.state_type))
 
     def _array_names(self) -> list[str]:
         """A name for each leaf of `params_type`."""
         return names_of(self.params_type)
 
-    def _train(
-        self,
-        start: Start,
-        cohort: fw.Value,
-        optimizer: Any,
-        schedule: Function | None,
-        adjustment: Adjustment,
-        given: dict[str, fw.Value],
-    ) -> Local:
-        descent = Descent(self.optax_optimizer(optimizer), schedule, adjustment)
+    def _train(self, start: Start, cohort: fw.Value, step: StepSettings, given: Given) -> Local:
+        descent = Descent(self.optax_optimizer(step.optimizer), step.schedule, step.adjustment)
         return local.train(self, start, cohort, descent, given)
 
     @functools.cached_property
@@ -296,7 +484,7 @@ class Model:
         except FedweaveError:  # A subclass may run its loss outside JAX.
             if any(isinstance(metric, Metric) for metric in self.metrics.values()):
                 raise
-            return tally_of_means(self._functions)
+            return tally_of_means(self._functions.tallied)
         return traced.type_signature.result
 
     def _tally(self, found: Any, weights: Any, batch: Any, key: Any, train: bool) -> Tally:
@@ -304,7 +492,7 @@ class Model:
         rows, own = self._rows(batch), losses.named(found, self.metrics)
         sums = {name: losses.summed(name, each, rows, _sum) for name, each in own.items()}
         for name, metric in self.metrics.items():
-            found = self._call(self._functions[name], weights, batch, key, train)
+            found = self._call(self._functions.tallied[name], weights, batch, key, train)
             if isinstance(metric, Metric):
                 sums[name] = metric.tally(found)
             else:
@@ -316,26 +504,16 @@ class Model:
         if self.has_state:
             if isinstance(found, Total) or not (isinstance(found, tuple) and len(found) == 2):
                 raise FedweaveTypeError(
-                    f"A loss with state returns (losses, state), found {fw.infer_type(found)}."
+                    f"A loss with state must return (losses, state), got {fw.infer_type(found)}."
                 )
             found, state = found
-        leaves = values.flatten(state, self._state_type, "the loss's state", _same_type)
-        after = jax.tree.unflatten(jax.tree.structure(self.state), leaves)
-        return found, after
+        return found, self._layout.next_state(state)
 
     def _call(
         self, fn: Function, weights: Any, batch: Any, key: Any = None, train: bool = False
     ) -> Any:
-        params, state = self._outward(weights)
-        offered = {"key": key, "train": train, "state": state}
-        return fn(params, batch, **{name: offered[name] for name in functions.declared(fn)})
-
-    def _outward(self, weights: Any) -> tuple[Any, Any]:
-        params, state = self.split(weights)
-        return (
-            values.unflatten(self._whole_type, jax.tree.leaves(filled(params, self._whole))),
-            values.unflatten(self._state_type, jax.tree.leaves(state)),
-        )
+        params, state = self._layout.outward(*self.split(weights))
+        return call(fn, params, batch, key=key, train=train, state=state)
 
     def _rows(self, batch: Any) -> Any:
         return leaves_of(batch, self.batch_type)[0].shape[0]
@@ -343,7 +521,7 @@ class Model:
 
 def require_model(given: object) -> None:
     if not isinstance(given, Model):
-        raise FedweaveTypeError(f"model must be a fw.learning.Model, found {given!r}.")
+        raise FedweaveTypeError(f"model must be a fw.learning.Model, got {given!r}.")
 
 
 def tally_of_means(names: Any) -> fw.Type:
@@ -352,23 +530,3 @@ def tally_of_means(names: Any) -> fw.Type:
 
 def _sum(numbers: Any) -> jax.Array:
     return jnp.asarray(numbers).sum(dtype=jnp.float32)
-
-
-def _trainable(params: Any) -> Any:
-    if not (arrays := by_name(params=params)):
-        raise FedweaveValueError("The model has nothing to train: params is empty, or all frozen.")
-    for name, array in arrays.items():
-        if not is_float(array):
-            raise FedweaveTypeError(
-                f"{name}: expected floats, found {fw.infer_type(array)}. "
-                "Name it in frozen=, or move it to state=."
-            )
-    return params
-
-
-def _same_type(value: Any, type_: fw.Type, path: str) -> jax.Array:
-    if (found := fw.infer_type(array := jnp.asarray(value))) != type_:
-        raise FedweaveTypeError(
-            f"{path}: expected {type_}, found {found}. State keeps its shapes and dtypes."
-        )
-    return array

@@ -1,7 +1,7 @@
-"""Fits any optax optimizer to the language's types."""
+"""Checks optimizers and schedules, and fits any optax optimizer to the language's types."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,23 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 import fedweave as fw
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, user_line
+from fedweave.learning.local_training import LocalTraining
 
 _NEEDS_A_NUMBER = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
+)
+
+
+class TorchOptimizer(Protocol):
+    """A `torch.optim.Optimizer`, as an annotation that needs no PyTorch."""
+
+    param_groups: list[dict[str, Any]]
+
+
+ClientOptimizer: TypeAlias = (
+    optax.GradientTransformation | TorchOptimizer | Callable[[Any], TorchOptimizer] | LocalTraining
 )
 
 
@@ -26,7 +38,7 @@ def checked(name: str, given: Any) -> optax.GradientTransformationExtraArgs:
     """The optimizer that a user gave for `name`. Its state holds random keys as plain bits."""
     if not is_optax(given):
         raise FedweaveTypeError(
-            f"{name} must be an optax optimizer, such as optax.sgd(0.1), found {given!r}."
+            f"{name} must be an optax optimizer, such as optax.sgd(0.1), got {given!r}."
         )
     optimizer = optax.with_extra_args_support(given)
 
@@ -50,7 +62,7 @@ def scheduled(name: str, schedule: Any) -> Callable[[Any, Any], Any]:
     if not callable(schedule):
         raise FedweaveTypeError(
             f"{name} must be a function of the round's number, such as "
-            f"optax.linear_schedule(1.0, 0.1, 100), found {schedule!r}."
+            f"optax.linear_schedule(1.0, 0.1, 100), got {schedule!r}."
         )
 
     def scale(updates: Any, number: Any) -> Any:
@@ -64,12 +76,11 @@ def scheduled(name: str, schedule: Any) -> Callable[[Any, Any], Any]:
                 user_line(error),
             ) from None
         if jnp.ndim(factor):
-            raise FedweaveTypeError(f"{name} must give one number, found {jnp.shape(factor)}.")
+            raise FedweaveTypeError(f"{name} must give one number, got {jnp.shape(factor)}.")
         return jax.tree.map(lambda update: update * factor, updates)
 
-    fw.jax_computation(
-        lambda number: scale(1.0, number), "int32"
-    )  # so that it fails now, if at all
+    # Traced here, so that a bad schedule is refused when the algorithm is built.
+    fw.jax_computation(lambda number: scale(1.0, number), "int32")
     return scale
 
 

@@ -7,7 +7,7 @@ must not learn of it.
 """
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,73 +26,120 @@ from fedweave.learning.model import Model, require_model
 from fedweave.learning.weights import by_name, filled, is_float, replaced, widened, without
 from fedweave.privacy.composition import require_one_release
 
+Weighting = Literal["examples", "uniform"]
+
 
 class State(NamedTuple):
+    """The server's state, which a process carries from one round to the next."""
+
     params: Any
     model_state: Any
     optimizer: Any
     aggregator: Any
     round: Any  # how many have changed the model
-    memory: Any  # the algorithm's own
+    memory: Any  # the algorithm's own, such as SCAFFOLD's control variate
 
 
 class Pooled(NamedTuple):
-    """What a round gave. Each field is a `Value` at the server, but for `client_states`."""
+    """What `Server.aggregate` gives. All but `client_states` are `Value`s at the server.
+
+    Attributes:
+        delta: The weighted mean of the clients' updates.
+        extra: The weighted mean of `extra`.
+        counts: The weighted mean of `counts`.
+        weight: The total weight, if `counts` were given.
+        metrics: The model's and the aggregator's metrics.
+        client_states: The state that each client keeps, at the clients.
+        statistics: The mean change in the floats of the model's state.
+        counters: The mean change in its integers.
+        aggregator: The aggregator's next state.
+        empty: Whether the round had no examples. Under DP, it is always False.
+    """
 
     delta: Any
     extra: Any
     counts: Any
-    weight: Any  # the total, if there are counts
+    weight: Any
     metrics: Any
     client_states: Any
-    statistics: Any  # the mean change in the floats of the model's state
-    counters: Any  # and in its integers
+    statistics: Any
+    counters: Any
     aggregator: Any
     empty: Any
 
 
 class Server:
-    """An algorithm's server: it broadcasts, aggregates and updates, while the round is traced.
+    """The server's side of a learning algorithm, from which to build one of your own.
 
-    `memory(params)` gives the first value of `state.memory`. `extra(params)` gives an example of
-    what the clients upload beside their updates. The arrays named in `personal` are never uploaded.
+    A round is four steps: `broadcast`, the model's `train`, `aggregate` and `update`. Write them as
+    a function, and give that to `process`. The server leaves out clients whose updates are not
+    finite, ignores rounds with no examples, and under DP releases nothing without noise.
+
+    Args:
+        model: The model to train.
+        server_optimizer: The optax optimizer of the server. By default, SGD with learning rate 1.
+        weighting: `"examples"` or `"uniform"`. By default, by examples, but uniform under DP.
+        aggregator: Combines what the clients upload. By default, `fw.aggregators.mean()`.
+        server_schedule: A JAX function of the round's number, from 0, that multiplies the server's
+            learning rate.
+        memory: `memory(params)` gives the initial `state.memory`, which is the algorithm's own.
+        extra: `extra(params)` gives an example of what clients upload beside their updates.
+        personal: The full names of arrays that are never uploaded, such as `["params.head.w"]`.
+
+    Attributes:
+        is_private: Whether the aggregator has differential privacy.
+
+    Raises:
+        FedweaveError: Under DP, with `weighting="examples"`, or if the model has state that is not
+            `personal`.
+
+    Examples:
+        >>> model = fw.learning.Model(0.0, lambda w, y: (w - y) ** 2, "float32[?]")
+        >>> server = fw.learning.Server(model)
+        >>> def next_round(state, cohort):  # FedAvg
+        ...     local = model.train(server.broadcast(state), cohort, optax.sgd(0.5))
+        ...     pooled = server.aggregate(state, local)
+        ...     return server.update(state, pooled), pooled.metrics
+        >>> process = server.process(next_round)
+        >>> state, metrics = process.next(process.initialize(), [[[1.0]], [[5.0]]])
+        >>> print(process.get_params(state))
+        3.0
     """
 
     def __init__(
         self,
         model: Model,
-        server_optimizer: Any = None,
-        weighting: str | None = None,
+        server_optimizer: optax.GradientTransformation | None = None,
+        weighting: Weighting | None = None,
         aggregator: Aggregator | None = None,
-        server_schedule: Callable[[Any], Any] | None = None,
+        server_schedule: optax.Schedule | None = None,
         *,
         memory: Callable[[Any], Any] = lambda params: (),
         extra: Callable[[Any], Any] = lambda params: (),
         personal: Collection[str] = (),
     ) -> None:
         require_model(model)
-        if isinstance(personal, str) or {*personal} - {
-            *by_name(params=model.params, state=model.state)
-        }:
+        arrays = by_name(params=model.params, state=model.state)
+        if isinstance(personal, str) or {*personal} - arrays.keys():
             raise FedweaveValueError(
                 f"personal must list the full names of arrays, such as ['params.b'], "
-                f"found {personal!r}."
+                f"got {personal!r}."
             )
         self._model, self._memory, self._extra, self._personal = model, memory, extra, personal
-        self._optimizer = optimizers.checked(
-            "server_optimizer", optax.sgd(1.0) if server_optimizer is None else server_optimizer
-        )
+        server_optimizer = optax.sgd(1.0) if server_optimizer is None else server_optimizer
+        self._optimizer = optimizers.checked("server_optimizer", server_optimizer)
         self._scheduled = optimizers.scheduled("server_schedule", server_schedule)
-        self._aggregator = finite(
-            mean() if aggregator is None else require_aggregator("aggregator", aggregator)
-        )
+        aggregator = mean() if aggregator is None else require_aggregator("aggregator", aggregator)
+        self._aggregator = finite(aggregator)
         self.is_private = is_private(self._aggregator)
         if weighting not in (None, "examples", "uniform"):
-            raise FedweaveValueError(f"weighting is 'examples' or 'uniform', found {weighting!r}.")
+            raise FedweaveValueError(
+                f"weighting must be 'examples' or 'uniform', got {weighting!r}."
+            )
         self._uniform = weighting == "uniform" or self.is_private
         if self.is_private and weighting == "examples":
             raise FedweaveValueError(
-                "Under DP every client has the same weight, found weighting='examples'. "
+                "Under DP every client has the same weight, got weighting='examples'. "
                 "Leave weighting out."
             )
         if self.is_private and (names := [*self._shared_state(model.state)]):
@@ -103,6 +150,14 @@ class Server:
             )
 
     def broadcast(self, state: fw.Value) -> Start:
+        """Sends the model to the clients. A part that no client reads is not sent.
+
+        Args:
+            state: The server's state, which is the round's first argument.
+
+        Returns:
+            The parameters, the model's state and the round's number, at the clients.
+        """
         return Start(*map(fw.federated_broadcast, (state.params, state.model_state, state.round)))
 
     def aggregate(
@@ -114,10 +169,25 @@ class Server:
         counts: Any = None,
         client_states: tuple[fw.Value, fw.Value] | None = None,
     ) -> Pooled:
-        """The weighted means of `local.delta`, of `extra` and of `counts`, and the metrics.
+        """Aggregates the clients' updates and metrics. Under DP, a round may call it only once.
 
-        `counts` go beside the aggregator, so they are not clipped or compressed, and DP refuses
-        them. Of `client_states=(before, after)`, each client keeps `after` if its update counted.
+        Args:
+            state: The server's state.
+            local: What the model's `train` or `mean_gradient` gave.
+            extra: A further value at the clients, like the constructor's `extra`. It goes through
+                the aggregator with the update, so one clip covers both.
+            counts: Numbers at the clients that are summed beside the aggregator, and so are neither
+                clipped nor compressed.
+            client_states: The clients' states `(before, after)` the round. A client keeps `after`
+                if it had examples, and both its upload and `after` are finite.
+
+        Returns:
+            A named tuple with the weighted means `delta`, `extra` and `counts`, the `metrics`, and
+                the `client_states` to keep. With `counts`, its `weight` is the total weight.
+
+        Raises:
+            FedweaveError: If `counts` are given under DP, or the model and the aggregator have a
+                metric of the same name.
         """
         if counts is not None and self.is_private:
             raise FedweaveValueError("Under DP, counts are withheld. Upload them as extra.")
@@ -136,7 +206,17 @@ class Server:
         return pooled._replace(metrics=metrics, client_states=kept, aggregator=aggregator)
 
     def update(self, state: fw.Value, pooled: Pooled, memory: fw.Value | None = None) -> fw.Value:
-        """The next state: the optimizer takes a step, with `pooled.delta` as its gradient."""
+        """Takes a step of the server's optimizer, with `pooled.delta` as the gradient.
+
+        Args:
+            state: The server's state.
+            pooled: What `aggregate` gave. Change its `delta` with `_replace`.
+            memory: The next `state.memory`, at the server. By default, it is unchanged.
+
+        Returns:
+            The server's next state. After a round with no examples, only the aggregator's part has
+                changed, except under DP.
+        """
         memory = state.memory if memory is None else memory
         at_server = pooled._replace(client_states=fw.federated_value((), fw.SERVER))
         return fw.federated_map(self._update, (state, at_server, memory))
@@ -144,7 +224,19 @@ class Server:
     def process(
         self, one_round: Callable[..., Any], initialize_client: Callable[[], Any] | None = None
     ) -> LearningProcess:
-        """The process that has this round. `initialize_client()` is a JAX function."""
+        """Traces a round, and builds the learning process around it.
+
+        Args:
+            one_round: `one_round(state, cohort)` gives `(state, metrics)`. With
+                `initialize_client`, it takes `client_states` too, and gives the new ones last.
+            initialize_client: A JAX function of no arguments that gives a new client's state.
+
+        Returns:
+            The process, with `initialize`, `next`, `get_params` and `set_params`.
+
+        Raises:
+            FedweaveError: Under DP, if the round uploads anything beside one call of `aggregate`.
+        """
         model = self._model
 
         def first(params: Any, model_state: Any, aggregator: Any) -> State:
@@ -204,9 +296,8 @@ class Server:
 
     def _prepare(self, given: dict[str, Any]) -> Any:
         """At a client: its upload and weight, its side sum, and the state that it keeps."""
-        upload = self._upload(
-            given["delta"], given["before"], given["after"], given.get("extra", ())
-        )
+        extra = given.get("extra", ())
+        upload = self._upload(given["delta"], given["before"], given["after"], extra)
         before, after = given.get("client_states", ((), ()))
         good = is_finite(upload)
         if jax.tree.leaves(after):
@@ -244,9 +335,8 @@ class Server:
             new[name] = (whole := _whole(old[name])) + jnp.round(change).astype(whole.dtype)
         new = {name: x.astype(old[name].dtype) for name, x in new.items()}
         model_state = replaced(state.model_state, "state", new)
-        moved = State(
-            filled(params, state.params), model_state, optimizer, (), state.round + 1, memory
-        )
+        params = filled(params, state.params)
+        moved = State(params, model_state, optimizer, (), state.round + 1, memory)
         kept = state._replace(aggregator=())
         return _either(pooled.empty, kept, moved)._replace(aggregator=pooled.aggregator)
 

@@ -15,13 +15,13 @@ from fedweave.learning.adjustments import Adjustment, listed
 
 @dataclass(frozen=True, eq=False)
 class KeywordAdjustment(Adjustment):
-    """One that `keywords` would have asked for."""
+    """An adjustment that the same `keywords` of `Model.train` stand for."""
 
     keywords: Mapping[str, Any] = field(default_factory=dict)
 
 
-def adjustments_for(start: Any, strength: float, correction: Any, state: Any) -> list[Adjustment]:
-    # Late, since each algorithm's file imports Model.
+def as_adjustments(start: Any, strength: float, correction: Any, state: Any) -> list[Adjustment]:
+    # Imported here, since each algorithm's file imports Model.
     from fedweave.learning.algorithms.fed_prox import proximal
     from fedweave.learning.algorithms.mime_lite import shared_state
     from fedweave.learning.algorithms.scaffold import corrected

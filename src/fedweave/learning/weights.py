@@ -4,7 +4,6 @@ An array's name is its path, such as `params.encoder.0.w` or `state.norm.mean`.
 """
 
 import fnmatch
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 
 import fedweave as fw
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
-from fedweave.types import TEXT, Array, values
+from fedweave.types import Array, values
 from fedweave.types.assignability import shape_fits
 from fedweave.types.runtime import to_leaves
 
@@ -21,18 +20,15 @@ Choice = str | Iterable[str] | Callable[[str], bool]
 
 
 class ModelWeights(NamedTuple):
-    """The parameters of a model that has state, such as BatchNorm's statistics."""
+    """The weights of a model that has state, as `get_params` gives them and evaluation takes them.
+
+    Attributes:
+        trainable: The parameters, with None in place of frozen ones.
+        non_trainable: The model's state, such as BatchNorm's statistics.
+    """
 
     trainable: Any
     non_trainable: Any
-
-
-def pytree_of(given: Any, path: str) -> tuple[fw.Type, Any]:
-    """A copy in JAX's arrays: its type in the user's containers, and itself as a pytree."""
-    type_ = fw.infer_type(given)
-    leaves = values.flatten(given, type_, path, _array)
-    tree = values.unflatten(fw.transform_type(type_, _as_pytree), leaves)
-    return fw.infer_type(values.unflatten(type_, leaves)), tree
 
 
 def leaves_of(value: Any, type_: fw.Type) -> list[Any]:
@@ -40,10 +36,16 @@ def leaves_of(value: Any, type_: fw.Type) -> list[Any]:
 
 
 def by_name(**trees: Any) -> dict[str, Any]:
-    found = jax.tree.leaves_with_path(trees)
-    named = {_name(path): leaf for path, leaf in found}
-    if len(named) < len(found):
-        raise FedweaveValueError("Two arrays have the same name. Take the dots out of their keys.")
+    return by_unique_name((_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(trees))
+
+
+def by_unique_name(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A dict of the pairs. Paths such as `a, b.c` and `a.b, c` would share a key."""
+    named = {}
+    for name, item in pairs:
+        if name in named:
+            raise FedweaveValueError(f"Two arrays have the same dotted name, {name}. Rename one.")
+        named[name] = item
     return named
 
 
@@ -68,20 +70,18 @@ def chosen(argument: str, choice: Choice, names: Collection[str]) -> list[str]:
     """The names that a function accepts, or in which a pattern matches whole parts."""
     if callable(choice):
         return [name for name in names if choice(name)]
-    patterns = (
-        [*choice] if isinstance(choice, Iterable) and not isinstance(choice, str) else [choice]
-    )
     found: set[str] = set()
-    for pattern in patterns:
+    several = choice if isinstance(choice, Iterable) and not isinstance(choice, str) else [choice]
+    for pattern in several:
         if not isinstance(pattern, str):
             raise FedweaveTypeError(
-                f"{argument} takes names, such as ['head'], or a function of a name, "
-                f"found {pattern!r}."
+                f"{argument} must be names, such as ['head'], or a function of a name, "
+                f"got {pattern!r}."
             )
         matches = [name for name in names if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")]
         if not matches:
             raise FedweaveValueError(
-                f"{argument}: {pattern!r} matches no array. Their names begin with {[*names][:12]}."
+                f"{argument}: {pattern!r} matches no array. The first names are {[*names][:12]}."
             )
         found.update(matches)
     return [name for name in names if name in found]
@@ -110,47 +110,25 @@ def names_of(type_: fw.Type, path: tuple[str, ...] = ()) -> list[str]:
 
 def to_arrays(value: Any, names: list[str], type_: fw.Type) -> dict[str, Array]:
     """The leaves of a value of `type_`, by these `names`."""
-    return dict(zip(_distinct(names), to_leaves(value, type_, "weights"), strict=True))
+    return by_unique_name(zip(names, to_leaves(value, type_, "weights"), strict=True))
 
 
 def from_arrays(arrays: Mapping[str, Any], names: list[str], type_: fw.Type) -> Any:
     """The value of `type_` whose leaves have these `names` in `arrays`."""
-    if set(_distinct(names)) != set(arrays):
+    leaves = by_unique_name(zip(names, type_.leaves, strict=True))
+    if leaves.keys() != set(arrays):
         raise FedweaveValueError(
             f"The weights are another model's. They lack {sorted({*names} - {*arrays})}, "
             f"and have {sorted({*arrays} - {*names})} besides."
         )
-    leaves: Any = [*zip(names, type_.leaves, strict=True)]
-    for name, leaf in leaves:
+    for name, leaf in leaves.items():
         if not shape_fits(leaf.shape, shape := tuple(arrays[name].shape)):
             raise FedweaveValueError(
                 f"The weights are another model's. Their {name} has the shape {[*shape]}, "
                 f"and this model's has {[*leaf.shape]}."
             )
-    return values.unflatten(type_, [values.to_tensor(arrays[n], t, n) for n, t in leaves])
-
-
-def _distinct(names: list[str]) -> list[str]:
-    if twice := [name for name, count in Counter(names).items() if count > 1]:
-        raise FedweaveValueError(f"Two parameters have one dotted name, {twice[0]}. Rename one.")
-    return names
+    return values.unflatten(type_, [values.to_tensor(arrays[n], t, n) for n, t in leaves.items()])
 
 
 def _name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
-def _array(value: Any, type_: fw.Type, path: str) -> jax.Array:
-    if not isinstance(type_, fw.TensorType) or type_.dtype == TEXT:
-        raise FedweaveTypeError(
-            f"{path}: expected floats or integers, found {type_}. Let the loss close over it."
-        )
-    return jnp.array(value)
-
-
-def _as_pytree(type_: fw.Type) -> fw.Type:
-    if isinstance(type_, fw.StructType) and jax.tree_util.all_leaves(
-        [values.build(type_, lambda _: 0)]
-    ):
-        return fw.StructType(type_.elements)
-    return type_

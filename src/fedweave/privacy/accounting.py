@@ -26,7 +26,7 @@ def epsilon(noise_multiplier: float, sampling_rate: float, rounds: int, delta: f
         delta: The delta of the guarantee, in (0, 1).
 
     Returns:
-        An upper bound on epsilon. It is infinite if there is no noise, or too little to account for.
+        An upper bound on epsilon. It is infinite with no noise, or too little to account for.
 
     Examples:
         >>> round(fw.privacy.epsilon(1.0, sampling_rate=1.0, rounds=1, delta=1e-5), 2)

@@ -392,7 +392,7 @@ def unfinished(module, dataset, number):
         (lambda: model_of(nn.LazyLinear(3)), "lazy layers"),
         (lambda: model_of(linear().requires_grad_(False)), "nothing to train"),
         (lambda: model_of(linear(), frozen="head"), "matches no array"),
-        (lambda: model_of(linear(), dataset=Items()), "one column of positions"),
+        (lambda: model_of(linear(), dataset=Items()), "one column of its indices"),
         (lambda: run(optax.sgd(1), nn.CrossEntropyLoss()), r"function of \(module, batch\)"),
         (lambda: run(optax.sgd(1), lambda m, b: m(b["x"])), "one number for each example"),
         (lambda: run(optax.sgd(1), lambda m, b: m(b["x"].T)), r"(?s)shapes.*test_torch.py.*client"),

@@ -1,14 +1,4 @@
-"""FedNova: updates are normalised, so that a client with more steps does not pull harder.
-
-Wang et al., "Tackling the Objective Inconsistency Problem in Heterogeneous Federated
-Optimization", 2020.
-
-    client:  q as in FedAvg, after t steps;  d = (p - q) / a(t)
-    server:  p = ServerOpt(p, mean(a(t)) * mean(d))
-
-`a(t)` is how far t steps go for a constant gradient of 1: the paper's rate times |a|_1. That is
-rate * t for SGD, and rate * (t - m * (1 - m^t) / (1 - m)) / (1 - m) with momentum m.
-"""
+"""FedNova: normalised averaging."""
 
 from typing import Any
 
@@ -22,27 +12,54 @@ from fedweave.errors import FedweaveValueError, require_count
 from fedweave.language.learning_process import LearningProcess
 from fedweave.learning import optimizers
 from fedweave.learning.model import Model
-from fedweave.learning.server import Server
+from fedweave.learning.server import Server, Weighting
 from fedweave.learning.weights import widened
 
 
 def fed_nova(
     model: Model,
-    client_optimizer: optax.GradientTransformation,
+    client_optimizer: optimizers.ClientOptimizer,
     server_optimizer: optax.GradientTransformation | None = None,
-    weighting: str | None = None,
+    weighting: Weighting | None = None,
     aggregator: Aggregator | None = None,
     *,
     effective_steps: int | None = None,
     client_schedule: optax.Schedule | None = None,
     server_schedule: optax.Schedule | None = None,
 ) -> LearningProcess:
-    """FedNova: updates are normalised, so that a client with more steps does not pull harder.
+    """FedNova: updates are normalised, so that more local steps give a client no more influence.
 
-    The aggregator sees `d`, which has the scale of a gradient.
+    The update rule is
 
-    With `effective_steps`, the server scales by `a(effective_steps)`, and no count of steps leaves
-    a client. DP needs that.
+        client:  q as in FedAvg, after t steps;  d = (p - q) / a(t)
+        server:  p = ServerOpt(p, mean(a(t)) * mean(d))
+
+    `a(t)` is how far `t` steps move for a constant gradient of 1: the learning rate `lr` times the
+    paper's `|a|_1`. That is `lr * t` for SGD, and `lr * (t - m * (1 - m**t) / (1 - m)) / (1 - m)`
+    with momentum `m`.
+
+    Args:
+        model: The model to train.
+        client_optimizer: The clients' optimizer: any that `model.optax_optimizer` takes.
+        server_optimizer: The optax optimizer of the server. By default, SGD with learning rate 1.
+        weighting: `"examples"` or `"uniform"`. By default, by examples, but uniform under DP.
+        aggregator: Combines the clients' `d`, which has the scale of a gradient. By default,
+            `fw.aggregators.mean()`.
+        effective_steps: If given, the server scales by `a(effective_steps)` in place of the mean,
+            and no client sends its `a(t)`. DP needs it.
+        client_schedule: A JAX function of the round's number, from 0, that multiplies the clients'
+            learning rate.
+        server_schedule: The same, for the server's learning rate.
+
+    Returns:
+        A process whose round is `state, metrics = process.next(state, cohort)`.
+
+    Raises:
+        FedweaveError: Under DP, without `effective_steps`.
+
+    References:
+        Wang et al., "Tackling the Objective Inconsistency Problem in Heterogeneous Federated
+        Optimization", 2020.
     """
     server = Server(model, server_optimizer, weighting, aggregator, server_schedule)
     optimizer = optimizers.checked("client_optimizer", model.optax_optimizer(client_optimizer))
@@ -54,7 +71,7 @@ def fed_nova(
             "Give fed_nova a typical number as effective_steps=."
         )
 
-    def reach(steps: Any) -> jax.Array:
+    def normaliser(steps: Any) -> jax.Array:
         """`a(steps)`, measured on a model that has one number in each array."""
         zeros = jax.tree.map(lambda x: jnp.zeros((1,) * x.ndim, jnp.float32), model.params)
         ones = jax.tree.map(jnp.ones_like, zeros)
@@ -66,12 +83,12 @@ def fed_nova(
         return jax.lax.fori_loop(0, steps, step, (jnp.float32(0), optimizer.init(zeros)))[0]
 
     def normalise(delta: Any, steps: jax.Array) -> Any:
-        own = reach(steps)
+        own = normaliser(steps)
         divisor = jnp.where(own == 0, 1, own)
         return jax.tree.map(lambda x: x / divisor, widened(delta)), own
 
-    def scale(delta: Any, mean_reach: Any) -> Any:
-        factor = mean_reach if effective_steps is None else reach(effective_steps)
+    def scale(delta: Any, mean_normaliser: Any) -> Any:
+        factor = mean_normaliser if effective_steps is None else normaliser(effective_steps)
         return jax.tree.map(lambda x: x * factor, delta)
 
     def next_round(state: fw.Value, cohort: fw.Value) -> Any:

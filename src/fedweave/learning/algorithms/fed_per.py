@@ -1,11 +1,4 @@
-"""Personalisation: each client keeps some layers, or some state, to itself.
-
-Arivazhagan et al., "Federated Learning with Personalization Layers", 2019.
-Li et al., "FedBN: Federated Learning on Non-IID Features via Local Batch Normalization", 2021.
-
-    client:  (q, v_i) = (p, v_i),  then for each batch a step of ClientOpt on both
-    server:  p = ServerOpt(p, mean(p - q))
-"""
+"""Personalisation: each client keeps some layers, or some state, to itself."""
 
 from typing import Any, NamedTuple
 
@@ -18,7 +11,8 @@ from fedweave.errors import FedweaveValueError
 from fedweave.language.learning_process import LearningProcess
 from fedweave.learning.local import Start
 from fedweave.learning.model import Model, require_model
-from fedweave.learning.server import Server
+from fedweave.learning.optimizers import ClientOptimizer
+from fedweave.learning.server import Server, Weighting
 from fedweave.learning.weights import Choice, by_name, chosen, replaced
 
 
@@ -29,19 +23,50 @@ class Personal(NamedTuple):
 
 def fed_per(
     model: Model,
-    client_optimizer: optax.GradientTransformation,
+    client_optimizer: ClientOptimizer,
     server_optimizer: optax.GradientTransformation | None = None,
-    weighting: str | None = None,
+    weighting: Weighting | None = None,
     aggregator: Aggregator | None = None,
     *,
     personal: Choice,
     client_schedule: optax.Schedule | None = None,
     server_schedule: optax.Schedule | None = None,
 ) -> LearningProcess:
-    """`fed_avg`, in which the arrays that `personal` names never leave their client.
+    """FedPer and FedBN: `fed_avg` with personal layers, which never leave their client.
 
-    A client's first round starts from the server's copy of them, which only `set_params` changes.
-    They are state at the clients, so there is no MapReduce form.
+    With `v` a client's personal arrays, the update rule is
+
+        client:  q = p,  then for each batch a step of ClientOpt on both q and v
+        server:  p = ServerOpt(p, mean(p - q))
+
+    In its first round, a client starts `v` from the server's copy, which only `set_params` changes.
+    `v` is state at the clients, so there is no MapReduce form. To score it, see
+    `personal_evaluation`.
+
+    Args:
+        model: The model to train.
+        client_optimizer: The clients' optimizer, as for `fed_avg`.
+        server_optimizer: The optax optimizer of the server. By default, SGD with learning rate 1.
+        weighting: `"examples"` or `"uniform"`. By default, by examples, but uniform under DP.
+        aggregator: Combines the updates of the shared arrays. By default, `fw.aggregators.mean()`.
+        personal: The personal parameters and state, chosen as a `Model`'s `frozen` ones are.
+            `"head"` keeps a layer of that name, and `"state"` all of the model's state.
+        client_schedule: A JAX function of the round's number, from 0, that multiplies the clients'
+            learning rate.
+        server_schedule: The same, for the server's learning rate.
+
+    Returns:
+        A process whose round is `next(state, cohort, client_states)`, and also gives the new
+            client states. `ClientStates` stores them.
+
+    Raises:
+        FedweaveError: If a pattern matches no array, or no parameter is left to share.
+
+    References:
+        Arivazhagan et al., "Federated Learning with Personalization Layers", 2019.
+
+        Li et al., "FedBN: Federated Learning on Non-IID Features via Local Batch Normalization",
+        2021.
     """
     require_model(model)
     arrays = by_name(params=model.params, state=model.state)

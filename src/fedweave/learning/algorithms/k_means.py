@@ -1,12 +1,4 @@
-"""k-means, with one of Lloyd's iterations in each round.
-
-Lloyd, "Least Squares Quantization in PCM", 1982.
-
-    client:  for each centroid c,  n = how many of its points are nearest to c,  r = sum(c - x)
-    server:  c = ServerOpt(c, mean(r) / (mean(n) + damping))
-
-With the defaults, that moves each centroid to the mean of its points.
-"""
+"""Federated k-means."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from numpy.typing import ArrayLike
 
 import fedweave as fw
 from fedweave.aggregators import Aggregator, is_private
@@ -27,7 +20,7 @@ from fedweave.types import values
 
 
 def k_means(
-    centroids: Any,
+    centroids: ArrayLike,
     batch_type: Any,
     points: Callable[[Any], Any] | None = None,
     server_optimizer: optax.GradientTransformation | None = None,
@@ -36,13 +29,41 @@ def k_means(
     damping: float | None = None,
     server_schedule: optax.Schedule | None = None,
 ) -> LearningProcess:
-    """Federated k-means, with one of Lloyd's iterations in each round.
+    """Federated k-means clustering, with one iteration of Lloyd's algorithm in each round.
 
-    The parameters are the `centroids`, a row for each. One with no points stays where it is.
+    For each centroid `c`, with `x` the points that are nearest to it, the update rule is
 
-    `points(batch)` gives a row for each example, and is by default the batch's only column. The
-    loss is the squared distance to the nearest centroid. `damping` is 0, or under DP 1, which keeps
-    a noisy count near zero from flinging its centroid away.
+        client:  n = the number of its x,  r = sum(c - x)
+        server:  c = ServerOpt(c, mean(r) / (mean(n) + damping))
+
+    With the defaults, that moves each centroid to the mean of its points. One with no points stays
+    where it is. The reported loss is the mean squared distance to the nearest centroid.
+
+    Args:
+        centroids: The initial centroids, one in each row.
+        batch_type: The type of one batch, usually `data.batch_type`.
+        points: `points(batch)` gives one row for each example. By default, the batch's only column.
+        server_optimizer: The optax optimizer of the server. By default, SGD with learning rate 1.
+        aggregator: Combines each client's `r` and `n`, as one value. By default,
+            `fw.aggregators.mean()`.
+        damping: Keeps a noisy count near zero from moving its centroid far. By default 0, and 1
+            under DP.
+        server_schedule: A JAX function of the round's number, from 0, that multiplies the server's
+            learning rate.
+
+    Returns:
+        A process whose parameters are the centroids.
+
+    References:
+        Lloyd, "Least Squares Quantization in PCM", 1982.
+
+    Examples:
+        >>> x = np.array([[0.0], [2.0], [10.0], [12.0]])
+        >>> data = fw.data.ClientData.from_arrays({"x": x}, clients=[0, 1, 0, 1])
+        >>> process = fw.learning.k_means([[3.0], [8.0]], data.batch_type)
+        >>> state, metrics = process.next(process.initialize(), data.batches(2))
+        >>> process.get_params(state).tolist()
+        [[1.0], [11.0]]
     """
     first = values.to_tensor(centroids, fw.TensorType("float32", (None, None)), "centroids")
     if not (first.size and np.isfinite(first).all()):
@@ -56,7 +77,7 @@ def k_means(
         columns = jax.tree.leaves(x)
         if [jnp.shape(column)[1:] for column in columns] != [first.shape[1:]]:
             raise FedweaveTypeError(
-                f"k_means needs points of type float32[?,{first.shape[1]}], found "
+                f"k_means needs points of type float32[?,{first.shape[1]}], got "
                 f"{fw.infer_type(x)}. Choose them from the batch with points=."
             )
         # Differences, since |x|^2 - 2xc + |c|^2 cancels to nothing for data far from the origin.

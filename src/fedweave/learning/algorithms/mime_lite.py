@@ -1,11 +1,4 @@
-"""Mime Lite: the clients share one state of their optimizer, which only the server advances.
-
-Karimireddy et al., "Mime: Mimicking Centralized Stochastic Algorithms in Federated Learning", 2020.
-
-    client:  q = p,  then for each batch  q = q + Update(g(q), s)
-             G = the mean gradient at p, over all its examples
-    server:  p = ServerOpt(p, mean(p - q)),  s = NextState(mean(G), s)
-"""
+"""Mime Lite: the clients share one state of their optimizer, which only the server advances."""
 
 from typing import Any
 
@@ -19,25 +12,48 @@ from fedweave.language.learning_process import LearningProcess
 from fedweave.learning import optimizers
 from fedweave.learning.adjustments import Adjustment
 from fedweave.learning.model import Model, require_model
-from fedweave.learning.server import Server
+from fedweave.learning.server import Server, Weighting
 from fedweave.learning.train_keywords import KeywordAdjustment
 
 
 def mime_lite(
     model: Model,
-    client_optimizer: optax.GradientTransformation,
+    client_optimizer: optimizers.ClientOptimizer,
     server_optimizer: optax.GradientTransformation | None = None,
-    weighting: str | None = None,
+    weighting: Weighting | None = None,
     aggregator: Aggregator | None = None,
     *,
     client_schedule: optax.Schedule | None = None,
     server_schedule: optax.Schedule | None = None,
 ) -> LearningProcess:
-    """Mime Lite: every local step starts from one optimizer state, which the server advances.
+    """Mime Lite: local steps use a fixed optimizer state from the server, such as a momentum.
 
-    `client_optimizer` is the paper's base optimizer. Its state is the server's `state.memory`.
+    With `s` that state, which is the server's `state.memory`, the update rule is
 
-    Each client reads its batches twice, and uploads a gradient with its update, as one value.
+        client:  q = p,  then for each batch  q = q + Update(g(q), s)
+                 G = the mean gradient at p, over all its examples
+        server:  p = ServerOpt(p, mean(p - q)),  s = NextState(mean(G), s)
+
+    Each client reads its batches twice.
+
+    Args:
+        model: The model to train.
+        client_optimizer: The paper's base optimizer: any that `model.optax_optimizer` takes, and
+            that draws no random numbers.
+        server_optimizer: The optax optimizer of the server. By default, SGD with learning rate 1.
+        weighting: `"examples"` or `"uniform"`. By default, by examples, but uniform under DP.
+        aggregator: Combines each client's update and `G`, as one value. By default,
+            `fw.aggregators.mean()`.
+        client_schedule: A JAX function of the round's number, from 0, that multiplies the clients'
+            learning rate.
+        server_schedule: The same, for the server's learning rate.
+
+    Returns:
+        A process whose round is `state, metrics = process.next(state, cohort)`.
+
+    References:
+        Karimireddy et al., "Mime: Mimicking Centralized Stochastic Algorithms in Federated
+        Learning", 2020.
     """
     require_model(model)
     client_optimizer = model.optax_optimizer(client_optimizer)

@@ -1,13 +1,4 @@
-"""SCAFFOLD: control variates correct each client's drift.
-
-Karimireddy et al., "SCAFFOLD: Stochastic Controlled Averaging for Federated Learning", 2020.
-
-    client:  q = p,  then for each batch  q = ClientOpt(q, g(q) - c_i + c)
-             c_i' = the mean of those g(q)
-    server:  p = ServerOpt(p, mean(p - q)),  c = c + |S| / N * mean(c_i' - c_i)
-
-With SGD, c_i' is the paper's option II, c_i - c + (p - q) / (steps * rate).
-"""
+"""SCAFFOLD, and its correction of the gradient."""
 
 from typing import Any
 
@@ -21,33 +12,61 @@ from fedweave.errors import FedweaveValueError, require_count
 from fedweave.language.learning_process import LearningProcess
 from fedweave.learning.adjustments import Adjustment
 from fedweave.learning.model import Model
-from fedweave.learning.server import Server
+from fedweave.learning.optimizers import ClientOptimizer
+from fedweave.learning.server import Server, Weighting
 from fedweave.learning.train_keywords import KeywordAdjustment
 from fedweave.learning.weights import wide_zeros
 
 
 def scaffold(
     model: Model,
-    client_optimizer: optax.GradientTransformation,
+    client_optimizer: ClientOptimizer,
     server_optimizer: optax.GradientTransformation | None = None,
-    weighting: str | None = None,
+    weighting: Weighting | None = None,
     aggregator: Aggregator | None = None,
     *,
     num_clients: int,
     client_schedule: optax.Schedule | None = None,
     server_schedule: optax.Schedule | None = None,
 ) -> LearningProcess:
-    """SCAFFOLD: control variates, kept at the clients and the server, correct each one's drift.
+    """SCAFFOLD: control variates correct client drift on non-IID data.
 
-    `num_clients` is N, the size of the population that cohorts are drawn from.
+    With `c_i` a client's control variate, `c` the server's and `S` the cohort, the update rule is
 
-    Weights are uniform, which keeps `c`, the server's `state.memory`, the mean of all the `c_i`.
-    Those are state at the clients, so there is no MapReduce form. DP is refused.
+        client:  q = p,  then for each batch  q = ClientOpt(q, g(q) - c_i + c)
+                 c_i' = the mean of those g(q)
+        server:  p = ServerOpt(p, mean(p - q)),  c = c + |S| / num_clients * mean(c_i' - c_i)
+
+    With SGD, `c_i'` is the paper's option II, `c_i - c + (p - q) / (steps * learning_rate)`. `c` is
+    the server's `state.memory`. The `c_i` are state at the clients, so there is no MapReduce form.
+
+    Args:
+        model: The model to train.
+        client_optimizer: The clients' optimizer, as for `fed_avg`, but not `local_training`.
+        server_optimizer: The optax optimizer of the server. By default, SGD with learning rate 1.
+        weighting: Only `"uniform"`, which keeps `c` the mean of all the `c_i`.
+        aggregator: Combines each client's update and `c_i' - c_i`, as one value. By default,
+            `fw.aggregators.mean()`.
+        num_clients: The size of the population that cohorts are drawn from.
+        client_schedule: A JAX function of the round's number, from 0, that multiplies the clients'
+            learning rate.
+        server_schedule: The same, for the server's learning rate.
+
+    Returns:
+        A process whose round is `next(state, cohort, client_states)`, and also gives the new
+            client states. `ClientStates` stores them.
+
+    Raises:
+        FedweaveError: Under DP, or with `weighting="examples"`.
+
+    References:
+        Karimireddy et al., "SCAFFOLD: Stochastic Controlled Averaging for Federated Learning",
+        2020.
     """
     require_count("num_clients", num_clients, 1)
     if weighting not in (None, "uniform"):
         raise FedweaveValueError(
-            f"scaffold gives every client the same weight, found weighting={weighting!r}. "
+            f"scaffold gives every client the same weight, got weighting={weighting!r}. "
             "Leave weighting out."
         )
     server = Server(
@@ -56,8 +75,8 @@ def scaffold(
     )  # fmt: skip
     if server.is_private:
         raise FedweaveValueError(
-            "Under DP, clipping and noise would part the server's control from the mean of the "
-            "clients', and the gap would grow in every round. Use mime_lite or fed_prox."
+            "Under DP, clipping and noise would move the server's control variate further from "
+            "the mean of the clients' in every round. Use mime_lite or fed_prox."
         )
 
     def advance(control: Any, change: Any, present: jax.Array) -> Any:

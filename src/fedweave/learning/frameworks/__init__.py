@@ -1,1 +1,1 @@
-"""Other frameworks' models as `Model`s. Each module imports its framework, so import it late."""
+"""Other frameworks' models as `Model`s. Each module imports its framework, so import it lazily."""

@@ -17,10 +17,9 @@ from flax.core import DenyList
 
 import fedweave as fw
 from fedweave.errors import FedweaveTypeError
-from fedweave.learning import functions
 from fedweave.learning.frameworks.flax_trees import arrays_of, dotted, with_arrays
-from fedweave.learning.frameworks.traced import Arrays, TracedModule, Use, keywords
-from fedweave.learning.functions import Function
+from fedweave.learning.frameworks.traced import Arrays, TracedModule, Use, require_no_state
+from fedweave.learning.functions import Function, ModelFunctions
 from fedweave.types import values
 
 # What each is in training.
@@ -34,9 +33,9 @@ class Linen(TracedModule):
 
     draws = True  # Any of its methods may call make_rng.
 
-    def __init__(self, module: Any, variables: Any, loss: Function, batch_type: Any) -> None:
+    def __init__(self, module: Any, variables: Any, functions: ModelFunctions) -> None:
         if variables is None:
-            variables = module.variables if module.scope else _initial(module, loss, batch_type)
+            variables = module.variables if module.scope else _initial(module, functions)
         if not isinstance(variables, Mapping) or "params" not in variables:
             raise FedweaveTypeError(
                 "Expected variables with a 'params' collection, as module.init gives them, "
@@ -64,17 +63,17 @@ class Linen(TracedModule):
         return f"params.{name}" if name in self.trainable else name
 
 
-def _initial(module: Any, loss: Function, batch_type: Any) -> Any:
+def _initial(module: Any, functions: ModelFunctions) -> Any:
     def ones(leaf: Any) -> Any:
         return np.ones([_UNKNOWN_SIZE if size is None else size for size in leaf.shape], leaf.dtype)
 
     def initialise(batch: Any) -> Any:
-        use = _in_mode(Use(loss, batch, jax.random.key(1), True), (), True)
+        use = _in_mode(Use(functions.loss, batch, jax.random.key(1), True), (), True)
         return _lasting(nn.init(use, _set_to(module, True))(jax.random.key(0)))
 
-    keywords("loss", loss)
-    type_ = functions.checked_batch_type(batch_type)
-    return fw.jax_computation(initialise, type_)(values.build(type_, ones))
+    require_no_state(functions)
+    batch_type = functions.batch_type
+    return fw.jax_computation(initialise, batch_type)(values.build(batch_type, ones))
 
 
 def _lasting(variables: Any) -> dict[str, Any]:
@@ -100,7 +99,7 @@ def _in_mode(use: Use, frozen: Collection[str], train: bool) -> Function:
             and "use_running_average" in signature.parameters
             and dotted(["batch_stats", *layer.path, "mean"]) in frozen
         ):
-            # The layer is this call's own copy, and refuses to be told twice.
+            # The layer is this call's own copy, and Flax refuses a flag that is given twice.
             vars(layer)["use_running_average"], call.arguments["use_running_average"] = None, True
         return method(*call.args, **call.kwargs)
 

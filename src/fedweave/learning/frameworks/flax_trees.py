@@ -1,20 +1,16 @@
-"""Flax's nested variables as arrays by dotted names. A box around an array adds nothing to one."""
+"""Flax's nested variables as arrays by dotted names. A `Variable` box adds nothing to a name."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import jax
 
-from fedweave.errors import FedweaveValueError
 from fedweave.learning.frameworks.traced import Arrays
+from fedweave.learning.weights import by_unique_name
 
 
 def arrays_of(tree: Any) -> Arrays:
-    leaves = jax.tree.leaves_with_path(tree)
-    arrays = {_name(path): leaf for path, leaf in leaves}
-    if len(arrays) < len(leaves):
-        raise FedweaveValueError("Two arrays have the same name. Take the dots out of their keys.")
-    return arrays
+    return by_unique_name((_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree))
 
 
 def with_arrays(tree: Any, arrays: Arrays) -> Any:

@@ -1,7 +1,7 @@
 """A Keras 3 model on JAX. Each call gets the model itself, in a scope that holds other values.
 
-Not every model can be copied, and layers keep notes during a call. So calls take turns, which costs
-little: they are traces, and compiled code runs without them.
+Not every model can be copied, and layers mutate themselves in a call. So calls hold a lock, which
+costs little: they are traces, and compiled code runs without them.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from fedweave.errors import FedweaveTypeError, FedweaveValueError
 from fedweave.learning.frameworks.keras_names import paths_of
 from fedweave.learning.frameworks.traced import Arrays, TracedModule, Use
 
-_TURN = threading.RLock()  # One for all models, since they may share layers.
+_LOCK = threading.RLock()  # One for all models, since they may share layers.
 
 
 class Keras(TracedModule):
@@ -40,7 +40,7 @@ class Keras(TracedModule):
         by_path = paths_of(module.weights, layers)
         self._paths = {path.replace("/", "."): path for path in by_path}
         self._weights = {name: by_path[path] for name, path in self._paths.items()}
-        with _TURN:
+        with _LOCK:
             trainable = {*map(id, module.trainable_weights)}
         self.trainable, self.others = {}, {}
         for name, weight in self._weights.items():
@@ -55,7 +55,7 @@ class Keras(TracedModule):
             given += zip(self._seeds, seeds, strict=True)
         scope, found = keras.StatelessScope(given, collect_losses=True), []
         before = {name: scope.get_current_value(x) for name, x in self._weights.items()}
-        with _TURN, self._holding(frozen), scope:
+        with _LOCK, self._holding(frozen), scope:
             _Around(lambda: found.append(use(self._original)))(training=train)
         after = {name: scope.get_current_value(x) for name, x in self._weights.items()}
         return found[0], arrays | {name: x for name, x in after.items() if x is not before[name]}

@@ -6,7 +6,6 @@ parameters and the state are dicts by dotted names.
 """
 
 import abc
-import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +14,8 @@ import jax
 import jax.numpy as jnp
 
 import fedweave as fw
-from fedweave.errors import FedweaveTypeError, FedweaveValueError
-from fedweave.learning import functions
-from fedweave.learning.functions import Function, Metrics
+from fedweave.errors import FedweaveValueError
+from fedweave.learning.functions import Function, ModelFunctions, call
 from fedweave.learning.model import Model
 from fedweave.learning.weights import Choice, chosen
 
@@ -34,8 +32,7 @@ class Use:
     train: bool
 
     def __call__(self, module: Any) -> Any:
-        offered = {"key": self.key, "train": self.train}
-        return self.fn(module, self.batch, **{k: offered[k] for k in functions.declared(self.fn)})
+        return call(self.fn, module, self.batch, key=self.key, train=self.train)
 
 
 class TracedModule(abc.ABC):
@@ -64,20 +61,10 @@ class TracedModule(abc.ABC):
 
 
 class TracedModel(Model):
-    def __init__(
-        self,
-        module: TracedModule,
-        loss: Function,
-        batch_type: Any,
-        metrics: Metrics | None,
-        predict: Function | None,
-        frozen: Choice,
-    ) -> None:
-        self._describe(loss, batch_type, metrics)
-        named = [*self._functions.items(), ("predict", predict or loss)]
-        declared = [keywords(name, fn) for name, fn in named]
-        self.wants_key = module.draws or any("key" in found for found in declared)
-        self.predict = predict and functools.partial(self._call, predict)
+    def __init__(self, module: TracedModule, functions: ModelFunctions, frozen: Choice) -> None:
+        require_no_state(functions)
+        self._set_functions(functions)
+        self.wants_key = module.draws or bool(functions.declaring("key"))
         self._module = module
         self._first: Arrays = jax.tree.map(jnp.asarray, module.trainable | module.others)
         paths = {f"params.{name}": name for name in module.trainable}
@@ -87,13 +74,12 @@ class TracedModel(Model):
             {name: self._first[name] for name in sorted(names - self._frozen)}
             for names in (module.trainable.keys(), self._changing())
         )
-        self._hold(params, state or None, ())
+        self._set_weights(params, state or None)
 
     def export(self, weights: Any) -> Any:
         return self._module.export(jax.tree.map(jnp.asarray, self._arrays(weights)))
 
     def from_arrays(self, arrays: Mapping[str, Any]) -> Any:
-        """It also takes all of a module's arrays, and passes over the constants among them."""
         constants = {*map(self._module.stored_name, self._first)} - {*self._array_names()}
         return super().from_arrays({n: x for n, x in arrays.items() if n not in constants})
 
@@ -110,9 +96,7 @@ class TracedModel(Model):
 
         def loss(batch: Any) -> Any:
             _, after = self._run(self.loss, self._first, batch, jax.random.key(0), True)
-            found.update(
-                name for name in self._module.others if after[name] is not self._first[name]
-            )
+            found.update(n for n in self._module.others if after[n] is not self._first[n])
             return ()
 
         if self._module.others:
@@ -136,9 +120,6 @@ class TracedModel(Model):
         return self._module.run(Use(fn, batch, users, train), arrays, self._frozen, modules, train)
 
 
-def keywords(name: str, fn: Any) -> set[str]:
-    if not callable(fn):
-        raise FedweaveTypeError(f"{name} must be a function of (module, batch), found {fn!r}.")
-    if "state" in (found := functions.declared(fn)):
-        raise FedweaveValueError(f"The model's {name} takes state, but the module holds its own.")
-    return found
+def require_no_state(functions: ModelFunctions) -> None:
+    if names := functions.declaring("state"):
+        raise FedweaveValueError(f"{names[0]} must not take state, since the module holds its own.")

@@ -58,8 +58,8 @@ def _adam(group: Mapping[str, Any]) -> _Rule:
     (beta1, beta2), decoupled = group["betas"], group.get("decoupled_weight_decay")
 
     def at(step: Any) -> Move:
-        size = -group["lr"] / _one_less_power(beta1, step)
-        scale = jax.lax.rsqrt(_one_less_power(beta2, step))
+        size = -group["lr"] / _bias_correction(beta1, step)
+        scale = jax.lax.rsqrt(_bias_correction(beta2, step))
 
         def move(grad: Any, param: Any, slots: Slots) -> tuple[Any, Slots]:
             grad = grad if decoupled else _decayed(group, grad, param)
@@ -118,7 +118,7 @@ def _decayed(group: Mapping[str, Any], grad: Any, param: Any) -> Any:
     return grad + group["weight_decay"] * param if group["weight_decay"] else grad
 
 
-def _one_less_power(beta: float, step: Any) -> Any:
+def _bias_correction(beta: float, step: Any) -> Any:
     """`1 - beta**step`, which as written would lose four digits at 0.999."""
     return -jnp.expm1(step * math.log(beta)) if beta else 1.0
 
@@ -200,16 +200,15 @@ def _plan(optimizer: torch.optim.Optimizer, module: torch.nn.Module) -> dict[str
     plan = {}
     for group in optimizer.param_groups:
         settings = {name: _plain(value) for name, value in group.items() if name != "params"}
-        # PyTorch passes over a group's own value of this one.
+        # PyTorch ignores a group's own value of this one.
         settings["initial_accumulator_value"] = optimizer.defaults.get("initial_accumulator_value")
         rule = make(settings)
         for tensor in group["params"]:
             own = {k: x for k, x in optimizer.state.get(tensor, {}).items() if x is not None}
             slots = rule.slots | {slot: _kept(own[slot]) for slot in rule.slots.keys() & own}
-            taken = float(own.get("step", bool(own)))  # SGD counts none, and minds only the first
-            plan[names[id(tensor)]] = _Stepped(
-                rule.at, rule.counts, group["maximize"], slots, taken
-            )
+            taken = float(own.get("step", bool(own)))  # SGD keeps no count; only step 1 differs
+            stepped = _Stepped(rule.at, rule.counts, group["maximize"], slots, taken)
+            plan[names[id(tensor)]] = stepped
     return plan
 
 

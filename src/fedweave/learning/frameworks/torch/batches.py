@@ -17,7 +17,7 @@ from fedweave.types import TEXT, values
 
 
 class BatchConverter:
-    """With a `dataset`, a batch is one column of positions in it."""
+    """With a `dataset`, a batch is one column of indices into it."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class BatchConverter:
         self._collate = collate
         if collate is not None and not callable(collate):
             raise FedweaveTypeError(
-                f"collate must be a function from a list of items to a batch, found {collate!r}."
+                f"collate must be a function from a list of items to a batch, got {collate!r}."
             )
         leaves: Any = batch_type.leaves
         shape = values.build(batch_type, lambda _: None)
@@ -39,16 +39,16 @@ class BatchConverter:
         if dataset is None:
             return
         if not hasattr(dataset, "__getitem__") or isinstance(dataset, data.IterableDataset):
-            raise FedweaveTypeError(f"dataset must give an item for a position, found {dataset!r}.")
+            raise FedweaveTypeError(f"dataset must be a map-style Dataset, got {dataset!r}.")
         if len(leaves) != 1 or leaves[0].dtype.kind not in "iu" or len(leaves[0].shape) != 1:
             raise FedweaveTypeError(
-                f"With a dataset, the data is one column of positions in it, found {batch_type}. "
+                f"With a dataset, the data must be one column of its indices, got {batch_type}. "
                 "Make it with ClientData.from_arrays(np.arange(len(dataset)), clients=owners)."
             )
 
     def given(self, batch: Any) -> tuple[Any, int]:
         """What the user's functions get, and how many examples it holds."""
-        if self._plain and type(batch) is dict and [*batch] == self._plain:  # a short cut
+        if self._plain and type(batch) is dict and [*batch] == self._plain:  # a fast path
             placed = {name: self._placed(column) for name, column in batch.items()}
             return placed, len(batch[self._plain[0]])
         columns = leaves_of(batch, self._type)
@@ -77,19 +77,17 @@ class BatchConverter:
 
         def column(leaf: Any) -> Any:
             shape = [2 if size is None else size for size in leaf.shape]
-            return (
-                np.full(shape, "a", object)
-                if leaf.dtype == TEXT
-                else np.full(shape, ones, leaf.dtype)
-            )
+            if leaf.dtype == TEXT:
+                return np.full(shape, "a", object)
+            return np.full(shape, ones, leaf.dtype)
 
         return values.build(self._type, column)
 
-    def _rows(self, positions: Any) -> list[int]:
+    def _rows(self, indices: Any) -> list[int]:
         size = len(self._dataset) if hasattr(self._dataset, "__len__") else np.inf
-        if outside := [row for row in positions.tolist() if not 0 <= row < size]:
+        if outside := [row for row in indices.tolist() if not 0 <= row < size]:
             raise FedweaveIndexError(f"There is no item {outside[0]} in a dataset of {size}.")
-        return positions.tolist()
+        return indices.tolist()
 
     def _placed(self, column: Any) -> Any:
         tensor = _tensor(column)

@@ -13,16 +13,17 @@ import numpy as np
 import torch
 
 import fedweave as fw
-from fedweave.errors import FedweaveTypeError, FedweaveValueError, Location
+from fedweave.errors import FedweaveValueError, Location
 from fedweave.kernels.torch.calls import ModuleCall
 from fedweave.kernels.torch.export import ExportedCall, export
 from fedweave.kernels.torch.graph import refusal
 from fedweave.kernels.torch.lowering import Constants
-from fedweave.learning.adjustments import Adjustment
+from fedweave.learning.descent import Given, StepSettings
+from fedweave.learning.frameworks.torch import guards
 from fedweave.learning.frameworks.torch.as_optax import as_optax
 from fedweave.learning.frameworks.torch.tensors import ModuleTensors, roles_of
 from fedweave.learning.frameworks.traced import Arrays, TracedModel, TracedModule, Use
-from fedweave.learning.functions import Function, Metrics
+from fedweave.learning.functions import Function, ModelFunctions
 from fedweave.learning.local import Local, Start
 from fedweave.learning.local_training import LocalTraining
 from fedweave.learning.weights import Choice, leaves_of
@@ -37,30 +38,21 @@ class CompiledTorchModel(TracedModel):
     def __init__(
         self,
         module: torch.nn.Module,
-        loss: Function,
-        batch_type: Any,
-        metrics: Metrics | None,
-        predict: Function | None,
+        functions: ModelFunctions,
         frozen: Choice,
-        dataset: Any = None,
-        collate: Function | None = None,
+        dataset: Any,
+        collate: Function | None,
     ) -> None:
-        self._describe(loss, batch_type, metrics)
         for name, given in ("dataset", dataset), ("collate", collate):
             if given is not None:
                 raise refusal(f"{name}= runs Python for each batch", advice=_ONE_LENGTH)
-        if any(leaf.dtype == TEXT for leaf in self.batch_type.leaves):  # type: ignore[attr-defined]
+        if any(leaf.dtype == TEXT for leaf in functions.batch_type.leaves):  # type: ignore[attr-defined]
             raise refusal("its batches have text", advice=_ONE_LENGTH)
-        named = self._functions | ({} if predict is None else {"predict": predict})
-        for name, fn in named.items():
-            if not callable(fn) or isinstance(fn, torch.nn.Module):
-                raise FedweaveTypeError(
-                    f"{name} must be a function of (module, batch), found {fn!r}."
-                )
+        guards.require_no_modules(functions)
         self._tensors = ModuleTensors(module, roles_of(module, frozen))
-        exported = _Exported(self._tensors, self.batch_type, loss, named)
+        exported = _Exported(self._tensors, functions)
         self._unused = exported.unused()
-        super().__init__(exported, loss, batch_type, metrics, predict, ())
+        super().__init__(exported, functions, ())
         fw.jax_computation(self._trial, self.params_type, self.batch_type)
 
     def optax_optimizer(self, optimizer: Any) -> Any:
@@ -72,21 +64,13 @@ class CompiledTorchModel(TracedModel):
         return self._tensors.with_aliases(super().to_arrays(weights))
 
     def from_arrays(self, arrays: Mapping[str, Any]) -> Any:
-        """It also takes a whole `state_dict`, and passes over the frozen tensors in it."""
         return super().from_arrays(self._tensors.without_aliases(arrays))
 
-    def _train(
-        self,
-        start: Start,
-        cohort: fw.Value,
-        optimizer: Any,
-        schedule: Function | None,
-        adjustment: Adjustment,
-        given: dict[str, fw.Value],
-    ) -> Local:
-        if adjustment.penalty and not isinstance(optimizer, LocalTraining):
-            optimizer = as_optax(optimizer, self._tensors.module)  # A penalty reaches all weights.
-        return super()._train(start, cohort, optimizer, schedule, adjustment, given)
+    def _train(self, start: Start, cohort: fw.Value, step: StepSettings, given: Given) -> Local:
+        if step.adjustment.penalty and not isinstance(step.optimizer, LocalTraining):
+            # A penalty gives every parameter a gradient, so none is unused.
+            step = step._replace(optimizer=as_optax(step.optimizer, self._tensors.module))
+        return super()._train(start, cohort, step, given)
 
     def _trial(self, weights: Any, batch: Any) -> Any:
         """A rule may refuse its arguments, and does so only when it is traced."""
@@ -101,24 +85,22 @@ class CompiledTorchModel(TracedModel):
     def _call(
         self, fn: Function, weights: Any, batch: Any, key: Any = None, train: bool = False
     ) -> Any:
-        """In evaluation mode, so that a metric neither moves a buffer nor draws."""
+        """In evaluation mode, so that a metric changes no buffer and draws no random numbers."""
         return super()._call(fn, weights, batch, key, False)
 
 
 class _Exported(TracedModule):
     """The loss in both modes, and the other functions in evaluation, exported as it is made."""
 
-    def __init__(
-        self, tensors: ModuleTensors, batch_type: fw.Type, loss: Function, named: Mapping[str, Any]
-    ) -> None:
-        self._tensors, self._batch_type, self._loss = tensors, batch_type, loss
-        self._names = {id(fn): name for name, fn in named.items()}
+    def __init__(self, tensors: ModuleTensors, functions: ModelFunctions) -> None:
+        self._tensors, self._batch_type, self._loss = tensors, functions.batch_type, functions.loss
+        self._names = {id(fn): name for name, fn in functions.named}
         self._constants = Constants()
         self._programs: dict[Any, ExportedCall] = {}
         self.trainable, self.others = tensors.params(), dict(tensors.state())
         shapes = tuple(leaf.shape for leaf in self._columns)
-        self._training = self._program(loss, True, shapes)
-        others = [self._program(fn, False, shapes) for fn in named.values()]
+        self._training = self._program(self._loss, True, shapes)
+        others = [self._program(fn, False, shapes) for _, fn in functions.named]
         self.draws = any(program.graph.draws for program in (self._training, *others))
 
     def run(
@@ -127,7 +109,7 @@ class _Exported(TracedModule):
         columns = leaves_of(use.batch, self._batch_type)
         shapes = tuple(map(_shape, self._columns, columns))
         if len(rows := {np.shape(x)[0] for x in columns}) > 1:
-            raise FedweaveValueError(f"A batch's columns must have equal rows, found {rows}.")
+            raise FedweaveValueError(f"A batch's columns must have equal rows, got {rows}.")
         program = self._program(use.fn, train, shapes)
         inputs = [arrays[name] for name in (*self.trainable, *self.others)]
         found, state = program([*inputs, *columns], functools.partial(_required, key))
@@ -138,7 +120,7 @@ class _Exported(TracedModule):
         return self._tensors.module
 
     def unused(self) -> set[str]:
-        """The parameters that the loss gives no gradient, which PyTorch's optimizers pass over."""
+        """The parameters that the loss gives no gradient, which PyTorch's optimizers skip."""
         graph, structure = self._training.graph, self._training.structure
         places = jax.tree.unflatten(structure, range(structure.num_leaves))
         loss = places.get("loss") if isinstance(places, dict) else places
@@ -158,11 +140,9 @@ class _Exported(TracedModule):
         return self._batch_type.leaves
 
     def _program(self, fn: Function, train: bool, shapes: Any) -> ExportedCall:
-        if (id(fn), train, shapes) not in self._programs:
-            self._programs[id(fn), train, shapes] = export(
-                self._call(fn, train, shapes), self._constants
-            )
-        return self._programs[id(fn), train, shapes]
+        if (key := (id(fn), train, shapes)) not in self._programs:
+            self._programs[key] = export(self._call(fn, train, shapes), self._constants)
+        return self._programs[key]
 
     def _call(self, fn: Function, train: bool, shapes: Any) -> ModuleCall:
         module, roles = self._tensors.module, self._tensors.roles

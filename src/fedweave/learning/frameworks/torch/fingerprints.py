@@ -29,10 +29,8 @@ def of_model(
         for path, layer in module.named_modules()
     ]
     dtypes = [tensor.dtype for tensor in module.parameters()]
-    frozen = [
-        *map(module.get_parameter, roles.frozen),
-        *map(module.get_buffer, roles.frozen_buffers),
-    ]
+    frozen = [*map(module.get_parameter, roles.frozen)]
+    frozen += map(module.get_buffer, roles.frozen_buffers)
     parts = {"the module's layers": digest((layers, dtypes, roles))}
     parts["the frozen weights"] = digest(_plain(frozen))
     settings: dict[str, str] = {}
@@ -78,7 +76,7 @@ def _trace(
 
     try:
         found = {once() for _ in range(_REHEARSALS)}
-    except Exception:  # It need not take a made-up batch.
+    except Exception:  # It need not take a dummy batch.
         return None
     return found.pop() if len(found) == 1 else None
 
@@ -92,9 +90,8 @@ def _plain(value: Any) -> Any:
     match value:
         case torch.Tensor():
             dense = value.detach().dequantize() if value.is_quantized else value.detach().to_dense()
-            return hashlib.sha256(
-                dense.cpu().contiguous().view(-1).view(torch.uint8).numpy()
-            ).digest()
+            raw = dense.cpu().contiguous().view(-1).view(torch.uint8)
+            return hashlib.sha256(raw.numpy()).digest()
         case Mapping():
             return sorted((str(key), repr(_plain(inner))) for key, inner in value.items())
         case list() | tuple():

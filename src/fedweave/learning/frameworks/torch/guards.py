@@ -15,11 +15,19 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fedweave.errors import FedweaveValueError, Location
 from fedweave.learning.frameworks.torch.tensors import ModuleTensors, Tensors
+from fedweave.learning.functions import ModelFunctions, not_a_function
 
 _USE_THE_ARGUMENT = (
     "Each client gets a copy of the module as the function's first argument. Use that one, not a "
     "global or a closure, and replace a layer such as `lambda x: self.a(x)` by a method."
 )
+
+
+def require_no_modules(functions: ModelFunctions) -> None:
+    """A criterion such as `nn.MSELoss()` is callable, but not with `(module, batch)`."""
+    for name, fn in functions.named:
+        if isinstance(fn, torch.nn.Module):
+            raise not_a_function(name, fn, "module")
 
 
 def untrainable(name: str, frozen: torch.Tensor) -> torch.Tensor:

@@ -1,10 +1,10 @@
 """A PyTorch module as a `Model`. All of one client's batches are one call of a host kernel."""
 
-import contextlib
 import dataclasses
 import functools
 import numbers
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import jax
@@ -15,7 +15,7 @@ from fedweave.errors import FedweaveTypeError, FedweaveValueError, Location
 from fedweave.kernels.fingerprints import Fingerprint, Fingerprinted, settings_of
 from fedweave.learning import local, losses
 from fedweave.learning.adjustments import Adjustment
-from fedweave.learning.descent import Position
+from fedweave.learning.descent import Given, Position, StepSettings
 from fedweave.learning.frameworks.torch import fingerprints, guards
 from fedweave.learning.frameworks.torch.as_optax import as_optax
 from fedweave.learning.frameworks.torch.batches import BatchConverter
@@ -24,7 +24,7 @@ from fedweave.learning.frameworks.torch.steps import GradientSum, steps_for
 from fedweave.learning.frameworks.torch.streams import Streams
 from fedweave.learning.frameworks.torch.tallies import Tallies
 from fedweave.learning.frameworks.torch.tensors import array_of
-from fedweave.learning.functions import Function, Metrics
+from fedweave.learning.functions import Function, ModelFunctions
 from fedweave.learning.local import Carry, Local, Start
 from fedweave.learning.local_training import LocalTraining
 from fedweave.learning.model import Model, Tally, tally_of_means
@@ -40,8 +40,8 @@ class _Work:
     run: Callable[[Replica, Any, list[Any]], Any]
     result: fw.Type
     fingerprint: Callable[[], Fingerprint]
-    draws: bool = False  # whether it is known to, before any client has shown it
-    users_own: bool = False  # then it may do anything to the module
+    draws: bool = False  # whether it is known in advance to draw random numbers
+    users_own: bool = False  # whether it is the user's loop, which may do anything to the module
 
 
 class TorchModel(Model):
@@ -50,26 +50,19 @@ class TorchModel(Model):
     def __init__(
         self,
         module: torch.nn.Module,
-        loss: Function,
-        batch_type: Any,
-        metrics: Metrics | None,
-        predict: Function | None,
+        functions: ModelFunctions,
         frozen: Choice,
         dataset: Any,
         collate: Function | None,
     ) -> None:
-        self._describe(loss, batch_type, metrics)
-        for name, fn in [*self._functions.items(), ("predict", predict or loss)]:
-            if not callable(fn) or isinstance(fn, torch.nn.Module):
-                raise FedweaveTypeError(
-                    f"{name} must be a function of (module, batch), found {fn!r}."
-                )
+        guards.require_no_modules(functions)
+        self._set_functions(functions)
         self._replicas = Replicas(module, frozen)
         self._original = original = self._replicas.original
         self._batches = BatchConverter(self.batch_type, dataset, original.device, collate)
-        self._hold(original.params(), original.state() or None, ())
-        self.wants_key, self._predict = False, predict
-        self.predict = predict and functools.partial(self._predicted, predict)
+        self._set_weights(original.params(), original.state() or None)
+        self.wants_key = False
+        self.predict = functions.predict and functools.partial(self._predicted, functions.predict)
 
     def export(self, weights: Any) -> Any:
         self._original.load(*self.split(weights))
@@ -79,7 +72,6 @@ class TorchModel(Model):
         return self._original.with_aliases(super().to_arrays(weights))
 
     def from_arrays(self, arrays: Mapping[str, Any]) -> Any:
-        """It also takes a whole `state_dict`, and passes over the frozen tensors in it."""
         return super().from_arrays(self._original.without_aliases(arrays))
 
     def optax_optimizer(self, optimizer: Any) -> Any:
@@ -118,15 +110,8 @@ class TorchModel(Model):
     def _array_names(self) -> list[str]:
         return [*self.params, *self.state]
 
-    def _train(
-        self,
-        start: Start,
-        cohort: fw.Value,
-        optimizer: Any,
-        schedule: Function | None,
-        adjustment: Adjustment,
-        given: dict[str, fw.Value],
-    ) -> Local:
+    def _train(self, start: Start, cohort: fw.Value, step: StepSettings, given: Given) -> Local:
+        optimizer, _, adjustment = step
         if isinstance(optimizer, LocalTraining):
             if given:
                 raise FedweaveValueError(
@@ -135,8 +120,8 @@ class TorchModel(Model):
                 )
             return self._own_training(start, cohort, optimizer)
         # A kernel holds no `Value`, so that Ray can send it.
-        bare = dataclasses.replace(adjustment, values=())
-        steps = steps_for(self._original, optimizer, schedule, bare)
+        bare = step._replace(adjustment=dataclasses.replace(adjustment, values=()))
+        steps = steps_for(self._original, bare)
         fields = _fields_of(adjustment, start)
         extras = dict(zip(fields, adjustment.values, strict=True)) | given
         extras = {name: x for name, x in extras.items() if name not in ("params", "values")}
@@ -147,9 +132,8 @@ class TorchModel(Model):
 
         def run(replica: Replica, given: Any, batches: list[Any]) -> Carry:
             tally = self._tallies.empty()
-            at = steps.run(
-                replica, for_steps(given), self._tallies.forwards(replica, batches, tally)
-            )
+            forwards = self._tallies.forwards(replica, batches, tally)
+            at = steps.run(replica, for_steps(given), forwards)
             return Carry(at, replica.state_from(given["state"]), tally, len(batches))
 
         def fingerprint() -> Fingerprint:
@@ -194,9 +178,7 @@ class TorchModel(Model):
 
         def kernel(given: Any, entropy: Array, batches: list[Any]) -> Any:
             def loaded() -> Any:
-                lent = (
-                    contextlib.nullcontext(replicas.fresh()) if work.users_own else replicas.lent()
-                )
+                lent = nullcontext(replicas.fresh()) if work.users_own else replicas.lent()
                 with lent as replica:
                     replica.begin(given["params"], given["state"])
                     return work.run(replica, given, batches)
@@ -216,7 +198,7 @@ class TorchModel(Model):
             return jax.tree.map(array_of, predict(replica.module, self._batches.given(batch)[0]))
 
     def _fingerprint(self) -> Fingerprint:
-        return fingerprints.of_model(self._replicas, self._batches, self._functions)
+        return fingerprints.of_model(self._replicas, self._batches, self._functions.tallied)
 
     def _carry_type(self, at: Position, tally: fw.Type) -> fw.Type:
         return fw.to_type(Carry(at, fw.infer_type(self.state), tally, "int32"))
@@ -227,7 +209,7 @@ class TorchModel(Model):
 
     @functools.cached_property
     def _tallies(self) -> Tallies:
-        return Tallies(self._functions, self.metrics, self._replicas, self._batches, self._predict)
+        return Tallies(self._functions, self._replicas, self._batches)
 
     @functools.cached_property
     def _tally_type(self) -> fw.Type:
@@ -254,7 +236,7 @@ def _tally_of(own: LocalTraining, returned: Any) -> Tally:
                 sums = {name: torch.as_tensor(x).item() * int(count) for name, x in means.items()}
                 return sums | {"num_examples": count}
     raise FedweaveTypeError(
-        f"The training function must return its count of examples and a dict of {[*own.metrics]}, "
-        f"found {returned!r}. Name any other metric in local_training(function, metrics=[...]).",
+        f"The training function must return its number of examples and a dict of {[*own.metrics]}, "
+        f"got {returned!r}. Name any other metric in local_training(function, metrics=[...]).",
         Location.of(own.function),
     )

@@ -12,7 +12,7 @@ from fedweave.learning.local_training import LocalTraining
 
 
 def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
-    """PyTorch's schedulers, and those of other libraries, note the first learning rate there."""
+    """PyTorch's schedulers, and those of other libraries, store the initial learning rate there."""
     return any("initial_lr" in group for group in optimizer.param_groups)
 
 
@@ -30,14 +30,14 @@ def torch_optimizer(
             inspect.signature(given).bind([])
         except TypeError:
             raise FedweaveTypeError(
-                f"{given!r} is no function of the parameters alone. If it trains the module "
+                f"{given!r} must take only the parameters. If it trains the module "
                 "itself, give fw.learning.local_training(function)."
             ) from None
         given = given([*map(module.get_parameter, trained)])
     if not isinstance(given, torch.optim.Optimizer):
         raise FedweaveTypeError(
             "client_optimizer must be an optax optimizer, or one such as "
-            f"torch.optim.SGD(module.parameters(), lr=0.1), found {given!r}."
+            f"torch.optim.SGD(module.parameters(), lr=0.1), got {given!r}."
         )
     own = {*map(id, module.parameters())}
     if any(id(tensor) not in own for group in given.param_groups for tensor in group["params"]):

@@ -1,6 +1,6 @@
-"""A user's function, run on a made-up batch to see what it gives and how.
+"""A dry run of a user's function on a dummy batch, to see what it gives and how.
 
-It gets a copy of the module that is then thrown away, and leaves the global generators unmoved.
+It gets a copy of the module that is then thrown away, and leaves the global generators unchanged.
 """
 
 import contextlib

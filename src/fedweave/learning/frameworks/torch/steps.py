@@ -17,8 +17,7 @@ import fedweave as fw
 from fedweave.errors import FedweaveTypeError
 from fedweave.kernels.fingerprints import digest
 from fedweave.learning import optimizers
-from fedweave.learning.adjustments import Adjustment
-from fedweave.learning.descent import Descent, Position
+from fedweave.learning.descent import Descent, Position, StepSettings
 from fedweave.learning.frameworks.torch import fingerprints
 from fedweave.learning.frameworks.torch.as_optax import as_optax
 from fedweave.learning.frameworks.torch.optimizers import torch_optimizer
@@ -32,20 +31,18 @@ class Steps(Protocol):
         """A step for each batch. `given` is as `Descent` takes it."""
 
     def digest(self, given: fw.Type) -> str:
-        """Of the optimizer, the schedule and the adjustment."""
+        """A digest of the optimizer, the schedule and the adjustment."""
 
 
-def steps_for(
-    original: ModuleTensors, optimizer: Any, schedule: Any, adjustment: Adjustment
-) -> Steps:
+def steps_for(original: ModuleTensors, settings: StepSettings) -> Steps:
+    optimizer, schedule, adjustment = settings
     if optimizers.is_optax(optimizer) or adjustment.optimizer:
         return _Optax(Descent(as_optax(optimizer, original.module), schedule, adjustment))
-    own = torch_optimizer(optimizer, original.module, original.trained)
-    return _Native(original, own, schedule, adjustment)
+    return _Native(original, settings)
 
 
 class GradientSum:
-    """Of a replica's gradients, in `float32`."""
+    """The running sum of a replica's gradients, in `float32`."""
 
     def __init__(self, replica: Replica) -> None:
         self._params = replica.trained
@@ -110,13 +107,9 @@ def _no_line_search(params: Any) -> Any:
 class _Native:
     """Each copy of the module has a copy of the optimizer, which a client finds as it was given."""
 
-    def __init__(
-        self,
-        original: ModuleTensors,
-        optimizer: torch.optim.Optimizer,
-        schedule: Any,
-        adjustment: Adjustment,
-    ) -> None:
+    def __init__(self, original: ModuleTensors, settings: StepSettings) -> None:
+        given, schedule, adjustment = settings
+        optimizer = torch_optimizer(given, original.module, original.trained)
         self._parameters = dict(original.module.named_parameters())
         self._first = _copied(optimizer, {id(x): x for x in self._parameters.values()})
         self._tracks = adjustment.track_gradient
@@ -143,10 +136,10 @@ class _Native:
             nonlocal untracked
             replica.drop_gradients()
             replica.backward(loss := forward())
-            if untracked:  # A line search comes back for more, at other parameters.
+            if untracked:  # A line search calls this again, at other parameters.
                 untracked.add()
                 untracked = None
-            return loss + self._pull(replica, given, values) if self._penalty else loss
+            return loss + self._penalised(replica, given, values) if self._penalty else loss
 
         for forward in batches:  # noqa: B007 (the closure reads it)
             untracked = total
@@ -168,12 +161,12 @@ class _Native:
         own = fingerprints.of_optimizer(self._first, self._parameters)
         return digest((own, fingerprints.of_jax(in_jax, given)))
 
-    def _pull(self, replica: Replica, given: Any, values: Any) -> float:
+    def _penalised(self, replica: Replica, given: Any, values: Any) -> float:
         """Adds the penalty's gradient to the loss's, and gives the penalty."""
         assert self._penalty
-        penalty, pull = self._penalty(replica.params_from(given["params"]), values)
+        penalty, grads = self._penalty(replica.params_from(given["params"]), values)
         for name, tensor in replica.trained.items():
-            more = tensor_of(pull[name]).to(tensor)
+            more = tensor_of(grads[name]).to(tensor)
             if tensor.grad is None:
                 tensor.grad = torch.zeros_like(tensor)
             tensor.grad = tensor.grad.to_dense().add_(more)

@@ -17,7 +17,7 @@ from fedweave.learning.frameworks.torch.batches import BatchConverter
 from fedweave.learning.frameworks.torch.rehearsal import rehearse
 from fedweave.learning.frameworks.torch.replicas import Replica, Replicas
 from fedweave.learning.frameworks.torch.tensors import array_of
-from fedweave.learning.functions import Function, Metrics
+from fedweave.learning.functions import Function, ModelFunctions
 from fedweave.learning.losses import Total
 from fedweave.learning.metrics import Metric
 from fedweave.learning.model import Tally
@@ -27,27 +27,20 @@ Forward = Callable[[], torch.Tensor]
 
 
 class Tallies:
-    """A host kernel declares its type, so each function is rehearsed to see what it gives.
+    """A host kernel declares its type, so each function has a dry run to see what it gives.
 
-    One that fails on the made-up batch is taken to give a plain mean.
+    One that fails on the dummy batch is taken to give a plain mean.
     """
 
-    def __init__(
-        self,
-        functions: Mapping[str, Function],
-        metrics: Metrics,
-        replicas: Replicas,
-        batches: BatchConverter,
-        predict: Function | None,
-    ) -> None:
-        self._functions, self._batches = functions, batches
-        self._measures = {name: functions[name] for name in metrics}
+    def __init__(self, given: ModelFunctions, replicas: Replicas, batches: BatchConverter) -> None:
+        self._functions, self._batches, metrics = given.tallied, batches, given.metrics
+        self._measures = {name: given.tallied[name] for name in metrics}
         self._pooled = {n: jax.jit(m.tally) for n, m in metrics.items() if isinstance(m, Metric)}
         self._failures: dict[str, str] = {}
         self.draws = False  # in training, as far as the rehearsals show
         rehearsed = functools.partial(self._rehearsed, replicas.fresh())
         forms: dict[str, Any] = {}
-        for name, function in functions.items():
+        for name, function in given.tallied.items():
             found = rehearsed(name, function)
             if name in self._pooled:
                 forms[name] = jax.eval_shape(self._pooled[name], jax.tree.map(array_of, found))
@@ -56,8 +49,8 @@ class Tallies:
                 self._own = own
             else:
                 forms |= _forms({name: found})
-        if predict:
-            rehearsed("predict", predict)
+        if given.predict:
+            rehearsed("predict", given.predict)
         self._forms, self.type = forms, fw.to_type(forms | {"num_examples": "int32"})
 
     def empty(self) -> Tally:
@@ -86,7 +79,7 @@ class Tallies:
                     found = self._loss(replica, batch)
                 objective = losses.objective(found["loss"], rows, _sum)
                 if first:
-                    if not isinstance(found["loss"], Total):  # a short cut, for small models
+                    if not isinstance(found["loss"], Total):  # a fast path, for small models
                         tally["loss"] += objective.item() * rows
                         del found["loss"]
                     self._add(tally, "loss", found, rows)
@@ -102,7 +95,7 @@ class Tallies:
         return found
 
     def _measure(self, replica: Replica, batch: Any, rows: int, tally: Tally) -> None:
-        """In evaluation mode, so that a metric neither moves a buffer nor draws."""
+        """In evaluation mode, so that a metric changes no buffer and draws no random numbers."""
         for name, measure in self._measures.items():
             replica.set_training(False)
             with torch.no_grad():
@@ -146,7 +139,7 @@ class Tallies:
         )
         return FedweaveTypeError(
             f"The model's {name} gives {_spelled(_forms(found))}. That must be known in advance, "
-            f"so it was run on two made-up rows (ones, or the dataset's first item), and {why}.",
+            f"so it was run on two dummy rows (ones, or the dataset's first item), and {why}.",
             Location.of(self._functions[name]),
         )
 

@@ -1,7 +1,7 @@
 """A PyTorch module's tensors, sorted by their role in a federation, and as the language's arrays.
 
 Frozen tensors stay out of the arrays. A tied tensor is one array, under its first name. Floats
-travel as `float32`, and integers as `int32`, whatever the module keeps them in.
+are sent as `float32`, and integers as `int32`, whatever the module keeps them in.
 """
 
 import itertools
@@ -95,7 +95,7 @@ class ModuleTensors:
         return {name: arrays[first] for name, first in self.aliases().items()}
 
     def without_aliases(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
-        """The inverse. It passes over frozen tensors, and keeps unknown names to be reported."""
+        """The inverse. It ignores frozen tensors, and keeps unknown names to be reported."""
         aliases, known = self.aliases(), self.module.state_dict()
         wanted = (name for name in arrays if name in aliases or name not in known)
         return {aliases.get(name, name): arrays[name] for name in wanted}
@@ -146,7 +146,7 @@ def _require_module(module: Any) -> None:
     if not isinstance(module, torch.nn.Module):
         raise FedweaveTypeError(f"Expected a torch.nn.Module, found {module!r}.")
     if isinstance(module, torch.jit.ScriptModule):
-        raise FedweaveTypeError("TorchScript is not supported. Give the module as it was before.")
+        raise FedweaveTypeError("TorchScript is not supported. Give the unscripted module.")
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):
         raise FedweaveValueError("The module has lazy layers. Call it once on a batch first.")
 
