@@ -11,7 +11,7 @@ from fedweave.privacy import accounting, composition
 if TYPE_CHECKING:
     from fedweave.aggregators.base import Aggregator, PrivateAggregator
 
-A = TypeVar("A", bound="Aggregator")
+A = TypeVar("A", bound="Aggregator | None")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Spend:
 
 
 def spent(
-    aggregator: "Aggregator",
+    aggregator: "Aggregator | None",
     *,
     delta: float,
     rounds: int,
@@ -60,7 +60,8 @@ def spent(
     `participations`.
 
     Args:
-        aggregator: `dp`, `dp_adaptive` or `dp_ftrl`, or wrappers around one.
+        aggregator: `dp`, `dp_adaptive` or `dp_ftrl`, or wrappers around one, such as a learning
+            process's `aggregator`.
         delta: The delta of the guarantee, in (0, 1).
         rounds: The number of rounds. Count every attempt at a round whose result anyone saw.
         sampling_rate: The probability with which each client joined each round. Give it only for
@@ -153,7 +154,7 @@ def _tree_sensitivity_squared(leaves: int, joined: int) -> int:
     return sum(joined // width * width**2 + (joined % width) ** 2 for width in widths)
 
 
-def _private_layer(aggregator: "Aggregator") -> "PrivateAggregator":
+def _private_layer(aggregator: "Aggregator | None") -> "PrivateAggregator":
     if (layer := composition.private_layer(aggregator)) is None:
         raise FedweaveValueError(
             f"{aggregator!r} has no DP, and so no guarantee. Use fw.aggregators.dp, and let any "

@@ -71,8 +71,8 @@ def fed_nova(
             "Give fed_nova a typical number as effective_steps=."
         )
 
-    def normaliser(steps: Any) -> jax.Array:
-        """`a(steps)`, measured on a model that has one number in each array."""
+    def reach(steps: Any) -> jax.Array:
+        """The normaliser `a(steps)`, measured on a model that has one number in each array."""
         zeros = jax.tree.map(lambda x: jnp.zeros((1,) * x.ndim, jnp.float32), model.params)
         ones = jax.tree.map(jnp.ones_like, zeros)
 
@@ -83,12 +83,12 @@ def fed_nova(
         return jax.lax.fori_loop(0, steps, step, (jnp.float32(0), optimizer.init(zeros)))[0]
 
     def normalise(delta: Any, steps: jax.Array) -> Any:
-        own = normaliser(steps)
+        own = reach(steps)
         divisor = jnp.where(own == 0, 1, own)
         return jax.tree.map(lambda x: x / divisor, widened(delta)), own
 
-    def scale(delta: Any, mean_normaliser: Any) -> Any:
-        factor = mean_normaliser if effective_steps is None else normaliser(effective_steps)
+    def scale(delta: Any, mean_reach: Any) -> Any:
+        factor = mean_reach if effective_steps is None else reach(effective_steps)
         return jax.tree.map(lambda x: x * factor, delta)
 
     def next_round(state: fw.Value, cohort: fw.Value) -> Any:
