@@ -50,15 +50,14 @@ def secure(count: int = 100, length: int = 1_000_000) -> Iterator[Row]:
 
     program = OfferedProgram(b"".join(files.seal(mean).pieces), files.supplier(mean))
     rng = np.random.default_rng(0)
-    [cut], held, vectors = program.cuts, {}, {}
-    program.derive(cut.shared, held)
+    [cut], held, vectors = program.cuts, dict(program.constants), {}
     rings = cut.rings(held, count)
     with parties(count) as (folder, roster):
         certificates = roster.sites
         signers = {name: Identity(folder / name)._sign for name in certificates}
     for name in signers:
         held[program.inputs[0]] = update = rng.uniform(-1, 1, length).astype(np.float32)
-        program.executable.advance(cut.phase.client, held)
+        program.executable.advance(program.executable.plan.phases[0].client, held)
         vectors[name] = rings.packed([held[var] for var in sent_by(cut.secure)])
     dropping = [*signers][::10]
     expected = [sum(v[ring] for n, v in vectors.items() if n not in dropping) for ring in (0, 1)]

@@ -21,10 +21,7 @@ from fedweave.backends import Compiled
 from fedweave.cluster.worker import portable
 
 def run(parcel, arguments, invocation):
-    executable = parcel.executable()
-    def clients(number, held):
-        Compiled(1).run_clients(executable.work[number], held, invocation)
-    return portable(executable.follow(arguments, invocation, clients))
+    return portable(parcel.executable().follow(arguments, invocation, Compiled(1).run_clients))
 
 pickle.dump([run(*pickle.loads(call)) for call in pickle.load(sys.stdin.buffer)], sys.stdout.buffer)
 """

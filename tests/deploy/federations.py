@@ -151,7 +151,7 @@ class Federation:
         for lines in self.told.values():
             lines.clear()
         self.coordinator._hub._refused.clear()
-        self.coordinator._told.clear()
+        self.coordinator._reported.clear()
 
     def call(self, computation, *arguments, seed=None):
         with fw.using(self.coordinator, seed=seed):

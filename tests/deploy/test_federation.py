@@ -11,6 +11,7 @@ import optax
 import pytest
 
 import fedweave as fw
+from fedweave.backends.walk import Executable
 from fedweave.deploy.protocol import messages
 from tests.deploy.federations import (
     COHORT,
@@ -51,6 +52,16 @@ def three_sums(own):
     )
 
 
+@fw.federated_computation(COHORT, "int32")
+def bounded_twice(cohort, bound):
+    """The first phase is the last to read the rows, and the second works out a bound of its own."""
+    own = fw.federated_map(own_total, cohort)
+    total = fw.federated_secure_sum(own, bound)
+    rest = fw.federated_map(lambda x, all_: all_ - x, (own, fw.federated_broadcast(total)))
+    larger = fw.jax_computation(lambda bound: 2 * bound)
+    return fw.federated_secure_sum((rest, own), (larger(bound), larger(200))), rest
+
+
 @fw.federated_computation(f"float32[{WEIGHTS}]@SERVER", COHORT)
 def large(model, cohort):
     own = fw.federated_broadcast(model), fw.federated_map(own_total, cohort)
@@ -60,7 +71,7 @@ def large(model, cohort):
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
     with federation(tmp_path_factory.mktemp("federation"), NAMES) as made:
-        made.begin(shares, secure_total, gathered, three_sums, large, SCAFFOLD)
+        made.begin(shares, secure_total, gathered, three_sums, bounded_twice, large, SCAFFOLD)
         yield made
 
 
@@ -71,6 +82,25 @@ def assert_close(found, expected):
 def test_two_phases(real):
     assert_close(real.call(shares, real.cohort), shares(LOCAL.batches(2)))
     assert real.coordinator.counted == NAMES
+
+
+def test_the_coordinator_and_each_site_take_the_simulations_walk(real, monkeypatch):
+    walks, walk = [], Executable.walk
+
+    def watched(executable, held):
+        walks.append(sequences := [])
+        for work in walk(executable, held):
+            sequences.append(sum(isinstance(var.type, fw.SequenceType) for var in held))
+            yield work
+
+    monkeypatch.setattr(Executable, "walk", watched)
+    shares(LOCAL.batches(2)), real.call(shares, real.cohort)
+    assert walks == [[1, 0]] * (2 + len(NAMES))  # Each let go of the rows after the first phase.
+
+
+def test_the_bounds_of_secure_sums_in_a_later_phase(real):
+    totals, _ = real.call(bounded_twice, real.cohort, 400)
+    assert totals == bounded_twice(LOCAL.batches(2), 400)[0] == (2 * 432, 432)
 
 
 def test_a_cohort_of_some_of_the_sites(real):

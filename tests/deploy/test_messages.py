@@ -187,7 +187,7 @@ def test_a_line_of_the_log_that_a_crash_cut_short_loses_no_other(folder):
     with open(folder.path / AUDIT, "ab") as log:
         log.write(b'{"version":1,"ti')
     with folder.opened():
-        folder.log("began", run="run", program="hash", call="f" * 32)
+        folder.audit("began", run="run", program="hash", call="f" * 32)
     with (again := SiteFolder(folder.path)).opened():
         assert again.counts == {("run", "hash"): 2}
 

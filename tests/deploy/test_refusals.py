@@ -190,6 +190,13 @@ def test_a_site_answers_a_call_once(real):
     assert "has begun that call before" in asked(real, once)
 
 
+@pytest.mark.parametrize("phase", [1, 2])
+def test_a_site_takes_no_step_past_the_last_phase(real, phase):
+    first = work(real, plain_total)
+    assert asked(real, first) == ""
+    assert "That phase is out of turn" in asked(real, replace(first, phase=phase))
+
+
 def test_a_refusal_does_not_describe_a_kept_value(real):
     first = work(real, noisy)
     assert asked(real, first) == ""

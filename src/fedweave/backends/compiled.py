@@ -12,8 +12,8 @@ import numpy as np
 from fedweave.backends.base import Backend, Invocation
 from fedweave.backends.columns import reassembled
 from fedweave.backends.devices import Destination
-from fedweave.backends.shards.work import ClientWork, Partial
-from fedweave.backends.walk import Held, executable_of
+from fedweave.backends.shards.work import ClientWork, Held, Partial, Shard
+from fedweave.backends.walk import executable_of
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, require_count
 from fedweave.ir.expressions import Expression
 from fedweave.kernels.base import side_by_side
@@ -40,10 +40,10 @@ class Compiled(Backend):
         devices: Sequence[Any] | None = None,
     ) -> None:
         if strategy not in (None, "loop", "vmap"):
-            raise FedweaveValueError(f"strategy is 'loop' or 'vmap', found {strategy!r}.")
+            raise FedweaveValueError(f"`strategy` must be 'loop' or 'vmap', got {strategy!r}.")
         listed = isinstance(devices, Sequence) and all(isinstance(d, jax.Device) for d in devices)
         if devices is not None and not (listed and devices):
-            raise FedweaveTypeError(f"devices lists some of jax.devices(), found {devices!r}.")
+            raise FedweaveTypeError(f"`devices` must list some of jax.devices(), got {devices!r}.")
         self._workers = None if workers is None else require_count("workers", workers, 1)
         self._strategy, self._devices = strategy, devices
 
@@ -72,12 +72,7 @@ class Compiled(Backend):
         return ThreadPoolExecutor(self.workers, "fedweave")
 
     def run(self, program: Expression, arguments: Leaves, invocation: Invocation) -> Leaves:
-        executable = executable_of(program)
-
-        def clients(number: int, held: Held) -> None:
-            self.run_clients(executable.work[number], held, invocation)
-
-        return executable.follow(arguments, invocation, clients)
+        return executable_of(program).follow(arguments, invocation, self.run_clients)
 
     def run_clients(self, work: ClientWork, held: Held, invocation: Invocation) -> None:
         """Adds the phase's totals and stored columns to `held`."""
@@ -87,10 +82,10 @@ class Compiled(Backend):
         busy = phase.client.outputs or phase.zero
         parts = shards(load.work, 1 if light else self.workers, work.ordered) if busy else []
 
-        def shard(number: int) -> Partial:
+        def shard(k: int) -> Partial:
             token = side_by_side.set(len(parts))
             try:
-                return work.run_shard(held, parts[number], load, invocation, self._targets[number])
+                return work.run_shard(Shard(parts[k], self._targets[k], held, load, invocation))
             finally:
                 side_by_side.reset(token)
 

@@ -1,4 +1,10 @@
-"""Follows a plan from its arguments to its results. How each phase's clients run is left open."""
+"""The one walk through a plan, which every backend but `Reference` takes.
+
+`walk` gives the phases in turn, and lets go of each value after the last phase that reads it.
+`follow` is the server's side of that walk, and leaves open only how a phase's clients run: on
+threads, on Ray's workers or at real sites. A site takes the clients' side, one step of `walk` for
+each request.
+"""
 
 import contextlib
 import functools
@@ -13,15 +19,16 @@ from fedweave.backends.columns import Collected, Deferred, Generated, repeated
 from fedweave.backends.entropy import Entropy
 from fedweave.backends.shards.accumulators import compact
 from fedweave.backends.shards.host_routines import HostRunner
-from fedweave.backends.shards.work import ClientWork
+from fedweave.backends.shards.work import ClientWork, Held
 from fedweave.ir.expressions import Expression
 from fedweave.kernels.base import Traceable
 from fedweave.passes.pipeline import plan_of
 from fedweave.passes.routines import Routine, Var
-from fedweave.passes.split import Plan, is_collection
+from fedweave.passes.split import Phase, Plan, is_collection
 from fedweave.types import FederatedType, Leaves
 
-Held = dict[Var, Any]
+# Adds a phase's totals and stored columns to what is held.
+RunClients = Callable[[ClientWork, Held, Invocation], None]
 
 _MANY_TOTALS = 50  # With fewer, the server's steps compile too soon to be worth a thread.
 
@@ -32,7 +39,7 @@ class Executable:
     def __init__(self, program: Expression) -> None:
         self.plan = plan = plan_of(program)
         self.host, self._spent = HostRunner(), _spent(plan)
-        self.work = [ClientWork(phase, self.host) for phase in plan.phases]
+        self.work = [ClientWork(k, phase, self.host) for k, phase in enumerate(plan.phases)]
         self._constant: dict[Routine, Leaves] = {}
         self._zeros = {var for phase in plan.phases for var in phase.zero}
         following = [*(phase.server for phase in plan.phases[1:]), plan.finish]
@@ -45,41 +52,27 @@ class Executable:
         read = {*graph.results, *(var for step in graph.steps for var in step.inputs)}
         self.draws = [(number, var) for number, var in enumerate(graph.draws) if var in read]
 
-    def follow(
-        self, arguments: Leaves, invocation: Invocation, clients: Callable[[int, Held], None]
-    ) -> Leaves:
-        """`clients(number, held)` adds that phase's totals and stored columns to what is held."""
-        held = self.inputs(arguments, invocation)
-        for number, phase in enumerate(self.plan.phases):
-            self.advance(phase.server, held)
-            with self._compiling_ahead(number):
-                clients(number, held)
-            for step in filter(is_collection, phase.aggregations):
-                columns = [_column(var, held, invocation) for var in step.inputs]
-                held[step.outputs[0]] = Collected(columns, invocation.num_clients)
-            for var in self._spent[number]:
+    def walk(self, held: Held) -> Iterator[ClientWork]:
+        for work, spent in zip(self.work, self._spent, strict=True):
+            yield work
+            for var in spent:
                 held.pop(var, None)
-            self.work[number].tidy()
+            work.tidy()
+
+    def follow(self, arguments: Leaves, invocation: Invocation, clients: RunClients) -> Leaves:
+        graph, held = self.plan.graph, self._inputs(arguments, invocation.entropy)
+        for work in self.walk(held):
+            self.advance(work.phase.server, held)
+            with self._compiling_ahead(work.number):
+                clients(work, held, invocation)
+            _collect(work.phase, held, invocation)
         self.advance(self.plan.finish, held)
-        return self.results(held, invocation)
-
-    @contextlib.contextmanager
-    def _compiling_ahead(self, number: int) -> Iterator[None]:
-        """XLA compiles the clients' loop mostly on one core, so another takes what comes next."""
-        if (ahead := self._ahead.pop(number, None)) is None:
-            yield
-            return
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(self.host.compile, *ahead)  # Any error comes again when the step is run.
-            yield
-
-    def inputs(self, arguments: Leaves, invocation: Invocation) -> Held:
-        graph, entropy = self.plan.graph, invocation.entropy
-        held: Held = {**graph.constants, **dict(zip(graph.parameters, arguments, strict=True))}
-        for number, var in self.draws:
-            if not var.per_client:
-                held[var] = entropy.at_server(number, var.type.shape)  # type: ignore[attr-defined]
-        return held | self.generated(entropy)
+        return [
+            _column(var, held, invocation)
+            if isinstance(leaf, FederatedType) and leaf.per_client
+            else held[var]
+            for var, leaf in zip(graph.results, graph.type.result.leaves, strict=True)
+        ]
 
     def generated(self, entropy: Entropy, first: int = 0) -> Held:
         """The index and the draws of the clients from position `first` on."""
@@ -104,14 +97,23 @@ class Executable:
                 self._constant[routine] = results  # mostly the zeros that sums start from
         held.update(zip(routine.outputs, results, strict=True))
 
-    def results(self, held: Held, invocation: Invocation) -> Leaves:
+    def _inputs(self, arguments: Leaves, entropy: Entropy) -> Held:
         graph = self.plan.graph
-        return [
-            _column(var, held, invocation)
-            if isinstance(leaf, FederatedType) and leaf.per_client
-            else held[var]
-            for var, leaf in zip(graph.results, graph.type.result.leaves, strict=True)
-        ]
+        held: Held = {**graph.constants, **dict(zip(graph.parameters, arguments, strict=True))}
+        for number, var in self.draws:
+            if not var.per_client:
+                held[var] = entropy.at_server(number, var.type.shape)  # type: ignore[attr-defined]
+        return held | self.generated(entropy)
+
+    @contextlib.contextmanager
+    def _compiling_ahead(self, number: int) -> Iterator[None]:
+        """XLA compiles the clients' loop mostly on one core, so another takes what comes next."""
+        if (ahead := self._ahead.pop(number, None)) is None:
+            yield
+            return
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(self.host.compile, *ahead)  # Any error comes again when the step is run.
+            yield
 
 
 def executable_of(program: Expression) -> Executable:
@@ -127,6 +129,14 @@ def _spent(plan: Plan) -> list[set[Var]]:
         spent.append(read - later)
         later |= read
     return spent[::-1]
+
+
+def _collect(phase: Phase, held: Held, invocation: Invocation) -> None:
+    """Makes each collection of the clients' columns, unless real sites have sent it already."""
+    for step in filter(is_collection, phase.aggregations):
+        if step.outputs[0] not in held:
+            columns = [_column(var, held, invocation) for var in step.inputs]
+            held[step.outputs[0]] = Collected(columns, invocation.num_clients)
 
 
 def _column(var: Var, held: Held, invocation: Invocation) -> Any:

@@ -17,8 +17,8 @@ from fedweave import extras
 from fedweave.backends.base import Backend, Invocation
 from fedweave.backends.columns import CohortColumn, Generated
 from fedweave.backends.compiled import Compiled, shards
-from fedweave.backends.shards.work import portable
-from fedweave.backends.walk import Executable, Held, executable_of
+from fedweave.backends.shards.work import ClientWork, Held, portable
+from fedweave.backends.walk import Executable, executable_of
 from fedweave.cluster.payloads import Job, Left, Parcel, Piece, SharedClients, Shipped, nameless
 from fedweave.cluster.worker import own_of, shared_of
 from fedweave.cluster.worker_pool import WorkerPool
@@ -74,7 +74,7 @@ class Ray(Backend):
         parts = shards(work, self.workers, ordered=True)
         with self._turn:
             executable, shipped = self._shipped(program)
-            clients = functools.partial(self._run_clients, executable, shipped, parts, invocation)
+            clients = functools.partial(self._run_clients, shipped, parts)
             for _ in range(_LOSSES):
                 try:
                     return executable.follow(arguments, invocation, clients)
@@ -106,14 +106,13 @@ class Ray(Backend):
 
     def _run_clients(
         self,
-        executable: Executable,
         program: Shipped,
         parts: list[Array],
-        invocation: Invocation,
-        number: int,
+        work: ClientWork,
         held: Held,
+        invocation: Invocation,
     ) -> None:
-        work = executable.work[number]
+        number = work.number
         phase, ray = work.phase, self._ray
         shared = ray.put(portable([held[var] for var in shared_of(phase)]))
 

@@ -9,8 +9,8 @@ import contextlib
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence, Sized
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -28,7 +28,7 @@ from fedweave.backends.shards.host_routines import HostRunner
 from fedweave.backends.shards.xla_routines import Stage, Staged, elements, obstacle, row, traced
 from fedweave.errors import FedweaveError, Location
 from fedweave.ir.aggregations import AGGREGATE
-from fedweave.kernels.base import LocalFunction
+from fedweave.kernels.base import LocalFunction, Traceable
 from fedweave.kernels.jax.masking.padding import Unmaskable
 from fedweave.passes.routines import Var, Vars
 from fedweave.passes.split import Phase, aggregation
@@ -37,7 +37,8 @@ from fedweave.types import Array, Leaves, SequenceType, StructType, is_static
 _STACKED_BYTES = 1 << 20  # of the tensors that go into and out of one chunk
 _MOST_LANES = 256  # in a block: with more, its clients would differ too much in length
 
-Held = Mapping[Var, Any]
+Held = dict[Var, Any]  # a value for each of the server's variables, and a column for the others
+_Chunked = tuple[Leaves, Sequence[Column]]  # the accumulators after a chunk, and what it stores
 
 
 class Partial(NamedTuple):
@@ -47,20 +48,29 @@ class Partial(NamedTuple):
     stored: list[tuple[Array, Sequence[Column]]]
 
 
-@dataclass(frozen=True)
-class Load:
+class Load(NamedTuple):
     """For each client, its share of the work, and the fraction of a chunk that its data fills."""
 
     work: Array
     fill: Array
 
 
+class Shard(NamedTuple):
+    """The clients of one call that are at these `positions`, and where they run."""
+
+    positions: Array
+    target: Destination
+    held: Held
+    load: Load
+    invocation: Invocation
+
+
 class ClientWork:
     """A phase's work at the clients, with what has been compiled for it."""
 
-    def __init__(self, phase: Phase, host: HostRunner) -> None:
-        self.phase, self.host = phase, host
-        own = [var for var in phase.client.inputs if var.per_client]
+    def __init__(self, number: int, phase: Phase, host: HostRunner) -> None:
+        self.number, self.phase, self.host = number, phase, host
+        self.own = own = [var for var in phase.client.inputs if var.per_client]
         self.stacked = tuple(var for var in own if is_static(var.type))
         self.sequences = tuple(var for var in own if isinstance(var.type, SequenceType))
         self.ragged = tuple(var for var in own if var not in self.stacked + self.sequences)
@@ -80,7 +90,7 @@ class ClientWork:
         self._left_at: set[Location] = set()
         steps = (*phase.client.all_steps(), *phase.accumulate.all_steps())
         kernels = (step.op for step in steps if isinstance(step.op, LocalFunction))
-        self.cost = sum(getattr(kernel, "cost", math.inf) for kernel in kernels)
+        self.cost = sum(k.cost if isinstance(k, Traceable) else math.inf for k in kernels)
 
     def load(self, held: Held, count: int) -> Load:
         work, fill = np.ones(count), np.zeros(count)
@@ -98,17 +108,15 @@ class ClientWork:
             fill += np.array([array.nbytes for array in held[var]]) / tables.USUAL_BYTES
         return Load(work, fill)
 
-    def run_shard(
-        self, held: Held, positions: Array, load: Load, invocation: Invocation, target: Destination
-    ) -> Partial:
-        with jax.default_device(target.device) if target.device else contextlib.nullcontext():
-            if target.blocks and self._batchable and not self.obstacle:
+    def run_shard(self, shard: Shard) -> Partial:
+        device = shard.target.device
+        with jax.default_device(device) if device else contextlib.nullcontext():
+            if shard.target.blocks and self._batchable and not self.obstacle:
                 try:
-                    return self._in_blocks(held, positions, load, invocation, target)
+                    return self._in_blocks(shard)
                 except Unbatchable:
                     self._batchable = False
-            layout = Layout(self._slots(_STACKED_BYTES))
-            return self._in_chunks(held, positions, load, invocation, target, layout)
+            return self._in_chunks(shard, Layout(self._slots(_STACKED_BYTES)))
 
     def merged(self, carries: Sequence[Leaves], captured: Leaves) -> Leaves:
         total, *others = carries
@@ -125,38 +133,27 @@ class ClientWork:
     def _slots(self, room: int) -> int:
         return min(max(room // self._each, 1), tables.MAX_CLIENTS)
 
-    def _in_blocks(
-        self, held: Held, positions: Array, load: Load, invocation: Invocation, target: Destination
-    ) -> Partial:
+    def _in_blocks(self, shard: Shard) -> Partial:
+        positions, room = shard.positions, shard.target.room
         if not self.ordered:
-            positions = positions[np.argsort(-load.work[positions], kind="stable")]
-        room = target.room
+            positions = positions[np.argsort(-shard.load.work[positions], kind="stable")]
         slots = min(self._slots(room // 4), tables.capacity(len(positions), 1, 2), _MOST_LANES)
-        return self._in_chunks(held, positions, load, invocation, target, Layout(slots, room))
+        return self._in_chunks(shard._replace(positions=positions), Layout(slots, room))
 
-    def _in_chunks(
-        self,
-        held: Held,
-        positions: Array,
-        load: Load,
-        invocation: Invocation,
-        target: Destination,
-        layout: Layout,
-    ) -> Partial:
-        carry: Leaves = [held[var] for var in self.phase.zero]
+    def _in_chunks(self, shard: Shard, layout: Layout) -> Partial:
+        carry: Leaves = [shard.held[var] for var in self.phase.zero]
         carry, stored = accumulators.owned(carry) if self._in_place else carry, []
-        pending = list(self._chunks(positions, load, layout.slots))[::-1]
+        pending = list(self._chunks(shard.positions, shard.load, layout.slots))[::-1]
         while pending:
             chunk = pending.pop()
             try:
-                packed = self._packed(held, chunk, load, target), self._grouped(held, chunk)
-                carry, columns = self._compiled(held, chunk, packed, carry, layout)
+                carry, columns = self._compiled(shard, chunk, carry, layout)
             except Unmaskable as refusal:
                 if isinstance(refusal, tables.Uneven) and len(chunk) > 1:
                     pending += [part for part in np.split(chunk, refusal.cuts)[::-1] if len(part)]
                     continue
                 self._warn(refusal)
-                carry, columns = self._driven(held, chunk, carry, invocation)
+                carry, columns = self._driven(shard, chunk, carry)
             stored.append((chunk, columns))
         return Partial(portable(carry), stored)
 
@@ -178,18 +175,16 @@ class ClientWork:
             yield positions[start:stop]
             start = stop
 
-    def _packed(
-        self, held: Held, chunk: Array, load: Load, target: Destination
-    ) -> list[tables.SequenceTable]:
+    def _packed(self, shard: Shard, chunk: Array) -> list[tables.SequenceTable]:
         """A table for each sequence."""
         if self.obstacle:
             raise Unmaskable(self.obstacle)
         packed = []
         for var in self.sequences:
-            if isinstance(column := held[var], CohortColumn):
+            if isinstance(column := shard.held[var], CohortColumn):
                 table = column.table(chunk)
-                packed.append(replace(table, columns=(*map(target.resident, table.columns),)))
-            elif load.fill[chunk[0]] > 1:
+                packed.append(replace(table, columns=(*map(shard.target.resident, table.columns),)))
+            elif shard.load.fill[chunk[0]] > 1:
                 raise Unmaskable("a sequence that is too long to copy whole")
             else:
                 packed.append(_tabulated([column[k] for k in chunk], var))
@@ -208,13 +203,11 @@ class ClientWork:
             grouped[tuple(group)] = table.tight(len(chunk))
         return grouped
 
-    def _compiled(
-        self, held: Held, chunk: Array, packed: Any, carry: Leaves, layout: Layout
-    ) -> tuple[Leaves, Any]:
+    def _compiled(self, shard: Shard, chunk: Array, carry: Leaves, layout: Layout) -> _Chunked:
+        held = shard.held
+        packed = self._packed(shard, chunk), self._grouped(held, chunk)
         shared = [_shared(held[var], var) for var in self.shared]
-        stacked = [
-            tables.padded(_rows(held[var], chunk, var), layout.slots) for var in self.stacked
-        ]
+        stacked = [tables.padded(_rows(held[v], chunk, v), layout.slots) for v in self.stacked]
         results = self.loop(list(carry), np.int32(len(chunk)), shared, stacked, packed, layout)
         # This waits, so that one chunk is in memory at a time.
         jax.block_until_ready(results)
@@ -262,10 +255,8 @@ class ClientWork:
             0, count, lambda k, state: add(k, client(stage, k), state), [*carry, *empty]
         )
 
-    def _driven(
-        self, held: Held, chunk: Array, carry: Leaves, invocation: Invocation
-    ) -> tuple[Leaves, Any]:
-        phase, kept = self.phase, []
+    def _driven(self, shard: Shard, chunk: Array, carry: Leaves) -> _Chunked:
+        phase, held, kept = self.phase, shard.held, []
         captured = [held[var] for var in phase.captured]
         cohorts = [var for var in self.sequences if isinstance(held[var], CohortColumn)]
         together = {var: held[var].table(chunk) for var in cohorts}
@@ -277,7 +268,7 @@ class ClientWork:
             try:
                 results = self._fold.added(carry, inputs, captured)
             except FedweaveError as error:
-                invocation.blame(error, k)
+                shard.invocation.blame(error, k)
                 raise
             carry, own = results[: len(carry)], results[len(carry) :]
             kept.append(own)

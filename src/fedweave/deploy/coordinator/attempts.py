@@ -1,4 +1,4 @@
-"""One attempt at a call, as the coordinator leads the sites through its phases."""
+"""One attempt at a call: the coordinator follows the plan, and each phase's clients are sites."""
 
 import secrets
 from collections.abc import Callable, Mapping
@@ -9,14 +9,15 @@ from msgspec.structs import replace
 
 from fedweave.backends.base import Invocation
 from fedweave.backends.columns import CohortColumn, Collected
-from fedweave.deploy.coordinator.hub import READY, Hub
+from fedweave.backends.shards.work import ClientWork, Held
+from fedweave.deploy.coordinator.hub import READY, Accept, Hub
 from fedweave.deploy.coordinator.references import AtSites, SiteCohort
 from fedweave.deploy.identity.roster import Roster
 from fedweave.deploy.protocol import messages
 from fedweave.deploy.protocol.masks import Terms
 from fedweave.deploy.protocol.messages import Body, Given, Kept, Masked, Upload, Violation, Work
 from fedweave.deploy.protocol.programs import Cut, OfferedProgram, bytes_of, sent_by, types_of
-from fedweave.deploy.protocol.secure_server import SecureServer
+from fedweave.deploy.protocol.secure_server import Requests, SecureServer
 from fedweave.errors import FedweaveRuntimeError, FedweaveValueError
 from fedweave.names import quoted
 from fedweave.passes.routines import Step, Var
@@ -51,7 +52,7 @@ class Attempt:
         self._rules, self._program, self._sites = rules, program, sites
         self.call, self.absent, self.stage = secrets.token_hex(16), dict(absent), 0
         self.quorum, self.phase = min(rules.quorum or len(sites), len(sites)), 0
-        self._about = rules.manifest.encode()
+        self._about, self._threshold = rules.manifest.encode(), self.quorum
 
     @property
     def counted(self) -> list[str]:
@@ -59,32 +60,9 @@ class Attempt:
 
     def run(self, arguments: Leaves, invocation: Invocation) -> Leaves:
         self._call_the_roll()
-        executable = self._program.executable
-        held = executable.inputs(arguments, invocation)
-        entropy = invocation.entropy
-        drawn = entropy.is_seeded and any(var.per_client for _, var in executable.draws)
-        for number, cut in enumerate(self._program.cuts):
-            executable.advance(cut.phase.server, held)
-            self._program.derive(cut.shared, held)
-            broadcast = messages.packed(types_of(cut.down), [held[var] for var in cut.down])
-            self.phase, cohort = number, self.counted
-            threshold = max(self.quorum, len(cohort) // 2 + 1) if cut.secure else self.quorum
-            work = Work(self.call, self._program.hash, number, cohort, threshold, broadcast)
-            requests = dict.fromkeys(cohort, work)
-            if number == 0:
-                first = replace(work, seed=entropy.secret if drawn else None)
-                requests = {name: self.first_request(first, name, held) for name in cohort}
-            self._about = self._program.about(self._about, requests[cohort[0]])
-            self._phase(cut, work, {**requests}, held)
-            if number and self.counted != cohort:  # or one phase's count would divide another's sum
-                raise Failed(self.why("A site dropped out after the first phase."))
-        executable.advance(executable.plan.finish, held)
-        for result, var in enumerate(self._program.kept):
-            kept = Kept(self.call, result)
-            held[var] = AtSites({n: None if n in self.absent else kept for n in self._sites})
-        return executable.results(held, invocation)
+        return self._program.executable.follow(arguments, invocation, self._run_sites)
 
-    def first_request(self, work: Work, name: str, held: Mapping[Var, Any]) -> Work:
+    def first_request(self, work: Work, name: str, held: Held) -> Work:
         position = self._sites.index(name)
         inputs = [_input(var, held[var], name, position) for var in self._program.inputs]
         return replace(work, inputs=(*inputs,), keep=(*self._rules.keep(name),))
@@ -102,7 +80,28 @@ class Attempt:
             lead = f"{count} of {len(self._sites)} sites can take part, and {self.quorum} must."
             raise FedweaveRuntimeError(self.why(lead))
 
-    def _phase(self, cut: Cut, work: Work, requests: dict[str, Body], held: dict[Var, Any]) -> None:
+    def _run_sites(self, clients: ClientWork, held: Held, invocation: Invocation) -> None:
+        program, cohort, number = self._program, self.counted, clients.number
+        cut, entropy = program.cuts[number], invocation.entropy
+        program.executable.advance(cut.parameters, held)
+        self.phase = number
+        self._threshold = max(self.quorum, len(cohort) // 2 + 1) if cut.secure else self.quorum
+        broadcast = messages.packed(types_of(cut.down), [held[var] for var in cut.down])
+        work = Work(self.call, program.hash, number, cohort, self._threshold, broadcast)
+        requests = dict.fromkeys(cohort, work)
+        if number == 0:
+            if entropy.is_seeded and any(var.per_client for _, var in program.executable.draws):
+                work = replace(work, seed=entropy.secret)
+            requests = {name: self.first_request(work, name, held) for name in cohort}
+        self._about = program.about(self._about, requests[cohort[0]])
+        self._aggregate(cut, {**requests}, held)
+        if number and self.counted != cohort:  # or one phase's count would divide another's sum
+            raise Failed(self.why("A site dropped out after the first phase."))
+        for result, var in enumerate(program.kept if cut is program.cuts[-1] else ()):
+            kept = Kept(self.call, result)
+            held[var] = AtSites({n: None if n in self.absent else kept for n in self._sites})
+
+    def _aggregate(self, cut: Cut, requests: Requests, held: Held) -> None:
         plain, uploads = sent_by(cut.plain), dict[str, Leaves]()
         size = bytes_of(plain)
         limit = self._rules.most_bytes if size is None else size + _EACH * len(plain) + _SLACK
@@ -113,28 +112,22 @@ class Attempt:
             uploads[name] = messages.unpacked(types_of(plain), answer.plain)
 
         if cut.secure:
-            self._secure_sums(cut, work, requests, held, take_plain, limit)
+            self._secure_sums(cut, requests, held, take_plain, limit)
         else:
-            self._ask(requests, take_plain, work.threshold, limit)
+            self._ask(requests, take_plain, limit)
         start = 0
         for step in cut.plain:
             own = slice(start, start := start + len(aggregation(step).sent))
             self._fold(step, [uploads[name][own] for name in self.counted], held)
 
     def _secure_sums(
-        self,
-        cut: Cut,
-        work: Work,
-        requests: dict[str, Body],
-        held: dict[Var, Any],
-        take_plain: Callable[[str, Body], None],
-        limit: int,
+        self, cut: Cut, requests: Requests, held: Held, take_plain: Accept, limit: int
     ) -> None:
-        rules, rings = self._rules, cut.rings(held, len(work.cohort))
-        server = SecureServer(
-            Terms(self._about, work.cohort, work.threshold, rings.vectors, rules.roster.sites)
-        )
-        limit += sum(total.nbytes for total in server.totals) + _EACH * len(work.cohort)
+        cohort, certificates = [*requests], self._rules.roster.sites
+        rings = cut.rings(held, len(cohort))
+        terms = Terms(self._about, cohort, self._threshold, rings.vectors, certificates)
+        server = SecureServer(terms)
+        limit += sum(total.nbytes for total in server.totals) + _EACH * len(cohort)
 
         def accept(name: str, answer: Body) -> None:
             if isinstance(answer, Masked):
@@ -143,7 +136,7 @@ class Attempt:
 
         try:
             while requests:
-                self._ask(requests, accept, work.threshold, limit)
+                self._ask(requests, accept, limit)
                 requests = server.advance()
         except Violation as violation:
             raise Failed(self.why(violation.message)) from None
@@ -156,23 +149,16 @@ class Attempt:
         for step in cut.secure:
             self._fold(step, [[next(totals) for _ in aggregation(step).sent]], held)
 
-    def _ask(
-        self,
-        requests: dict[str, Body],
-        accept: Callable[[str, Body], None],
-        enough: int,
-        limit: int,
-    ) -> None:
-        rules, ticket = self._rules, f"{self.call}.{self.stage}"
+    def _ask(self, requests: Requests, accept: Accept, limit: int) -> None:
+        rules, ticket, enough = self._rules, f"{self.call}.{self.stage}", self._threshold
         out = rules.hub.exchange(ticket, requests, accept, enough, rules.deadline, limit)
         self.absent |= out
         if (count := len(requests) - len(out)) < enough:
-            raise Failed(
-                self.why(f"{count} of {len(self._sites)} sites answered, and {enough} must.")
-            )
+            lead = f"{count} of {len(self._sites)} sites answered, and {enough} must."
+            raise Failed(self.why(lead))
         self.stage += 1
 
-    def _fold(self, step: Step, members: list[Leaves], held: dict[Var, Any]) -> None:
+    def _fold(self, step: Step, members: list[Leaves], held: Held) -> None:
         """In the cohort's order, so the result does not depend on who answered first."""
         fold = aggregation(step)
         if is_collection(step):

@@ -72,10 +72,13 @@ class Coordinator(Backend):
             )
         self._deadline = require_number("deadline", deadline)
         self._most_bytes = int(require_number("max_upload_mb", max_upload_mb) * 1e6)
-        self._tell = tell or (lambda line: warnings.warn(line, stacklevel=2))
+        self._log = tell or (lambda line: warnings.warn(line, stacklevel=2))
         self._programs, self._local = dict[Expression, OfferedProgram](), Compiled()
         self._holders = weakref.WeakSet[Any]()  # of references to results at the sites
-        self._told, self._calling = dict[str, str](), threading.Lock()  # A site has one call open.
+        self._reported, self._calling = (
+            dict[str, str](),
+            threading.Lock(),
+        )  # A site has one call open.
         self._manifest: Manifest | None = None
         self.counted = list[str]()  # the sites that the last call's result rests on
         self._hub = Hub(address, identity, self.roster, idle)
@@ -188,7 +191,7 @@ class Coordinator(Backend):
         ticket = f"finish.{time.time_ns()}"
         out = self._hub.exchange(ticket, requests, lambda *_: None, 0, self._deadline, 0)
         for name, why in out.items():
-            self._tell(f"{quoted(name)} did not get the model: {why}")
+            self._log(f"{quoted(name)} did not get the model: {why}")
 
     def _attempted(
         self,
@@ -215,7 +218,7 @@ class Coordinator(Backend):
                     absent = attempt.absent
                 elif gone or (retries := retries - 1) < 0:
                     raise FedweaveRuntimeError(failure.message) from None
-                self._tell(f"The round starts again. {failure.message}")
+                self._log(f"The round starts again. {failure.message}")
             else:
                 self._note(attempt)
                 return results
@@ -242,14 +245,14 @@ class Coordinator(Backend):
         return Rules(self._hub, self.roster, *terms, keep)
 
     def _note(self, attempt: Attempt) -> None:
-        """Tells of a site when it drops out, and not again in each round that it stays out."""
+        """Logs a site when it drops out, and not again in each round that it stays out."""
         self.counted = attempt.counted
         self._hub.calls += 1
         for name, why in attempt.absent.items():
-            if self._told.get(name) != why:
-                self._tell(f"Going on without {quoted(name)}: {why}")
-        self._told = {
-            n: w for n, w in (self._told | attempt.absent).items() if n not in self.counted
+            if self._reported.get(name) != why:
+                self._log(f"Going on without {quoted(name)}: {why}")
+        self._reported = {
+            n: w for n, w in (self._reported | attempt.absent).items() if n not in self.counted
         }
 
 

@@ -45,6 +45,8 @@ _POLL = 0.5  # seconds between looks at the roster, while waiting
 
 _Code = grpc.StatusCode
 
+Accept = Callable[[str, Body], None]  # takes a site's answer, or raises a Violation
+
 
 @dataclass(eq=False)
 class _Link:
@@ -124,7 +126,7 @@ class Hub:
         self,
         ticket: str,
         requests: Mapping[str, Body],
-        accept: Callable[[str, Body], None],
+        accept: Accept,
         enough: int,
         seconds: float,
         limit: int,
@@ -161,9 +163,7 @@ class Hub:
             with self._changed:
                 self._requests, self._answers = {}, {}
 
-    def _fault(
-        self, name: str, answer: Body | Violation, accept: Callable[[str, Body], None]
-    ) -> str | None:
+    def _fault(self, name: str, answer: Body | Violation, accept: Accept) -> str | None:
         if isinstance(answer, Refused):
             return f"refused: {printable(answer.reason)}"
         if isinstance(answer, Violation):
@@ -269,7 +269,7 @@ class Hub:
         elif link.purpose != "join" or link.end or not self._admits(link, self._roster.sites):
             return False
         elif message.ticket == link.offered and link.state == _Link.state:
-            reason = getattr(body, "reason", "it gave no reason")
+            reason = body.reason if isinstance(body, Refused) else "it gave no reason"
             link.state = READY if isinstance(body, Ready) else f"refused: {printable(reason)}"
         elif message.ticket == link.asked and self._is_open(link):
             link.owes = False

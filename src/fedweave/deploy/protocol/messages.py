@@ -37,17 +37,17 @@ class Values(Record, frozen=True):
     blobs: list[bytes]
 
 
-class _Tagged(Record, frozen=True, tag_field="is", tag=True):
+class _Body(Record, frozen=True, tag_field="is", tag=True):
     pass
 
 
-class Hello(_Tagged, frozen=True):
+class Hello(_Body, frozen=True):
     protocol: int
     name: Short
     purpose: Literal["join", "check", "status"]
 
 
-class Status(_Tagged, frozen=True):
+class Status(_Body, frozen=True):
     run: str
     activity: str
     calls: Count
@@ -55,12 +55,12 @@ class Status(_Tagged, frozen=True):
     refused: list[str]  # the latest messages that were
 
 
-class Offer(_Tagged, frozen=True):
+class Offer(_Body, frozen=True):
     manifest: Manifest
     programs: list[bytes]
 
 
-class PiecedOffer(_Tagged, frozen=True):
+class PiecedOffer(_Body, frozen=True):
     """Each program's file is the `pieces` that it lists, joined."""
 
     manifest: Manifest
@@ -68,15 +68,15 @@ class PiecedOffer(_Tagged, frozen=True):
     programs: list[list[Count]]
 
 
-class Ready(_Tagged, frozen=True):
+class Ready(_Body, frozen=True):
     pass
 
 
-class Refused(_Tagged, frozen=True):
+class Refused(_Body, frozen=True):
     reason: Short
 
 
-class Rows(_Tagged, frozen=True):
+class Rows(_Body, frozen=True):
     """An argument from the site's own data."""
 
     source: str
@@ -84,18 +84,18 @@ class Rows(_Tagged, frozen=True):
     shuffle: Annotated[int, msgspec.Meta(ge=0)] | None
 
 
-class Kept(_Tagged, frozen=True):
+class Kept(_Body, frozen=True):
     """An argument that an earlier call left at the site, as this one of its results."""
 
     call: CallId
     result: Count
 
 
-class Given(_Tagged, frozen=True):
+class Given(_Body, frozen=True):
     value: Values
 
 
-class Work(_Tagged, frozen=True):
+class Work(_Body, frozen=True):
     """One phase. The first has the site's `inputs`, and names the calls whose results to `keep`."""
 
     call: CallId
@@ -109,51 +109,51 @@ class Work(_Tagged, frozen=True):
     seed: Key | None = None
 
 
-class Upload(_Tagged, frozen=True):
+class Upload(_Body, frozen=True):
     plain: Values
 
 
-class Keys(_Tagged, frozen=True):
+class Keys(_Body, frozen=True):
     channel: Key
     mask: Key
     seed_hash: Key
     signature: bytes
 
 
-class AllKeys(_Tagged, frozen=True):
+class AllKeys(_Body, frozen=True):
     keys: dict[str, Keys]
 
 
-class Shares(_Tagged, frozen=True):
+class Shares(_Body, frozen=True):
     """Encrypted, by whom they are for or, on the way down, by whom they are from."""
 
     sealed: dict[str, bytes]
 
 
-class Masked(_Tagged, frozen=True):
+class Masked(_Body, frozen=True):
     vectors: list[bytes]
     plain: Values = Values([], [])
 
 
-class Survivors(_Tagged, frozen=True):
+class Survivors(_Body, frozen=True):
     names: list[str]
 
 
-class Consent(_Tagged, frozen=True):
+class Consent(_Body, frozen=True):
     signature: bytes
 
 
-class Unmask(_Tagged, frozen=True):
+class Unmask(_Body, frozen=True):
     seeds_of: list[str]
     keys_of: list[str]
     consents: dict[str, bytes]
 
 
-class Revealed(_Tagged, frozen=True):
+class Revealed(_Body, frozen=True):
     shares: dict[str, Key]
 
 
-class Finish(_Tagged, frozen=True):
+class Finish(_Body, frozen=True):
     """The final model, and a call that the site runs by itself to score it."""
 
     model: bytes

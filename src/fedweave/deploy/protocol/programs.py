@@ -9,10 +9,11 @@ import hashlib
 import io
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 import msgspec
 
+from fedweave.backends.shards.work import Held
 from fedweave.backends.walk import executable_of
 from fedweave.compiler.explanation import Item, explain
 from fedweave.compiler.storage import files
@@ -23,7 +24,8 @@ from fedweave.deploy.protocol.rings import Rings
 from fedweave.errors import FedweaveValueError
 from fedweave.kernels.base import Traceable
 from fedweave.language.computation import Computation
-from fedweave.passes.routines import Step, Var, Vars, needed, routine, unique
+from fedweave.passes.flatten import Graph
+from fedweave.passes.routines import Routine, Step, Var, Vars, needed, routine, unique
 from fedweave.passes.split import Phase, aggregation, is_secure_sum
 from fedweave.types import Type
 
@@ -32,14 +34,16 @@ FAILED = "A kernel failed. The site's operator has the error."
 
 @dataclass(frozen=True)
 class Cut:
-    phase: Phase
-    down: Vars
-    shared: Vars  # all that a site reads which is not its own: `down`, and constants
+    """One phase, as it travels."""
+
+    down: Vars  # what is broadcast
+    constants: Vars  # the rest of what a site reads that is not its own
+    parameters: Routine  # gives the secure sums' bounds, which the server's fused steps may not
     plain: list[Step]
     secure: list[Step]
     faults: list[str]  # all that a site may say of a failure
 
-    def rings(self, held: dict[Var, Any], sites: int) -> Rings:
+    def rings(self, held: Held, sites: int) -> Rings:
         return Rings([*map(aggregation, self.secure)], held, sites, len(self.faults))
 
 
@@ -52,8 +56,9 @@ class OfferedProgram:
         self.computation, self.explanation = loaded.program, explain(loaded.program)
         self.executable = executable_of(loaded.program._expression)
         self.graph = graph = self.executable.plan.graph
-        self._varying, self._constants = varying_of(graph), dict[Var, Any](graph.constants)
-        self.cuts = [*map(self._cut, self.executable.plan.phases)]
+        self.cuts = [_cut(phase, graph) for phase in self.executable.plan.phases]
+        constants = unique(var for cut in self.cuts for var in cut.constants)
+        self._constants = routine(needed(graph.steps, constants), constants)
         self.inputs = tuple(var for var in graph.parameters if var.per_client)
         self.kept = unique(v for v in graph.results if v.per_client and v not in self.inputs)
 
@@ -63,10 +68,16 @@ class OfferedProgram:
         names = {*self.explanation.finish, *(n for p in phases for n in (*p.server, *p.clients))}
         return "gaussian_noise" in names
 
+    @cached_property
+    def constants(self) -> Held:
+        """What a site works out for itself, once for all calls."""
+        held: Held = {**self.graph.constants}
+        self.executable.advance(self._constants, held)
+        return held
+
     def steps_at_sites(self) -> list[Step]:
-        constants = (var for cut in self.cuts for var in cut.shared if var not in self._varying)
-        own = [step for cut in self.cuts for step in cut.phase.client.all_steps()]
-        return [*own, *routine(needed(self.graph.steps, constants), ()).all_steps()]
+        routines = [self._constants, *(phase.client for phase in self.executable.plan.phases)]
+        return [step for each in routines for step in each.all_steps()]
 
     def about(self, earlier: bytes, work: Work) -> bytes:
         """What a phase's secure sum is bound to. At first, `earlier` is the manifest's hash.
@@ -80,29 +91,18 @@ class OfferedProgram:
         common = msgspec.structs.replace(work, inputs=(), keep=())
         return hashlib.sha256(msgspec.msgpack.encode([earlier, common, rows])).digest()
 
-    def derive(self, wanted: Iterable[Var], held: dict[Var, Any]) -> None:
-        """Adds to `held` those of the server's variables that it lacks."""
-        missing = [var for var in wanted if var not in held]
-        for variables, known in (
-            ([var for var in missing if var not in self._varying], self._constants),
-            ([var for var in missing if var in self._varying], held),
-        ):
-            if new := [var for var in variables if var not in known]:
-                steps = routine(needed(self.graph.steps, new, known), new)
-                found = self.executable.host.run(steps, [known[v] for v in steps.inputs])
-                known.update(zip(new, found, strict=True))
-            held.update({var: known[var] for var in variables})
 
-    def _cut(self, phase: Phase) -> Cut:
-        secure = [step for step in phase.aggregations if is_secure_sum(step)]
-        plain = [step for step in phase.aggregations if not is_secure_sum(step)]
-        parameters = (var for step in secure for var in aggregation(step).parameters)
-        read = (*phase.broadcast, *sent_by(phase.aggregations), *parameters)
-        shared = unique(var for var in read if not var.per_client)
-        kernels = (step.op for step in phase.client.all_steps() if isinstance(step.op, Traceable))
-        faults = [*dict.fromkeys([FAILED, *(check.message for k in kernels for check in k.checks)])]
-        down = tuple(var for var in shared if var in self._varying)
-        return Cut(phase, down, shared, plain, secure, faults)
+def _cut(phase: Phase, graph: Graph) -> Cut:
+    secure = [step for step in phase.aggregations if is_secure_sum(step)]
+    plain = [step for step in phase.aggregations if not is_secure_sum(step)]
+    bounds = unique(var for step in secure for var in aggregation(step).parameters)
+    parameters = routine(needed(graph.steps, bounds, {*phase.server.inputs}), bounds)
+    read, varying = (*phase.broadcast, *sent_by(phase.aggregations), *bounds), varying_of(graph)
+    down = unique(var for var in read if var in varying and not var.per_client)
+    constants = unique(var for var in read if var not in varying and not var.per_client)
+    kernels = (step.op for step in phase.client.all_steps() if isinstance(step.op, Traceable))
+    faults = [*dict.fromkeys([FAILED, *(check.message for k in kernels for check in k.checks)])]
+    return Cut(down, constants, parameters, plain, secure, faults)
 
 
 def sent_by(aggregations: Iterable[Step]) -> list[Var]:

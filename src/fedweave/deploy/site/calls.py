@@ -1,13 +1,15 @@
-"""One call of an approved program, as a site goes through its phases. It does no networking."""
+"""One call of an approved program: a site's side of the walk through its plan, with no network."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
+import jax
 from msgspec.structs import replace
 
 from fedweave.backends.arguments import Arguments
 from fedweave.backends.entropy import Entropy
+from fedweave.backends.shards.work import ClientWork
 from fedweave.data import ClientData
 from fedweave.deploy.identity.keys import Identity
 from fedweave.deploy.identity.roster import Roster
@@ -46,7 +48,7 @@ class Setting:
     manifest: Manifest
     programs: Mapping[str, OfferedProgram]
     data: Mapping[str, ClientData]
-    tell: Callable[[str], None]
+    log: Callable[[str], None]
 
     def program(self, work: Work) -> OfferedProgram:
         if work.program not in self.programs:
@@ -102,12 +104,12 @@ class SiteCall:
         if work.seed and self.program.is_noisy:
             raise Violation("The program adds noise, and a seed would let it be removed.")
         entropy = Entropy(work.seed) if work.seed else Entropy()
-        columns = self.program.executable.generated(
-            entropy, work.cohort.index(setting.identity.name)
-        )
+        executable = self.program.executable
+        columns = executable.generated(entropy, work.cohort.index(setting.identity.name))
         columns.update(zip(self.program.inputs, setting.inputs(work), strict=True))
         self._held = {var: column[0] for var, column in columns.items()}
-        folder.log("began", durable=False, run=manifest.run, program=work.program, call=work.call)
+        self._walk = executable.walk(self._held)
+        folder.audit("began", durable=False, run=manifest.run, program=work.program, call=work.call)
         folder.keep_only(manifest.run, work.keep)
 
     def answer(self, request: Body) -> Body:
@@ -120,10 +122,9 @@ class SiteCall:
 
     def _next_phase(self, work: Work) -> Body:
         program, held, setting = self.program, self._held, self._setting
-        if (work.program, work.phase) != (program.hash, self.phase + 1):
+        own = next(self._walk, None)
+        if own is None or (work.program, work.phase) != (program.hash, own.number):
             raise Violation("That phase is out of turn.")
-        if work.phase >= len(program.cuts):
-            raise Violation("The program has no such phase.")
         self._require_cohort(work)
         self.phase, self._cohort, self._secure = work.phase, work.cohort, None
         cut, least = program.cuts[work.phase], setting.policy.min_cohort
@@ -131,14 +132,13 @@ class SiteCall:
             raise Violation(f"The threshold is below this site's minimum, {least}.")
         self._about = program.about(self._about, work)
         broadcast = messages.unpacked(types_of(cut.down), work.broadcast)
-        held.update(zip(cut.down, broadcast, strict=True))
-        program.derive(cut.shared, held)
-        failure = self._failure = self._compute(cut) if self._failure is None else 0
+        held |= program.constants | dict(zip(cut.down, broadcast, strict=True))
+        failure = self._failure = self._compute(own, cut) if self._failure is None else 0
         plain = sent_by(cut.plain)
         if failure is not None and (plain or not cut.secure):
             raise Violation(cut.faults[failure])
         self._plain = messages.packed(types_of(plain), [held[var] for var in plain])
-        if program.kept and failure is None and work.phase == len(program.cuts) - 1:
+        if program.kept and failure is None and cut is program.cuts[-1]:
             results = messages.packed(types_of(program.kept), [held[var] for var in program.kept])
             setting.folder.propose(setting.manifest.run, self.id, results)
         if not cut.secure:
@@ -150,15 +150,15 @@ class SiteCall:
         self._secure = SecureSite(terms, identity.name, identity._sign, vectors)
         return self._secure.keys
 
-    def _compute(self, cut: Cut) -> int | None:
+    def _compute(self, own: ClientWork, cut: Cut) -> int | None:
         """Which of `cut.faults` it met, if any. The error itself may hold data, and stays here."""
-        client, held = cut.phase.client, self._held
         try:
-            outputs = self.program.executable.host.run(client, [held[var] for var in client.inputs])
-            held.update(zip(client.outputs, map(_settled, outputs), strict=True))
+            self.program.executable.advance(own.phase.client, self._held)
+            # XLA runs in the background, and its errors must be met here.
+            jax.block_until_ready([self._held[var] for var in own.phase.client.outputs])
         except Exception as error:
-            said = getattr(error, "message", repr(error))
-            self._setting.tell(f"The program failed here: {said}")
+            said = error.message if isinstance(error, FedweaveError) else repr(error)
+            self._setting.log(f"The program failed here: {said}")
             return cut.faults.index(said) if said in cut.faults else 0
         return None
 
@@ -171,8 +171,3 @@ class SiteCall:
             raise Violation(f"{min(unknown)[:64]!r} is not a site in this site's roster.")
         if len(distinct) < (least := setting.policy.min_cohort):
             raise Violation(f"A cohort of {len(distinct)} is below this site's minimum, {least}.")
-
-
-def _settled(leaf: Any) -> Any:
-    """XLA runs in the background, and this waits for it, so that its errors are met here."""
-    return leaf.block_until_ready() if hasattr(leaf, "block_until_ready") else leaf

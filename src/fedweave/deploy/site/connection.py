@@ -84,7 +84,7 @@ class Site:
             )
         self._data, self._approve, self._policy = data, approve, Policy.of(policy)
         self._host = host if isinstance(host, Mapping) else files.host_kernels(host) if host else {}
-        self._tell = tell or (lambda line: warnings.warn(line, stacklevel=2))
+        self._log = tell or (lambda line: warnings.warn(line, stacklevel=2))
         self._folder, self._stopped = SiteFolder(Path(out)), threading.Event()
         self._setting: Setting | None = None
         self._call: SiteCall | None = None
@@ -108,7 +108,7 @@ class Site:
                 try:
                     with self._dialled("join") as self._connection:
                         for request in () if self._stopped.is_set() else self._connection:
-                            self._connection.send(self._logged(self._answer(request)))
+                            self._connection.send(self._audited(self._answer(request)))
                             heard, pause, said = time.monotonic(), _FIRST_PAUSE, ""
                             del request
                     return
@@ -120,7 +120,7 @@ class Site:
                 if time.monotonic() - heard >= patience:
                     raise FedweaveRuntimeError(lost)
                 if not said:
-                    self._tell(said := f"{lost} Trying again.")
+                    self._log(said := f"{lost} Trying again.")
                 self._stopped.wait(pause * random.uniform(0.5, 1))
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
@@ -147,7 +147,7 @@ class Site:
             try:
                 answer = self._worked(body)
             except FedweaveError as error:
-                self._tell(f"Refused a request: {printable(error.message)}")
+                self._log(f"Refused a request: {printable(error.message)}")
                 answer = Refused(error.message[:2000] if isinstance(error, Violation) else FAILED)
             self._last = Message(request.ticket, answer)
         return self._last
@@ -163,7 +163,7 @@ class Site:
             if review.hash not in self._folder.approved:
                 if self._approve(review) is not True:
                     raise Violation("The site's operator did not approve the manifest.")
-                self._folder.log(
+                self._folder.audit(
                     "approved", run=manifest.run, manifest=review.hash, content=manifest.programs
                 )
         except FedweaveError as error:
@@ -173,12 +173,12 @@ class Site:
             self._leave(Message(manifest.hash, Refused(public[:2000])))
             raise
         parts = self._identity, self._roster, self._policy, self._folder, manifest
-        self._setting = Setting(*parts, review.programs, review.data, self._tell)
+        self._setting = Setting(*parts, review.programs, review.data, self._log)
         return Ready()
 
     def _leave(self, last: Message) -> None:
         assert self._connection is not None
-        self._connection.send(self._logged(last))
+        self._connection.send(self._audited(last))
         self._connection.hang_up()
 
     def _reviewed(self, offer: Offer) -> Review:
@@ -203,7 +203,7 @@ class Site:
         if isinstance(request, Work) and request.phase == 0:
             del call
             call = SiteCall(self._setting, request)
-        if call is None or getattr(request, "call", call.id) != call.id:
+        if call is None or (isinstance(request, Work) and request.call != call.id):
             raise Violation("This site is not in that call. It may have been restarted.")
         answer, self._call = call.answer(request), call
         return answer
@@ -214,7 +214,7 @@ class Site:
             if finish.scoring:
                 self._score(setting, finish.scoring)
         except FedweaveError as error:  # No limit counts these calls, so not even this may leave.
-            self._tell(f"The final model cannot be scored: {printable(error.message)}")
+            self._log(f"The final model cannot be scored: {printable(error.message)}")
 
     def _score(self, setting: Setting, work: Work) -> None:
         program = setting.program(work)
@@ -228,13 +228,13 @@ class Site:
         scores = row_of(to_result(program.graph.type.result, leaves, lambda: 1))
         write_atomically(self._folder.path / METRICS, [msgspec.json.encode(scores), b"\n"])
 
-    def _logged(self, message: Message) -> bytes:
+    def _audited(self, message: Message) -> bytes:
         """The message's bytes, once they are in the audit log."""
         data, body, call = messages.encode(message), message.body, self._call
         if len(data) > self._policy.max_upload_mb * 1e6 and not isinstance(body, Refused):
             refusal = Refused("The answer is past this site's max_upload_mb.")
             self._call, self._last = None, Message(message.ticket, refusal)
-            return self._logged(self._last)
+            return self._audited(self._last)
         fields: dict[str, Any] = {"content": [body.reason] if isinstance(body, Refused) else []}
         if self._setting:
             fields["run"] = self._setting.manifest.run
@@ -247,5 +247,5 @@ class Site:
                     for item in upload.items
                 ]
         digest = hashlib.sha256(data).hexdigest()
-        self._folder.log(type(body).__name__, bytes=len(data), sha256=digest, **fields)
+        self._folder.audit(type(body).__name__, bytes=len(data), sha256=digest, **fields)
         return data

@@ -64,7 +64,7 @@ class SiteFolder:
                     self._remember(msgspec.json.decode(line, type=Entry))
             yield
 
-    def log(self, event: str, durable: bool = True, **fields: Any) -> None:
+    def audit(self, event: str, durable: bool = True, **fields: Any) -> None:
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
         entry = Entry(VERSION, now, event, **fields)
         append(self.path / AUDIT, b"\n" * self._torn + msgspec.json.encode(entry) + b"\n", durable)
