@@ -36,7 +36,7 @@ def _two_workers():
 
     ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False)
     backend = fw.backends.Ray(workers=2)
-    ray.get([actor.ready.remote() for actor in backend._crew.actors])
+    ray.get([actor.ready.remote() for actor in backend._pool.start()])
     return backend
 
 

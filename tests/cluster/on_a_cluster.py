@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 
 import fedweave as fw
 from fedweave.cluster import backend as driver
+from fedweave.cluster import worker_pool
 from fedweave.cluster.payloads import Shipped
 from tests import programs
 from tests.learning import test_contract as contract
@@ -24,13 +26,21 @@ pytestmark = pytest.mark.filterwarnings(
 )
 assert "ray_bootstrap_config.yaml" in os.listdir(Path.home()), "Run these through test_ray.py."
 
+NODE = {
+    "num_cpus": 1,
+    "num_gpus": 1,
+    "object_store_memory": 100 << 20,
+    "node_ip_address": "127.0.0.1",
+}
+
 
 @pytest.fixture(scope="module")
 def cluster():
-    os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
-    node = {"num_cpus": 1, "object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
-    cluster = ray.cluster_utils.Cluster(True, head_node_args=node | {"include_dashboard": False})
-    cluster.second = cluster.add_node(**node)
+    """Each node declares a GPU that it does not have."""
+    paths = Path(fw.__file__).parents[1], Path(__file__).parents[2]
+    os.environ |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "CUDA_VISIBLE_DEVICES": "0"}
+    cluster = ray.cluster_utils.Cluster(True, head_node_args=NODE | {"include_dashboard": False})
+    cluster.second = cluster.add_node(**NODE)
     yield cluster
     ray.shutdown()
     cluster.shutdown()
@@ -39,7 +49,7 @@ def cluster():
 @pytest.fixture(scope="module")
 def backend(cluster):
     with fw.backends.Ray(cluster.address) as backend:
-        ray.get([actor.ready.remote() for actor in backend._crew.actors])
+        ray.get([actor.ready.remote() for actor in backend._pool.start()])
         yield backend
 
 
@@ -48,10 +58,29 @@ def node_of(_):
     return ray.get_runtime_context().get_node_id()
 
 
-def test_host_kernels_run_on_both_nodes(backend):
+@fw.python_computation("int32", result="str")
+def visible(_):
+    return f"GPUs [{os.environ['CUDA_VISIBLE_DEVICES']}], JAX on {jax.config.jax_platforms}"
+
+
+def answers(backend, kernel):
+    each = fw.federated_computation(lambda x: fw.federated_map(kernel, x), "{int32}@CLIENTS")
     with fw.using(backend):
-        where = fw.federated_computation(lambda x: fw.federated_map(node_of, x), "{int32}@CLIENTS")
-        assert len({*where([1, 2, 3, 4])}) == 2
+        return {*each([1, 2, 3, 4])}
+
+
+def test_host_kernels_run_on_both_nodes(backend):
+    assert len(answers(backend, node_of)) == 2
+
+
+def test_workers_that_take_no_gpu_see_none(backend):
+    assert answers(backend, visible) == {"GPUs [], JAX on cpu"}
+
+
+def test_a_second_backend_is_told_that_the_first_has_every_cpu(backend, cluster, monkeypatch):
+    monkeypatch.setattr(worker_pool, "_FREE_SECONDS", 0.5)
+    with pytest.raises(fw.FedweaveError, match=r"no CPU free\. If another Ray backend"):
+        answers(fw.backends.Ray(cluster.address), node_of)
 
 
 @settings(max_examples=4)
@@ -112,6 +141,13 @@ def test_an_experiment_names_it(backend, cluster, tmp_path):
     assert len(ray._private.state.actors()) == before + 1
 
 
+def test_a_worker_that_takes_a_gpu_sees_it(backend, cluster):
+    backend.close()
+    with fw.backends.Ray(cluster.address, 1, gpus=True) as on_gpus:
+        [seen] = answers(on_gpus, visible)
+    assert seen.startswith("GPUs [0]")
+
+
 def two_phases(kernel):
     @fw.federated_computation("{float32}@CLIENTS")
     def spread(x):
@@ -140,7 +176,7 @@ def test_a_worker_or_a_node_that_is_killed_in_mid_round_changes_no_result(cluste
     spread, x = two_phases(square), [1.5, 2.0, 4.0, 8.0, 16.25]
     with fw.backends.Ray(cluster.address) as backend, fw.using(backend):
         for victim in None, "worker", "node":
-            ray.get([actor.ready.remote() for actor in backend._crew.actors])
+            ray.get([actor.ready.remote() for actor in backend._pool.start()])
             if victim is None:
                 expected = spread(x)
                 continue
@@ -148,3 +184,19 @@ def test_a_worker_or_a_node_that_is_killed_in_mid_round_changes_no_result(cluste
             assert spread(x) == expected
             assert not (tmp_path / victim).exists()
     assert expected[0] == pytest.approx(5 * np.var(x))
+
+
+def test_a_worker_that_cannot_import_fedweave_gives_the_cause(cluster, tmp_path, monkeypatch):
+    @ray.remote(num_cpus=1)
+    class Occupant:
+        def ready(self):
+            pass
+
+    occupants = [Occupant.remote() for node in ray.nodes() if node["Alive"]]
+    ray.get([each.ready.remote() for each in occupants])  # so that only the new node has room
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['fedweave'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    cluster.add_node(**NODE)
+    said = r"(?s)A worker cannot start.*ModuleNotFoundError.*fedweave"
+    with pytest.raises(fw.FedweaveError, match=said):
+        answers(fw.backends.Ray(cluster.address, 1), node_of)

@@ -10,8 +10,9 @@ import torch
 from ray import cloudpickle
 
 import fedweave as fw
+from fedweave.backends.base import Invocation
 from fedweave.backends.entropy import Entropy
-from fedweave.cluster.payloads import Job, Parcel, Shipped
+from fedweave.cluster.payloads import ProgramPayload, ShardTask, Shipped
 from fedweave.cluster.worker import Worker, shared_of
 from tests.learning.problem import DATA, assert_close
 
@@ -20,8 +21,8 @@ import pickle, sys
 from fedweave.backends import Compiled
 from fedweave.cluster.worker import portable
 
-def run(parcel, arguments, invocation):
-    return portable(parcel.executable().follow(arguments, invocation, Compiled(1).run_clients))
+def run(payload, arguments, invocation):
+    return portable(payload.executable().follow(arguments, invocation, Compiled(1).run_clients))
 
 pickle.dump([run(*pickle.loads(call)) for call in pickle.load(sys.stdin.buffer)], sys.stdout.buffer)
 """
@@ -33,7 +34,7 @@ class Recording(fw.backends.Compiled):
         self.calls, self.results = [], []
 
     def run(self, program, arguments, invocation):
-        self.calls.append(cloudpickle.dumps((Parcel.of(program), arguments, invocation)))
+        self.calls.append(cloudpickle.dumps((ProgramPayload.of(program), arguments, invocation)))
         self.results.append(super().run(program, arguments, invocation))
         return self.results[-1]
 
@@ -74,12 +75,13 @@ def test_pytorch_and_kernels_that_share_a_name_run_in_another_process():
 
 def test_a_worker_keeps_what_the_driver_holds_and_nothing_else():
     total = fw.federated_computation(lambda x: fw.federated_sum(x), "{float32}@CLIENTS")
-    parcel, worker, fetched = Parcel.of(total._expression), Worker(), []
-    worker._get = lambda reference: fetched.append(reference) or parcel
-    [phase] = parcel.executable().plan.phases
-    zeros = [np.zeros(var.type.shape, var.type.dtype) for var in shared_of(phase)]
+    payload, worker, fetched = ProgramPayload.of(total._expression), Worker(), []
+    worker._get = lambda reference: fetched.append(reference) or payload
+    [work] = payload.executable().work
+    zeros = [np.zeros(var.type.shape, var.type.dtype) for var in shared_of(work)]
+    two = Invocation(Entropy(), 2)
     for key, wanted in ("a", "a"), ("b", "ab"), ("a", "ab"), ("b", "b"):
-        job = Job(Shipped(key, key), 0, 0, 2, [np.float32([1, 2])], Entropy(), frozenset(wanted))
-        assert worker.run(job, zeros) == (None, [3], [])
+        task = ShardTask(Shipped(key, key), 0, two, {0: np.float32([1, 2])}, frozenset(wanted))
+        assert worker.run(task, zeros) == (None, [3], [])
     assert fetched == ["a", "b"]
     assert [*worker._cache] == ["b"]

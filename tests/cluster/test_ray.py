@@ -1,7 +1,9 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -9,15 +11,41 @@ import pytest
 import fedweave as fw
 from benchmarks.isolated import UNSHARE, isolated
 
+EXPERIMENT = """
+rounds = 2
+data = { path = "doses.csv", client = "site", target = "level" }
+model = { task = "regression" }
+"""
 
-def test_on_a_real_cluster_of_two_nodes():
+
+def run_isolated(*command, cwd=None, **variables):
     if not shutil.which(UNSHARE[0]) or subprocess.run([*UNSHARE, "true"]).returncode:
         pytest.skip("Ray is only started where it can be kept off the network")
-    tests = Path(__file__).with_name("on_a_cluster.py")
-    command = isolated(sys.executable, "-m", "pytest", "-qx", "--tb=short", tests)
     own = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    ended = subprocess.run(command, env=own, capture_output=True, text=True, timeout=420)
+    options = {"cwd": cwd, "env": own | variables, "timeout": 420}
+    ended = subprocess.run(isolated(*command), capture_output=True, text=True, **options)
     assert ended.returncode == 0, ended.stdout + ended.stderr
+
+
+def test_on_a_real_cluster_of_two_nodes():
+    tests = Path(__file__).with_name("on_a_cluster.py")
+    run_isolated(sys.executable, "-m", "pytest", "-qx", "--tb=short", tests)
+
+
+def test_the_manuals_commands_start_a_cluster_and_train_on_it(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/scale.md").read_text("utf-8")
+    [commands] = [b for b in re.findall(r"(?s)```sh\n(.*?)```", page) if "ray start --head" in b]
+    rows = [f"{k % 4},{k % 9},{k % 9 - k % 7}" for k in range(60)]
+    (tmp_path / "doses.csv").write_text("\n".join(["site,dose,level", *rows]))
+    (tmp_path / "experiment.toml").write_text(EXPERIMENT)
+    run_isolated(
+        *("bash", "-ec", commands.replace("HOST", "127.0.0.1")),
+        cwd=tmp_path,
+        PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        RAY_OVERRIDE_RESOURCES='{"CPU": 1}',  # or each node would have a worker for every core
+    )
+    [model] = tmp_path.rglob("model.safetensors")
+    assert tomllib.loads((model.parent / "config.toml").read_text())["backend"]["name"] == "ray"
 
 
 @pytest.mark.parametrize("address", ["local", "", None])

@@ -19,8 +19,9 @@ from fedweave.backends.columns import CohortColumn, Generated
 from fedweave.backends.compiled import Compiled, shards
 from fedweave.backends.shards.work import ClientWork, Held, portable
 from fedweave.backends.walk import Executable, executable_of
-from fedweave.cluster.payloads import Job, Left, Parcel, Piece, SharedClients, Shipped, nameless
-from fedweave.cluster.worker import own_of, shared_of
+from fedweave.cluster import payloads
+from fedweave.cluster.payloads import ProgramPayload, RemoteColumn, ShardTask, Shipped
+from fedweave.cluster.worker import shared_of
 from fedweave.cluster.worker_pool import WorkerPool
 from fedweave.data.batching import BatchedCohort
 from fedweave.errors import FedweaveError, FedweaveRuntimeError, FedweaveValueError, require_count
@@ -32,10 +33,25 @@ _LOSSES = 3  # of nodes, in one call
 
 
 class Ray(Backend):
-    """Runs the clients on a cluster that is already up, at `address` or joined by `ray.init`.
+    """Runs the clients on the workers of a Ray cluster that is already up.
 
-    There is a worker for each of its CPUs, unless `workers` says how many. With `gpus`, there is
-    one for each GPU. They last until `close`.
+    The workers start at the first call, and last until `close`. A program is sent to them once, as
+    its file, so it must be one that `fw.save` accepts. If a worker dies, its clients run again on
+    another, with the same result.
+
+    Args:
+        address: The cluster's `HOST:PORT`, or `"auto"` to let Ray find it. It is not used if this
+            process has called `ray.init` already.
+        workers: How many workers. By default there is one for each of the cluster's CPUs, or with
+            `gpus` for each of its GPUs.
+        gpus: Whether each worker takes a GPU. Otherwise the workers see no accelerator.
+
+    Raises:
+        FedweaveError: If Ray is not installed, or the cluster cannot be joined.
+
+    Examples:
+        >>> with fw.backends.Ray("auto") as ray, fw.using(ray):  # doctest: +SKIP
+        ...     state, metrics = process.next(state, cohort)
     """
 
     def __init__(
@@ -44,8 +60,8 @@ class Ray(Backend):
         self._ray = ray = extras.require("ray", "The Ray backend")
         if not isinstance(address, str) or address in ("", "local"):
             raise FedweaveValueError(
-                f"address is HOST:PORT or 'auto', found {address!r}. Fedweave starts no cluster: "
-                "run `ray start --head`, or call ray.init() yourself."
+                f"`address` must be HOST:PORT or 'auto', got {address!r}. Fedweave starts no "
+                "cluster: run `ray start --head`, or call ray.init() yourself."
             )
         workers = None if workers is None else require_count("workers", workers, 1)
         if not ray.is_initialized():
@@ -58,13 +74,13 @@ class Ray(Backend):
         unit = "GPU" if gpus else "CPU"
         if not (present := int(ray.cluster_resources().get(unit, 0))):
             raise FedweaveRuntimeError(f"The Ray cluster has no {unit}.")
-        self.workers, self._local, self._turn = workers or present, Compiled(), threading.RLock()
-        self._crew = WorkerPool(ray, self.workers, {"num_cpus": 1, "num_gpus": int(gpus)})
+        self.workers, self._local, self._lock = workers or present, Compiled(), threading.RLock()
+        self._pool = WorkerPool(ray, self.workers, gpus)
         self._stores = weakref.WeakKeyDictionary[Any, Shipped]()
         self._programs = weakref.WeakKeyDictionary[Expression, tuple[Executable, Shipped]]()
 
     def run(self, program: Expression, arguments: Leaves, invocation: Invocation) -> Leaves:
-        if not self._crew.actors:
+        if self._pool.closed:
             raise FedweaveRuntimeError("This Ray backend is closed. Make a new one.")
         if not (executable_of(program).plan.phases and invocation.num_clients):
             return self._local.run(program, arguments, invocation)
@@ -72,7 +88,8 @@ class Ray(Backend):
         for column in arguments:
             work += column.cohort.lengths if isinstance(column, CohortColumn) else 0
         parts = shards(work, self.workers, ordered=True)
-        with self._turn:
+        with self._lock:
+            self._pool.start()  # before the program is exported, so that the two overlap
             executable, shipped = self._shipped(program)
             clients = functools.partial(self._run_clients, shipped, parts)
             for _ in range(_LOSSES):
@@ -83,8 +100,8 @@ class Ray(Backend):
         raise FedweaveRuntimeError(f"The cluster lost nodes {_LOSSES} times in one call.")
 
     def close(self) -> None:
-        """Ends its workers. The cluster stays up."""
-        self._crew.dismiss()
+        """Ends its workers, and frees their CPUs. The cluster stays up."""
+        self._pool.close()
 
     def __repr__(self) -> str:
         return f"Ray(workers={self.workers})"
@@ -92,10 +109,10 @@ class Ray(Backend):
     def _shipped(self, program: Expression) -> tuple[Executable, Shipped]:
         if program not in self._programs:
             try:
-                parcel = Parcel.of(program)
-                self._programs[program] = parcel.executable(), Shipped.of(self._ray, parcel)
+                payload = ProgramPayload.of(program)
+                self._programs[program] = payload.executable(), Shipped.of(self._ray, payload)
             except (FedweaveError, TypeError, pickle.PicklingError) as error:
-                reason = getattr(error, "message", error)
+                reason = error.message if isinstance(error, FedweaveError) else error
                 raise FedweaveValueError(f"The program cannot be sent to Ray: {reason}") from None
         return self._programs[program]
 
@@ -105,56 +122,46 @@ class Ray(Backend):
         return frozenset(shipped.key for shipped in (*programs, *self._stores.values()))
 
     def _run_clients(
-        self,
-        program: Shipped,
-        parts: list[Array],
-        work: ClientWork,
-        held: Held,
-        invocation: Invocation,
+        self, program: Shipped, parts: list[Array], work: ClientWork, held: Held, call: Invocation
     ) -> None:
-        number = work.number
-        phase, ray = work.phase, self._ray
-        shared = ray.put(portable([held[var] for var in shared_of(phase)]))
+        phase, number, ray = work.phase, work.number, self._ray
+        shared = ray.put(portable([held[var] for var in shared_of(work)]))
+        own = {i: held[v] for i, v in enumerate(work.own) if not isinstance(held[v], Generated)}
 
         def shard(k: int, actor: Any) -> Any:
-            own = [self._part(held[var], k, parts[k]) for var in own_of(phase)]
-            first, wanted = int(parts[k][0]), self._wanted()
-            job = Job(program, number, first, len(parts[k]), own, invocation.entropy, wanted)
-            return actor.run.options(num_returns=3).remote(job, shared)
+            columns = {i: self._part(column, k, parts[k]) for i, column in own.items()}
+            stretch = Invocation(call.entropy, len(parts[k]), first_client=int(parts[k][0]))
+            task = ShardTask(program, number, stretch, columns, self._wanted())
+            return actor.run.options(num_returns=3).remote(task, shared)
 
         def merge(carries: list[Any], actor: Any) -> Any:
             return actor.merge.options(num_returns=2).remote(program, number, shared, *carries)
 
-        ends = self._crew.run([functools.partial(shard, k) for k in range(len(parts))])
+        ends = self._pool.run([functools.partial(shard, k) for k in range(len(parts))])
         carries, step = [carry for carry, _ in ends], 1
         while len(carries) > _FAN_IN:
             groups = [carries[k : k + _FAN_IN] for k in range(0, len(carries), _FAN_IN)]
             step *= _FAN_IN  # so that each goes where its first part is
-            carries = [
-                carry
-                for [carry] in self._crew.run([functools.partial(merge, g) for g in groups], step)
-            ]
+            merges = [functools.partial(merge, group) for group in groups]
+            carries = [carry for [carry] in self._pool.run(merges, step)]
         totals = work.merged(ray.get(carries), [held[var] for var in phase.captured])
         held.update(zip(phase.totals, map(_owned, portable(totals)), strict=True))
         stored = [(part, columns) for part, (_, columns) in zip(parts, ends, strict=True)]
-        held.update({var: Left(ray, var.type, stored, k) for k, var in enumerate(phase.stored)})
+        for index, var in enumerate(phase.stored):
+            held[var] = RemoteColumn(ray, var.type, stored, index)
 
     def _part(self, column: Any, number: int, positions: Array) -> Any:
         """What shard `number` needs of a column."""
-        if isinstance(column, Generated):
-            return None
-        if isinstance(column, Left):
-            return Piece(column.shards[number][1], column.index)
+        if isinstance(column, RemoteColumn):
+            return payloads.RemoteSlice(column.shards[number][1], column.index)
         if not isinstance(column, CohortColumn):
             return column[positions[0] : positions[-1] + 1]
         if not isinstance(cohort := column.cohort, BatchedCohort):
             return [[*column[position]] for position in positions]
-        if cohort._store not in self._stores:
-            self._stores[cohort._store] = Shipped.of(self._ray, nameless(cohort._store))
-        clients = cohort._clients[positions]
-        return SharedClients(
-            self._stores[cohort._store], clients, cohort._batching, [*column.order]
-        )
+        if (store := cohort._store) not in self._stores:
+            self._stores[store] = Shipped.of(self._ray, payloads.without_ids(store))
+        shipped, clients = self._stores[store], cohort._clients[positions]
+        return payloads.CohortPayload(shipped, clients, cohort._batching, [*column.order])
 
 
 def _owned(leaf: Any) -> Any:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedweave.backends.base import Invocation
 from fedweave.backends.columns import CohortColumn, Column, Deferred, reassembled
-from fedweave.backends.entropy import Entropy
 from fedweave.backends.walk import Executable, executable_of
 from fedweave.compiler.storage import files, records
 from fedweave.compiler.storage.reader import Reader
@@ -23,7 +23,9 @@ from fedweave.types import Array, Type
 
 
 class Shipped(NamedTuple):
-    """Ray fetches no reference inside an argument, so a worker that has `key` pays nothing."""
+    """An object in Ray's store. Ray fetches no reference inside an argument, so a worker that has
+    cached `key` pays nothing.
+    """
 
     key: str
     reference: Any
@@ -33,7 +35,7 @@ class Shipped(NamedTuple):
         return cls(secrets.token_hex(8), ray.put(value))
 
 
-class _Numbering(Writer):
+class _PayloadWriter(Writer):
     """Host kernels travel with the file, so any number of them may share a name."""
 
     def __init__(self) -> None:
@@ -45,7 +47,7 @@ class _Numbering(Writer):
         return name
 
 
-class Parcel(NamedTuple):
+class ProgramPayload(NamedTuple):
     """What a program's file holds, and its host kernels, which travel as Ray sends any function.
 
     Its large blobs are arrays, which a node's workers share in the object store.
@@ -56,8 +58,8 @@ class Parcel(NamedTuple):
     hosts: dict[str, HostFunction]
 
     @classmethod
-    def of(cls, program: Expression) -> "Parcel":
-        content = files.record_of(Computation(program), writer := _Numbering())
+    def of(cls, program: Expression) -> "ProgramPayload":
+        content = files.record_of(Computation(program), writer := _PayloadWriter())
         blobs = [b if isinstance(b, bytes) else np.asarray(b) for b in writer.blobs.data]
         return cls(content, blobs, writer.hosts)
 
@@ -70,7 +72,7 @@ class Parcel(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SharedClients:
+class CohortPayload:
     """Some clients of a data set that the worker holds, or fetches once."""
 
     store: Shipped
@@ -82,7 +84,7 @@ class SharedClients:
         return CohortColumn(BatchedCohort(store, self.clients, self.batching), self.order)
 
 
-def nameless(store: Store) -> Store:
+def without_ids(store: Store) -> Store:
     """All that batching needs of it. The ids are Python's objects, and would be slow to send."""
     bare = copy.copy(store)
     vars(bare).pop("_positions", None)
@@ -91,7 +93,7 @@ def nameless(store: Store) -> Store:
 
 
 @dataclass(frozen=True)
-class Left(Deferred):
+class RemoteColumn(Deferred):
     """A column that an earlier phase left in the object store: part `index` of each shard's."""
 
     ray: Any
@@ -104,23 +106,22 @@ class Left(Deferred):
         return reassembled(self.type, pieces, count)
 
 
-class Piece(NamedTuple):
-    """One shard's part of a `Left`."""
+class RemoteSlice(NamedTuple):
+    """One shard's part of a `RemoteColumn`."""
 
     reference: Any
-    part: int
+    column: int
 
 
-class Job(NamedTuple):
-    """One phase, for so many `clients` from position `first`. What is generated is None.
+class ShardTask(NamedTuple):
+    """One phase, for the stretch of the clients that `invocation` gives.
 
+    `columns` has their inputs by position in `ClientWork.own`, but for those that are generated.
     `wanted` has the key of every program and data set that the driver still holds.
     """
 
     program: Shipped
     phase: int
-    first: int
-    clients: int
-    own: list[Any]
-    entropy: Entropy
+    invocation: Invocation
+    columns: dict[int, Any]
     wanted: frozenset[str]

@@ -4,23 +4,17 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from fedweave.backends.base import Invocation
 from fedweave.backends.compiled import Compiled
-from fedweave.backends.shards.work import portable
-from fedweave.backends.walk import Executable
-from fedweave.cluster.payloads import Job, Parcel, Piece, SharedClients, Shipped
+from fedweave.backends.shards.work import ClientWork, portable
+from fedweave.cluster.payloads import CohortPayload, ProgramPayload, RemoteSlice, ShardTask, Shipped
 from fedweave.errors import FedweaveError
-from fedweave.passes.routines import Var, Vars
-from fedweave.passes.split import Phase
+from fedweave.passes.routines import Vars
 from fedweave.types import Leaves
 
 
-def shared_of(phase: Phase) -> Vars:
-    return (*phase.broadcast, *phase.captured, *phase.zero)
-
-
-def own_of(phase: Phase) -> list[Var]:
-    return [var for var in phase.client.inputs if var.per_client]
+def shared_of(work: ClientWork) -> Vars:
+    """The server's variables that every worker gets."""
+    return (*work.phase.captured, *work.phase.broadcast, *work.phase.zero)
 
 
 class Worker:
@@ -37,44 +31,32 @@ class Worker:
     def ready(self) -> None:
         pass
 
-    def run(self, job: Job, shared: Leaves) -> tuple[Any, Any, Any]:
+    def run(self, task: ShardTask, shared: Leaves) -> tuple[Any, Any, Any]:
         """Its accumulators, and its part of each stored column."""
-        self._cache = {key: kept for key, kept in self._cache.items() if key in job.wanted}
-        executable = self._executable(job.program)
-        work = executable.work[job.phase]
-        held = executable.generated(job.entropy, job.first)
-        held.update(zip(shared_of(work.phase), shared, strict=True))
-        for var, given in zip(own_of(work.phase), job.own, strict=True):
-            if given is not None:
-                held[var] = self._column(given)
+        self._cache = {key: kept for key, kept in self._cache.items() if key in task.wanted}
+        executable = self._cached(task.program, ProgramPayload.executable)
+        work, invocation = executable.work[task.phase], task.invocation
+        held = executable.generated(invocation.entropy, invocation.first_client)
+        held.update(zip(shared_of(work), shared, strict=True))
+        held.update({work.own[k]: self._column(given) for k, given in task.columns.items()})
         try:
-            self._backend.run_clients(
-                work, held, Invocation(job.entropy, job.clients, None, job.first)
-            )
+            self._backend.run_clients(work, held, invocation)
         except FedweaveError as error:
             return error, None, None
-        totals, stored = (
-            [held[var] for var in vs] for vs in (work.phase.totals, work.phase.stored)
-        )
-        return None, portable(totals), stored
+        totals = portable([held[var] for var in work.phase.totals])
+        return None, totals, [held[var] for var in work.phase.stored]
 
-    def merge(
-        self, program: Shipped, phase: int, shared: Leaves, *carries: Leaves
-    ) -> tuple[Any, Any]:
-        work = self._executable(program).work[phase]
-        captured = shared[len(work.phase.broadcast) :][: len(work.phase.captured)]
+    def merge(self, program: Shipped, phase: int, shared: Leaves, *carries: Leaves) -> Any:
+        work = self._cached(program, ProgramPayload.executable).work[phase]
         try:
-            return None, portable(work.merged(carries, captured))
+            return None, portable(work.merged(carries, shared[: len(work.phase.captured)]))
         except FedweaveError as error:
             return error, None
 
-    def _executable(self, program: Shipped) -> Executable:
-        return self._cached(program, Parcel.executable)
-
     def _column(self, given: Any) -> Any:
-        if isinstance(given, SharedClients):
+        if isinstance(given, CohortPayload):
             return given.column(self._cached(given.store, lambda store: store))
-        return self._get(given.reference)[given.part] if isinstance(given, Piece) else given
+        return self._get(given.reference)[given.column] if isinstance(given, RemoteSlice) else given
 
     def _cached(self, shipped: Shipped, make: Callable[[Any], Any]) -> Any:
         if shipped.key not in self._cache:

@@ -3,6 +3,7 @@
 Tasks have no effects, and only the last run's results are ever used, so each counts once.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,62 +11,91 @@ from fedweave.cluster.worker import Worker
 from fedweave.errors import FedweaveRuntimeError
 
 _DEATHS = 3  # of the actors that one task is given to
+_FREE_SECONDS = 10  # The CPUs of a pool that was just closed take a moment to come free.
 _START_SECONDS = 300
+# Unless it is asked to, Ray leaves a node's accelerators visible to an actor that reserves none.
+_CPU_ONLY = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1", "JAX_PLATFORMS": "cpu"}}
 
 Task = Callable[[Any], list[Any]]
 
 
 class WorkerPool:
-    def __init__(self, ray: Any, size: int, resources: dict[str, float]) -> None:
-        self._ray = ray
-        self._kind = ray.remote(Worker).options(scheduling_strategy="SPREAD", **resources)
-        self.actors = [self._kind.remote() for _ in range(size)]
-        self._starting = {actor: actor.ready.remote() for actor in self.actors}
+    def __init__(self, ray: Any, size: int, gpus: bool) -> None:
+        self._ray, self._size, self._units = ray, size, ["CPU", "GPU"] if gpus else ["CPU"]
+        options = {"num_gpus": 1} if gpus else {"runtime_env": _CPU_ONLY}
+        self._class = ray.remote(Worker).options(
+            scheduling_strategy="SPREAD", num_cpus=1, **options
+        )
+        self._actors, self._starting, self.closed = list[Any](), dict[Any, Any](), False
+
+    def start(self) -> list[Any]:
+        """Its actors, which it makes at the first call. Ray would queue them on a full cluster."""
+        if not (self._actors or self.closed):
+            self._require_room()
+            self._actors = [self._new() for _ in range(self._size)]
+        return self._actors
 
     def run(self, tasks: Sequence[Task], step: int = 1) -> list[list[Any]]:
         """References to each task's results but the first. Task `k` goes to actor `k * step`."""
         results: dict[int, list[Any]] = {}
-        pending = list(range(len(tasks)))
+        pending = [*range(len(tasks))]
         for _ in range(_DEATHS):
             live = self._live()
             actors = {k: live[k * step % len(live)] for k in pending}
             results |= {k: tasks[k](actor) for k, actor in actors.items()}
-            if not (pending := [k for k in pending if not self._ended(results[k][0], actors[k])]):
+            deaths = {k: self._death(results[k][0], actors[k]) for k in pending}
+            if not (pending := [k for k in pending if deaths[k]]):
                 return [results[k][1:] for k in range(len(tasks))]
         raise FedweaveRuntimeError(
-            f"{_DEATHS} workers died on the same clients. They may have run out of memory."
+            f"{_DEATHS} workers died on the same clients. Ray reports: {deaths[pending[0]]}"
         )
 
-    def dismiss(self) -> None:
-        while self.actors:
-            self._ray.kill(self.actors.pop())
+    def close(self) -> None:
+        self.closed = True
+        while self._actors:
+            self._ray.kill(self._actors.pop())
 
-    def _ended(self, outcome: Any, actor: Any) -> bool:
+    def _require_room(self) -> None:
+        deadline = time.monotonic() + _FREE_SECONDS
+        while full := [u for u in self._units if self._ray.available_resources().get(u, 0) < 1]:
+            if time.monotonic() > deadline:
+                raise FedweaveRuntimeError(
+                    f"The Ray cluster has no {full[0]} free. If another Ray backend is using them "
+                    "all, close it, or give it fewer `workers`."
+                )
+            time.sleep(0.1)
+
+    def _new(self) -> Any:
+        actor = self._class.remote()
+        self._starting[actor] = actor.ready.remote()
+        return actor
+
+    def _death(self, outcome: Any, actor: Any) -> str | None:
+        """Waits for a task. If its actor died, replaces that, and gives Ray's account of it."""
+        errors = self._ray.exceptions
         try:
             error = self._ray.get(outcome)
-        except (self._ray.exceptions.RayActorError, self._ray.exceptions.OutOfMemoryError):
-            self._replace(actor)
-            return False
+        except (errors.RayActorError, errors.OutOfMemoryError) as death:
+            if isinstance(death, errors.RayActorError) and death.actor_init_failed:
+                raise FedweaveRuntimeError(
+                    f"A worker cannot start. Every node needs the same Fedweave.\n{death}"
+                ) from None
+            if actor in self._actors:
+                self._ray.kill(actor)
+                self._starting.pop(actor, None)
+                self._actors[self._actors.index(actor)] = self._new()
+            return str(death)
         if error is not None:
             raise error
-        return True
-
-    def _replace(self, actor: Any) -> None:
-        if actor in self.actors:
-            self._ray.kill(actor)
-            self._starting.pop(actor, None)
-            self.actors[self.actors.index(actor)] = new = self._kind.remote()
-            self._starting[new] = new.ready.remote()
+        return None
 
     def _live(self) -> list[Any]:
         """Those that have started. If a node has gone, some may never find room."""
         if waits := [*self._starting.values()]:
-            if len(waits) == len(self.actors):
+            if len(waits) == len(self._actors):
                 self._ray.wait(waits, timeout=_START_SECONDS)
             _, late = self._ray.wait(waits, num_returns=len(waits), timeout=0)
             self._starting = {actor: ref for actor, ref in self._starting.items() if ref in late}
-        if live := [actor for actor in self.actors if actor not in self._starting]:
+        if live := [actor for actor in self._actors if actor not in self._starting]:
             return live
-        raise FedweaveRuntimeError(
-            f"No worker started in {_START_SECONDS} s. The cluster may have no CPU free."
-        )
+        raise FedweaveRuntimeError(f"No worker started in {_START_SECONDS} s.")
