@@ -77,8 +77,15 @@ def test_edits_at_the_same_time_are_all_kept(path, tmp_path):
 )
 def test_a_damaged_roster_is_refused(path, old, new, said):
     path.write_text(TEXT.replace(old, new))
-    with pytest.raises(fw.FedweaveError, match=said):
+    with pytest.raises(fw.FedweaveError, match=said) as caught:
         Roster(path)
+    assert isinstance(caught.value, ValueError) and not isinstance(caught.value, OSError)
+
+
+def test_an_unreadable_roster_is_an_os_error(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"roster .*absent\.toml cannot be read") as caught:
+        Roster(tmp_path / "absent.toml")
+    assert isinstance(caught.value, fw.FedweaveError)
 
 
 def test_a_roster_survives_a_windows_editor(path):

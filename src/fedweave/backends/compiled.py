@@ -24,12 +24,24 @@ _MANY_CLIENTS = 32  # for each shard: enough that consecutive stretches balance 
 
 
 class Compiled(Backend):
-    """Runs programs through XLA, with the clients shared out among `workers` threads.
+    """The default backend: it compiles programs with XLA, and shares the clients among threads.
 
-    The default is one for each core, or just one for work that is too light to share. If JAX has
-    accelerators, or `devices` are given, it is one for each of those. The `strategy` is `"loop"`,
-    one client after another, or `"vmap"`, blocks of them at once: the default on an accelerator.
     Results are the same to the bit for the same settings, and to rounding otherwise.
+
+    Args:
+        workers: How many threads run clients. By default there is one for each core, or just one
+            for work that is too light to share. With accelerators or `devices`, there is one for
+            each of those.
+        strategy: `"loop"` runs a worker's clients one after another, and is the default on a CPU.
+            `"vmap"` runs blocks of them at once, and is the default on an accelerator.
+        devices: Some of `jax.devices()`, which the workers take in turn. By default they are this
+            machine's accelerators, if JAX has any.
+
+    Examples:
+        >>> mean = fw.federated_computation(lambda x: fw.federated_mean(x), "{float32}@CLIENTS")
+        >>> with fw.using(fw.backends.Compiled(workers=2)):
+        ...     print(mean([1.0, 2.0, 6.0]))
+        3.0
     """
 
     def __init__(
@@ -49,10 +61,12 @@ class Compiled(Backend):
 
     @property
     def workers(self) -> int:
+        """The most threads that it runs clients on."""
         return len(self._targets)
 
     @functools.cached_property
     def strategy(self) -> str:
+        """`"loop"` or `"vmap"`: the one that was given, or else the default for its devices."""
         return "vmap" if self._targets[0].blocks else "loop"
 
     @functools.cached_property

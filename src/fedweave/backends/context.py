@@ -42,16 +42,34 @@ def using(
     step: int = 0,
     num_clients: int | None = None,
 ) -> Iterator[Backend]:
-    """Runs the calls in this block, on this thread or task, on `backend`.
+    """Chooses the backend, the seed and the number of clients for the calls in a `with` block.
 
-    With a `seed`, entropy is repeatable: the first call takes `step`, and each later one the next.
-    `num_clients` serves calls in which no argument shows it. What is not given stays as it is
-    outside the block.
+    It holds on this thread or task alone. What is not given stays as it is outside the block.
+
+    Args:
+        backend: What runs the calls. Outside every block, that is `fw.backends.Compiled()`.
+            It is not closed when the block ends.
+        seed: Makes `fw.federated_entropy`, and so all noise, repeatable on every backend. With no
+            seed, randomness comes from the operating system.
+        step: Under a seed, the number of the block's first call. Each later call takes the next
+            number, and has random bits of its own.
+        num_clients: The number of clients, for calls in which no argument shows it.
+
+    Yields:
+        The backend.
+
+    Examples:
+        >>> @fw.federated_computation
+        ... def count():
+        ...     return fw.federated_sum(fw.federated_value(1, fw.CLIENTS))
+        >>> with fw.using(fw.backends.Reference(), num_clients=5):
+        ...     print(count())
+        5
     """
     outer = current()
     if backend is not None and not isinstance(backend, Backend):
         raise FedweaveTypeError(
-            f"Expected a backend, such as fw.backends.Reference(), found {backend!r}."
+            f"`backend` must be a backend, such as fw.backends.Reference(), got {backend!r}."
         )
     step = require_count("step", step)
     context = Context(

@@ -14,10 +14,17 @@ from fedweave.types import SERVER, Array, FederatedType, Leaves, Placement, Stru
 
 
 class Reference(Backend):
-    """Interprets a program as it was traced: no pass, no mask, and one client after another.
+    """The backend that defines what programs mean, and the one to debug on.
 
-    A JAX function gives what its first trace gives, as on every backend. Its Python is also called
-    on the real arrays, so `print` and `pdb` work inside it.
+    It interprets a program as it was traced, one client after another, with no compiler pass and no
+    padding. A JAX function gives what its first trace gives, as on every backend. Its Python is
+    also called on the real arrays, so `print` and `pdb` work inside it.
+
+    Examples:
+        >>> total = fw.federated_computation(lambda x: fw.federated_sum(x), "{int32}@CLIENTS")
+        >>> with fw.using(fw.backends.Reference()):
+        ...     print(total([1, 2, 3]))
+        6
     """
 
     def run(self, program: Expression, arguments: Leaves, invocation: Invocation) -> Leaves:

@@ -56,7 +56,7 @@ def strategy(work: ClientWork, backend: Backend) -> str:
     except Unbatchable as refusal:
         caveat = f", and not vmap, because of {refusal}"
     except (Unmaskable, FedweaveError) as refusal:
-        reason = getattr(refusal, "message", refusal)
+        reason = refusal.message if isinstance(refusal, FedweaveError) else refusal
         at = f", at {refusal.location}" if refusal.location else ""
         return f"driven from the host at exact shapes where sizes differ, because of {reason}{at}"
     return way + (", with short batches masked" if masked else "") + caveat

@@ -71,7 +71,7 @@ def server_credentials(identity: Identity, roster: Roster) -> Any:
 def require_address(address: object) -> str:
     found = isinstance(address, str) and re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):(\d{1,5})", address)
     if not found or int(found[2]) > 65535:
-        raise FedweaveValueError(f"An address is HOST:PORT, such as 127.0.0.1:7070: {address!r}.")
+        raise FedweaveValueError(f"The address must be HOST:PORT, got {address!r}.")
     return found[0]
 
 

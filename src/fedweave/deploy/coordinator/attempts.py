@@ -10,16 +10,21 @@ from msgspec.structs import replace
 from fedweave.backends.base import Invocation
 from fedweave.backends.columns import CohortColumn, Collected
 from fedweave.backends.shards.work import ClientWork, Held
-from fedweave.deploy.coordinator.hub import READY, Accept, Hub
+from fedweave.deploy.coordinator.hub import READY, Accept, Hub, reasons
 from fedweave.deploy.coordinator.references import AtSites, SiteCohort
 from fedweave.deploy.identity.roster import Roster
-from fedweave.deploy.protocol import messages
 from fedweave.deploy.protocol.masks import Terms
 from fedweave.deploy.protocol.messages import Body, Given, Kept, Masked, Upload, Violation, Work
-from fedweave.deploy.protocol.programs import Cut, OfferedProgram, bytes_of, sent_by, types_of
+from fedweave.deploy.protocol.programs import (
+    Cut,
+    OfferedProgram,
+    bytes_of,
+    packed,
+    sent_by,
+    unpacked,
+)
 from fedweave.deploy.protocol.secure_server import Requests, SecureServer
 from fedweave.errors import FedweaveRuntimeError, FedweaveValueError
-from fedweave.names import quoted
 from fedweave.passes.routines import Step, Var
 from fedweave.passes.split import aggregation, is_collection
 from fedweave.types import Leaves
@@ -68,7 +73,7 @@ class Attempt:
         return replace(work, inputs=(*inputs,), keep=(*self._rules.keep(name),))
 
     def why(self, lead: str) -> str:
-        return lead + "".join(f"\n  {quoted(name)}: {why}" for name, why in self.absent.items())
+        return lead + reasons(self.absent)
 
     def _call_the_roll(self) -> None:
         """The cohort that the sites are told of has none that is known to be away, if it can."""
@@ -86,7 +91,7 @@ class Attempt:
         program.executable.advance(cut.parameters, held)
         self.phase = number
         self._threshold = max(self.quorum, len(cohort) // 2 + 1) if cut.secure else self.quorum
-        broadcast = messages.packed(types_of(cut.down), [held[var] for var in cut.down])
+        broadcast = packed(cut.down, held)
         work = Work(self.call, program.hash, number, cohort, self._threshold, broadcast)
         requests = dict.fromkeys(cohort, work)
         if number == 0:
@@ -102,23 +107,22 @@ class Attempt:
             held[var] = AtSites({n: None if n in self.absent else kept for n in self._sites})
 
     def _aggregate(self, cut: Cut, requests: Requests, held: Held) -> None:
-        plain, uploads = sent_by(cut.plain), dict[str, Leaves]()
+        plain, uploads = sent_by(cut.plain), dict[str, Held]()
         size = bytes_of(plain)
         limit = self._rules.most_bytes if size is None else size + _EACH * len(plain) + _SLACK
 
         def take_plain(name: str, answer: Body) -> None:
             if not isinstance(answer, Masked if cut.secure else Upload):
                 raise Violation(f"{type(answer).__name__} is out of turn.")
-            uploads[name] = messages.unpacked(types_of(plain), answer.plain)
+            uploads[name] = unpacked(plain, answer.plain)
 
         if cut.secure:
             self._secure_sums(cut, requests, held, take_plain, limit)
         else:
             self._ask(requests, take_plain, limit)
-        start = 0
         for step in cut.plain:
-            own = slice(start, start := start + len(aggregation(step).sent))
-            self._fold(step, [uploads[name][own] for name in self.counted], held)
+            sent = aggregation(step).sent
+            self._fold(step, [[uploads[name][v] for v in sent] for name in self.counted], held)
 
     def _secure_sums(
         self, cut: Cut, requests: Requests, held: Held, take_plain: Accept, limit: int
@@ -175,4 +179,4 @@ def _input(var: Var, column: Any, name: str, position: int) -> Any:
     if isinstance(column, CohortColumn) and isinstance(column.cohort, SiteCohort):
         return column.cohort.request
     entry = column.entries[name] if isinstance(column, AtSites) else column[position]
-    return entry if isinstance(entry, Kept) else Given(messages.packed([var.type], [entry]))
+    return entry if isinstance(entry, Kept) else Given(packed([var], {var: entry}))

@@ -17,15 +17,14 @@ from fedweave.backends.entropy import Entropy
 from fedweave.backends.walk import executable_of
 from fedweave.compiler.storage import files
 from fedweave.deploy.coordinator.attempts import Attempt, Failed, Rules
-from fedweave.deploy.coordinator.hub import ABSENT, BUSY, LATE, READY, Hub
+from fedweave.deploy.coordinator.hub import ABSENT, BUSY, LATE, READY, Hub, reasons
 from fedweave.deploy.coordinator.references import AtSites, SiteCohort, SiteData
 from fedweave.deploy.identity.keys import Identity, PathLike
 from fedweave.deploy.identity.roster import Roster
-from fedweave.deploy.protocol import messages
 from fedweave.deploy.protocol.manifest import Manifest, Source
 from fedweave.deploy.protocol.messages import Finish, Work
 from fedweave.deploy.protocol.offers import Offering
-from fedweave.deploy.protocol.programs import OfferedProgram, types_of
+from fedweave.deploy.protocol.programs import OfferedProgram, packed
 from fedweave.errors import (
     FedweaveRuntimeError,
     FedweaveTypeError,
@@ -43,10 +42,50 @@ _RETRIES = 2  # of a call whose attempts fail with the same sites
 
 
 class Coordinator(Backend):
-    """Listens at `address` for the roster's sites. Calls run at them under `fw.using(coordinator)`.
+    """The backend whose clients are real sites, which dial in over mutual TLS.
 
-    A call needs a `quorum` of its cohort, by default all of it, and each exchange has `deadline`
-    seconds. A peer that answers no ping for `idle` seconds is taken to be gone.
+    It listens from the moment that it is made. `offer` it the programs, `wait` for the sites to
+    approve them, and call them under `fw.using(coordinator)`. Leaving a `with` block ends the run,
+    unless by an error: the sites then go on dialling, so that the run can be resumed.
+
+    Args:
+        address: The `HOST:PORT` to listen at. With port 0, a free one is chosen.
+        identity: The coordinator's identity, or its folder.
+        roster: The roster, or its path.
+        quorum: How many of a call's sites must answer. By default, all of them.
+        deadline: The seconds that sites have to answer each request.
+        idle: The seconds after which a site that answers no ping is taken to be gone.
+        max_upload_mb: The limit, in megabytes, on an answer whose size depends on a site's data.
+        tell: Called with each line to log, such as a site's dropout. By default, each is a warning.
+
+    Attributes:
+        address: Where it listens, with the port that was chosen.
+        roster: Its roster.
+        counted: The sites that the last call's result rests on.
+
+    Raises:
+        FedweaveError: If `identity` is not the roster's coordinator, the roster has fewer sites
+            than the quorum, or the address is in use.
+
+    Examples:
+        Here a thread stands in for the one site's machine.
+
+        >>> import threading
+        >>> from fedweave.deploy import Coordinator, Identity, Policy, Roster, Site
+        >>> _ = Identity.create("hub", "hub"), Identity.create("north", "north")
+        >>> roster = Roster.create("roster.toml", "hub")
+        >>> _ = roster.add("north")
+        >>> rows = fw.data.ClientData.from_arrays({"age": [30.0, 40.0]}, ["north", "north"])
+        >>> summary = fw.analytics.summary(rows.batch_type)
+        >>> terms = {"approve": lambda review: True, "policy": Policy(min_cohort=1)}
+        >>> with Coordinator("127.0.0.1:0", "hub", roster) as hub, fw.using(hub):
+        ...     site = Site(hub.address, "north", roster, rows, "out", **terms)
+        ...     (thread := threading.Thread(target=site.run)).start()
+        ...     cohort = hub.data(rows.batch_type).batches(100)
+        ...     _ = hub.offer("ages", [summary], [cohort], rounds=1)
+        ...     print(hub.wait(), summary(cohort)["age"]["mean"])
+        ['north'] 35.0
+        >>> thread.join()
     """
 
     def __init__(
@@ -75,29 +114,54 @@ class Coordinator(Backend):
         self._log = tell or (lambda line: warnings.warn(line, stacklevel=2))
         self._programs, self._local = dict[Expression, OfferedProgram](), Compiled()
         self._holders = weakref.WeakSet[Any]()  # of references to results at the sites
-        self._reported, self._calling = (
-            dict[str, str](),
-            threading.Lock(),
-        )  # A site has one call open.
+        self._reported = dict[str, str]()  # why each site is out, as last logged
+        self._calling = threading.Lock()  # A site has one call open.
         self._manifest: Manifest | None = None
         self.counted = list[str]()  # the sites that the last call's result rests on
         self._hub = Hub(address, identity, self.roster, idle)
         self.address = self._hub.address
 
     def data(self, batch_type: Any, name: str = "data") -> SiteData:
-        """Stands for the rows that each site of the roster has under this name."""
+        """Stands for the rows that each of the roster's sites has under one name.
+
+        Args:
+            batch_type: The type of a batch of those rows, as `ClientData.batch_type` gives it.
+            name: Their key, at sites that were given a dict of data sets.
+
+        Returns:
+            An object that is used as a `ClientData` is: its `select` chooses sites, and its
+            `batches` gives a cohort for a call. The rows themselves stay at the sites.
+        """
         return SiteData(self, name, to_type(batch_type), [*self.roster.sites])
 
     def offer(self, run: str, programs: Iterable[Any], cohorts: Iterable[Any], rounds: int) -> str:
-        """Asks the sites to approve a manifest, in the place of any earlier one. Gives its hash.
+        """Asks the sites to approve a manifest, which replaces any earlier one.
 
-        Each of `programs`, which are computations or processes, may be called `rounds` times.
-        `cohorts` shows each way in which the data will be batched, and at which sites.
+        Args:
+            run: The run's name. A site counts calls and keeps state under it, so give each new run
+                a new name.
+            programs: The computations that will be called. Of a process, that is its `next`.
+            cohorts: A cohort of `data(...)` for each way in which the rows will be batched, at the
+                sites that will take part. The seed of a shuffle may differ in each call.
+            rounds: How many times each program may be called. An attempt that fails counts too.
+
+        Returns:
+            The manifest's hash, which the sites' operators see.
         """
         return self._offer(run, programs, cohorts, rounds, None)
 
     def wait(self, seconds: float = 600) -> list[str]:
-        """Waits for all the manifest's sites to approve it or, after `seconds`, for a quorum."""
+        """Waits until each of the manifest's sites has approved or refused it, and a quorum is in.
+
+        Args:
+            seconds: The longest wait. After it, a quorum that has approved is enough.
+
+        Returns:
+            The names of the sites that are ready.
+
+        Raises:
+            FedweaveError: If there is no quorum by then. It says why each site is not ready.
+        """
         deadline = time.monotonic() + require_number("seconds", seconds, "[0, inf]")
         sources = self._offered().sources.values()
         sites = sorted({name for source in sources for name in source.sites})
@@ -114,8 +178,7 @@ class Coordinator(Backend):
             if left <= 0:
                 raise FedweaveRuntimeError(
                     f"After {seconds:g} s, {len(ready)} of {len(sites)} sites are ready, "
-                    f"and {quorum} must be."
-                    + "".join(f"\n  {quoted(n)}: {s}" for n, s in states.items() if s != READY)
+                    f"and {quorum} must be.{reasons(states)}"
                 )
             self._hub.wait(left)
 
@@ -138,7 +201,7 @@ class Coordinator(Backend):
         return results
 
     def close(self) -> None:
-        """Ends the run: each site that is connected stops."""
+        """Ends the run, and stops listening. Each site that is connected returns from its `run`."""
         self._hub.dismiss()
 
     def __exit__(self, kind: Any, *_: Any) -> None:
@@ -157,7 +220,7 @@ class Coordinator(Backend):
         table: TableRecipe | None,
     ) -> str:
         if not (isinstance(run, str) and run):
-            raise FedweaveTypeError(f"A run's name is text, found {run!r}.")
+            raise FedweaveTypeError(f"`run` must be a name, as a string, got {run!r}.")
         offered, distinct = {}, {}
         for each in programs:
             own = (
@@ -181,10 +244,8 @@ class Coordinator(Backend):
             program = self._approved(scoring._expression)
             leaves = Arguments(argument, scoring.type_signature.parameter).leaves
             held = dict(zip(program.graph.parameters, leaves, strict=True))
-            common = [var for var in held if not var.per_client]
-            values = messages.packed(types_of(common), [held[var] for var in common])
             attempt = Attempt(rules, program, _sites_of(leaves)[0] or [], {})
-            work = Work(attempt.call, program.hash, 0, [], 0, values)
+            work = Work(attempt.call, program.hash, 0, [], 0, packed(program.common, held))
             works = {name: attempt.first_request(work, name, held) for name in attempt.counted}
         self._hub.activity = "handing out the model"
         requests = {name: Finish(model, works.get(name)) for name in self.roster.sites}

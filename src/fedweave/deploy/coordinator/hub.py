@@ -48,6 +48,11 @@ _Code = grpc.StatusCode
 Accept = Callable[[str, Body], None]  # takes a site's answer, or raises a Violation
 
 
+def reasons(states: Mapping[str, str]) -> str:
+    """A line for each site that is not ready, to follow a message."""
+    return "".join(f"\n  {quoted(name)}: {why}" for name, why in states.items() if why != READY)
+
+
 @dataclass(eq=False)
 class _Link:
     certificate: Certificate

@@ -33,14 +33,12 @@ class Certificate:
     def __init__(self, pem: bytes, where: str = "The certificate") -> None:
         try:
             parsed = x509.load_pem_x509_certificate(pem)
-            [name], key = (
-                parsed.subject.get_attributes_for_oid(NameOID.COMMON_NAME),
-                parsed.public_key(),
-            )
+            [name] = parsed.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
+            key = parsed.public_key()
             issuing = parsed.extensions.get_extension_for_class(x509.BasicConstraints).value.ca
         except (ValueError, UnsupportedAlgorithm, x509.ExtensionNotFound, x509.InvalidVersion):
-            mend = " That is a private key: keep it to yourself." * (b"PRIVATE KEY" in pem)
-            raise FedweaveValueError(f"{where} is no party's {CERTIFICATE}.{mend}") from None
+            advice = " That is a private key: keep it to yourself." * (b"PRIVATE KEY" in pem)
+            raise FedweaveValueError(f"{where} is no party's {CERTIFICATE}.{advice}") from None
         if issuing or not isinstance(key, ec.EllipticCurvePublicKey):
             raise FedweaveValueError(f"{where} was not made by `fedweave identity new`.")
         self.name, self.pem, self._key = _checked(name.value), parsed.public_bytes(_PEM), key
@@ -66,7 +64,23 @@ class Certificate:
 
 
 class Identity:
-    """The key and the certificate in a folder that `create` made."""
+    """A party's private key, and the certificate by which a roster knows it.
+
+    Args:
+        folder: One that `create` or `fedweave identity new` made.
+
+    Attributes:
+        name: The party's name.
+        certificate: Its public half. People compare its `fingerprint`.
+
+    Raises:
+        FedweaveError: If a file is missing or damaged, or the key is not the certificate's.
+
+    Examples:
+        >>> made = fw.deploy.Identity.create("north", "keys")
+        >>> fw.deploy.Identity("keys").certificate.fingerprint == made.certificate.fingerprint
+        True
+    """
 
     def __init__(self, folder: PathLike) -> None:
         self.certificate = Certificate.read(Path(folder, CERTIFICATE))
@@ -85,7 +99,19 @@ class Identity:
 
     @classmethod
     def create(cls, name: str, folder: PathLike) -> "Identity":
-        """A new key, which only its owner's account can read. An earlier one is never replaced."""
+        """Makes a new key, which only its owner's account can read, and its certificate.
+
+        Args:
+            name: The party's name: 1 to 64 bytes of printable text.
+            folder: Where to write `key.pem` and `certificate.pem`. Only the certificate is for
+                other parties.
+
+        Returns:
+            The new identity.
+
+        Raises:
+            FedweaveError: If either file exists already. A key is never replaced.
+        """
         subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, _checked(name))])
         key = ec.generate_private_key(ec.SECP256R1())
         certificate = (
@@ -105,18 +131,13 @@ class Identity:
         pem = key.private_bytes(
             _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         )
-        if taken := [
-            path for path in (Path(folder, KEY), Path(folder, CERTIFICATE)) if path.exists()
-        ]:
-            raise FedweaveValueError(
-                f"{printable(taken[0])} exists already. Choose another folder."
-            )
+        key_file, certificate_file = Path(folder, KEY), Path(folder, CERTIFICATE)
+        if taken := next(filter(Path.exists, [key_file, certificate_file]), None):
+            raise FedweaveValueError(f"{printable(taken)} exists already. Choose another folder.")
         Path(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(
-            Path(folder, KEY), "xb", opener=lambda p, flags: os.open(p, flags, 0o600)
-        ) as file:
+        with open(key_file, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.write(pem)
-        write_atomically(Path(folder, CERTIFICATE), [certificate.public_bytes(_PEM)])
+        write_atomically(certificate_file, [certificate.public_bytes(_PEM)])
         return cls(folder)
 
     def _sign(self, data: bytes) -> bytes:
@@ -130,7 +151,8 @@ def _checked(name: object) -> str:
     plain = isinstance(name, str) and name.isprintable() and name == name.strip()
     if not (plain and 0 < len(str(name).encode()) <= 64):
         raise FedweaveValueError(
-            f"A party's name is 1 to 64 bytes of printable text, with no space at an end: {name!r}."
+            "A party's name must be 1 to 64 bytes of printable text, with no space at either end, "
+            f"got {name!r}."
         )
     return str(name)
 

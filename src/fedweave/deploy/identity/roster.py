@@ -1,7 +1,6 @@
 """The list of a federation's parties, with their certificates. Each party keeps a copy."""
 
 import contextlib
-import os
 import threading
 import tomllib
 import warnings
@@ -14,7 +13,7 @@ import msgspec
 import tomli_w
 
 from fedweave.deploy.identity.keys import Certificate, PathLike
-from fedweave.errors import FedweaveError, FedweaveValueError
+from fedweave.errors import FedweaveError, FedweaveValueError, adopted
 from fedweave.files import write_atomically
 from fedweave.names import listed, printable, quoted
 
@@ -38,23 +37,68 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Roster:
-    """The roster in a TOML file. A running party sees changes to the file."""
+    """The parties of a federation, with their certificates, in a TOML file.
+
+    Each party keeps a copy, and trusts only the certificates in it. A running party sees changes
+    to its file. If the file is then damaged or unreadable, the party warns, and keeps the roster
+    that it had. `add` and `revoke` take turns through a lock file beside it, `.NAME.lock`.
+
+    Args:
+        path: A file that `create` or `fedweave roster` wrote.
+
+    Attributes:
+        path: The file.
+
+    Raises:
+        FedweaveError: Also an `OSError` if the file cannot be read, or a `ValueError` if it is
+            damaged.
+
+    Examples:
+        >>> for name in "hub", "north", "south":
+        ...     _ = fw.deploy.Identity.create(name, name)
+        >>> roster = fw.deploy.Roster.create("roster.toml", "hub")
+        >>> [roster.add(folder).name for folder in ("north", "south")]
+        ['north', 'south']
+        >>> roster.revoke("north")
+        >>> roster.coordinator.name, list(roster.sites)
+        ('hub', ['south'])
+    """
 
     def __init__(self, path: PathLike) -> None:
-        self.path, self._stamp = Path(path), self._stamp_of(Path(path))
+        self.path = Path(path)
+        self._stamp = self._file_stamp()
         self.parties: list[tuple[Role, Certificate]] = self._read()
         self._warned: object = ()
 
     @classmethod
     def create(cls, path: PathLike, coordinator: PathLike) -> "Roster":
-        """A new roster, with the coordinator's certificate and no site."""
+        """Writes a new roster, with the coordinator and no site.
+
+        Args:
+            path: The file to write, which must not exist.
+            coordinator: The coordinator's `certificate.pem`, or its identity's folder.
+
+        Returns:
+            The roster.
+        """
         if Path(path).exists():
             raise FedweaveValueError(f"{printable(path)} exists already, and has its coordinator.")
         _write(Path(path), [("coordinator", Certificate.read(coordinator))])
         return cls(path)
 
     def add(self, certificate: PathLike) -> Certificate:
-        """Admits a site. One that was revoked may come back under its name, with a new key."""
+        """Admits a site. One that was revoked may come back under its name, with a new key.
+
+        Args:
+            certificate: The site's `certificate.pem`, or its identity's folder.
+
+        Returns:
+            The certificate, with the site's `name` and a `fingerprint` to compare with the site's
+            operator by some other channel.
+
+        Raises:
+            FedweaveError: If the name is taken, or the key was revoked.
+        """
         new = Certificate.read(certificate)
         with self._edited() as parties:
             for role, other in parties:
@@ -68,6 +112,11 @@ class Roster:
         return new
 
     def revoke(self, name: str) -> None:
+        """Shuts a site's key out for good. A running coordinator drops the site.
+
+        Args:
+            name: The site's name.
+        """
         with self._edited() as parties:
             if name not in (names := [each.name for role, each in parties if role == "site"]):
                 raise FedweaveValueError(f"There is no site {quoted(name)}, among {listed(names)}.")
@@ -75,21 +124,22 @@ class Roster:
 
     @property
     def coordinator(self) -> Certificate:
+        """The coordinator's certificate, with its `name` and `fingerprint`."""
         return next(each for role, each in self._current() if role == "coordinator")
 
     @property
     def sites(self) -> dict[str, Certificate]:
-        """Those that are not revoked, in the order of their names."""
+        """The certificate of each site that is not revoked, by name, in sorted order."""
         found = {each.name: each for role, each in self._current() if role == "site"}
         return dict(sorted(found.items()))
 
     def _current(self) -> list[tuple[Role, Certificate]]:
         with _READING:
-            if (stamp := self._stamp_of(self.path)) != self._stamp:
+            if (stamp := self._file_stamp()) != self._stamp:
                 try:
                     self.parties, self._stamp = self._read(), stamp
                 except FedweaveError as error:  # It may be in the middle of an edit.
-                    if not isinstance(error.__context__, OSError):  # which may pass by itself
+                    if not isinstance(error, OSError):  # which may pass by itself
                         self._stamp = stamp
                     if stamp != self._warned:
                         self._warned = stamp
@@ -105,10 +155,9 @@ class Roster:
             with _READING:
                 self.parties = parties
 
-    @staticmethod
-    def _stamp_of(path: Path) -> object:
+    def _file_stamp(self) -> object:
         try:
-            found = os.stat(path)
+            found = self.path.stat()
         except OSError:
             return None
         return found.st_ino, found.st_mtime_ns, found.st_size
@@ -122,9 +171,10 @@ class Roster:
             if tables.get("version") != VERSION:
                 raise ValueError(f"this release reads version = {VERSION}")
             listing = msgspec.convert(tables, _File).parties
-        except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
-            reason = getattr(error, "strerror", error)
-            raise FedweaveValueError(f"{where} cannot be read: {printable(reason)}.") from None
+        except OSError as error:
+            raise adopted(error, f"{where} cannot be read: {error.strerror}.", None) from None
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+            raise FedweaveValueError(f"{where} cannot be read: {printable(error)}.") from None
         parties = []
         for party in listing:
             found = Certificate(

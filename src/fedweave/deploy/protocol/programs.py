@@ -7,7 +7,7 @@ coordinator cannot change a clip or a bound that the operator approved.
 
 import hashlib
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,7 +19,8 @@ from fedweave.compiler.explanation import Item, explain
 from fedweave.compiler.storage import files
 from fedweave.compiler.storage.reader import Hosts
 from fedweave.compiler.transfers import varying_of
-from fedweave.deploy.protocol.messages import Rows, Work
+from fedweave.deploy.protocol import messages
+from fedweave.deploy.protocol.messages import Rows, Values, Work
 from fedweave.deploy.protocol.rings import Rings
 from fedweave.errors import FedweaveValueError
 from fedweave.kernels.base import Traceable
@@ -27,7 +28,6 @@ from fedweave.language.computation import Computation
 from fedweave.passes.flatten import Graph
 from fedweave.passes.routines import Routine, Step, Var, Vars, needed, routine, unique
 from fedweave.passes.split import Phase, aggregation, is_secure_sum
-from fedweave.types import Type
 
 FAILED = "A kernel failed. The site's operator has the error."
 
@@ -60,6 +60,7 @@ class OfferedProgram:
         constants = unique(var for cut in self.cuts for var in cut.constants)
         self._constants = routine(needed(graph.steps, constants), constants)
         self.inputs = tuple(var for var in graph.parameters if var.per_client)
+        self.common = tuple(var for var in graph.parameters if not var.per_client)
         self.kept = unique(v for v in graph.results if v.per_client and v not in self.inputs)
 
     @property
@@ -109,8 +110,13 @@ def sent_by(aggregations: Iterable[Step]) -> list[Var]:
     return [var for step in aggregations for var in aggregation(step).sent]
 
 
-def types_of(variables: Iterable[Var]) -> list[Type]:
-    return [var.type for var in variables]
+def packed(variables: Sequence[Var], held: Held) -> Values:
+    return messages.packed([var.type for var in variables], [held[var] for var in variables])
+
+
+def unpacked(variables: Sequence[Var], values: Values) -> Held:
+    leaves = messages.unpacked([var.type for var in variables], values)
+    return dict(zip(variables, leaves, strict=True))
 
 
 def bytes_of(variables: Iterable[Var]) -> int | None:

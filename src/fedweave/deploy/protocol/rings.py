@@ -99,9 +99,9 @@ class Rings:
             bound = 2**number - 1 if operator == SECURE_SUM_BITWIDTH.name else number
             bits = (self._sites * min(bound, int(np.iinfo(dtype).max))).bit_length()
         if bits > 64:
-            mend = "Use a power of two" if modular else "Lower its bound, or take fewer sites"
+            fix = "Use a power of two" if modular else "Lower its bound, or take fewer sites"
             raise FedweaveValueError(
                 f"{operator} of {path} over {self._sites} sites needs {bits} bits, "
-                f"and a real secure sum has 64. {mend}."
+                f"and a real secure sum has 64. {fix}."
             )
         return int(modular or bits > 32), number if modular else None, None

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import jax
 from msgspec.structs import replace
 
 from fedweave.backends.arguments import Arguments
 from fedweave.backends.entropy import Entropy
-from fedweave.backends.shards.work import ClientWork
+from fedweave.backends.shards.work import ClientWork, Held
 from fedweave.data import ClientData
 from fedweave.deploy.identity.keys import Identity
 from fedweave.deploy.identity.roster import Roster
@@ -27,7 +27,7 @@ from fedweave.deploy.protocol.messages import (
     Violation,
     Work,
 )
-from fedweave.deploy.protocol.programs import Cut, OfferedProgram, sent_by, types_of
+from fedweave.deploy.protocol.programs import Cut, OfferedProgram, packed, sent_by, unpacked
 from fedweave.deploy.protocol.secure_site import SecureSite
 from fedweave.deploy.site.folder import SiteFolder
 from fedweave.deploy.site.policy import Policy
@@ -55,12 +55,12 @@ class Setting:
             raise Violation("That program is not in the manifest that this site approved.")
         return self.programs[work.program]
 
-    def inputs(self, work: Work) -> list[Any]:
+    def inputs(self, work: Work) -> Held:
         """For each of the program's parameters at the clients, a column of this one site."""
         variables = self.program(work).inputs
         if len(work.inputs) != len(variables):
             raise Violation(f"The program takes {len(variables)} inputs at a site.")
-        return [*map(self._input, variables, work.inputs)]
+        return dict(zip(variables, map(self._input, variables, work.inputs), strict=True))
 
     def _input(self, var: Var, given: Rows | Kept | Given) -> Any:
         if isinstance(given, Given):
@@ -95,7 +95,8 @@ class SiteCall:
         self.id, self.program, self.phase = work.call, setting.program(work), -1
         self._setting, self._cohort, self._plain = setting, work.cohort, Values([], [])
         self._secure: SecureSite | None = None
-        self._about, self._failure = manifest.hash.encode(), cast(int | None, None)
+        self._failure: int | None = None
+        self._about = manifest.hash.encode()
         self._require_cohort(work)
         if work.call in folder.calls:
             raise Violation("This site has begun that call before, and answers once.")
@@ -106,8 +107,7 @@ class SiteCall:
         entropy = Entropy(work.seed) if work.seed else Entropy()
         executable = self.program.executable
         columns = executable.generated(entropy, work.cohort.index(setting.identity.name))
-        columns.update(zip(self.program.inputs, setting.inputs(work), strict=True))
-        self._held = {var: column[0] for var, column in columns.items()}
+        self._held = {var: column[0] for var, column in (columns | setting.inputs(work)).items()}
         self._walk = executable.walk(self._held)
         folder.audit("began", durable=False, run=manifest.run, program=work.program, call=work.call)
         folder.keep_only(manifest.run, work.keep)
@@ -131,16 +131,14 @@ class SiteCall:
         if cut.secure and work.threshold < least:
             raise Violation(f"The threshold is below this site's minimum, {least}.")
         self._about = program.about(self._about, work)
-        broadcast = messages.unpacked(types_of(cut.down), work.broadcast)
-        held |= program.constants | dict(zip(cut.down, broadcast, strict=True))
+        held |= program.constants | unpacked(cut.down, work.broadcast)
         failure = self._failure = self._compute(own, cut) if self._failure is None else 0
         plain = sent_by(cut.plain)
         if failure is not None and (plain or not cut.secure):
             raise Violation(cut.faults[failure])
-        self._plain = messages.packed(types_of(plain), [held[var] for var in plain])
+        self._plain = packed(plain, held)
         if program.kept and failure is None and cut is program.cuts[-1]:
-            results = messages.packed(types_of(program.kept), [held[var] for var in program.kept])
-            setting.folder.propose(setting.manifest.run, self.id, results)
+            setting.folder.propose(setting.manifest.run, self.id, packed(program.kept, held))
         if not cut.secure:
             return Upload(self._plain)
         rings = cut.rings(held, len(work.cohort))

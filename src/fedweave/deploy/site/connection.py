@@ -36,7 +36,7 @@ from fedweave.deploy.protocol.messages import (
     Work,
 )
 from fedweave.deploy.protocol.offers import NOTHING
-from fedweave.deploy.protocol.programs import FAILED, types_of
+from fedweave.deploy.protocol.programs import FAILED, unpacked
 from fedweave.deploy.site import tables
 from fedweave.deploy.site.calls import Setting, SiteCall
 from fedweave.deploy.site.folder import SiteFolder
@@ -54,10 +54,29 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 
 
 class Site:
-    """`data` is a `ClientData`, a dict of them by name, or for `fedweave serve` a file.
+    """One party that keeps its data, dials the coordinator, and runs the programs it approves.
 
-    `approve(review)` is asked once for each manifest that `policy` allows. `host` supplies host
-    kernels, as for `fw.load`. The folder `out` holds the audit log and the site's state.
+    It opens no port. Every answer is in its audit log before it leaves.
+    `fw.deploy.Coordinator` has an example with both ends.
+
+    Args:
+        address: The coordinator's `HOST:PORT`.
+        identity: This site's identity, or its folder.
+        roster: This site's copy of the roster, or its path.
+        data: This site's rows: a `ClientData`, a dict of them by the names that the coordinator
+            gives to `Coordinator.data`, or for `fedweave serve` a file.
+        out: The folder for the audit log, the state that stays at the site, and the final model.
+            A site that restarts with the same folder goes on where it stopped.
+        approve: Called once for each manifest that `policy` allows, with a review of it. Printing
+            the review shows all that would leave the site, and `review.hash` names the manifest.
+            The site takes part only if this returns True.
+        policy: A `Policy`, or the path of its file. By default, `Policy()`.
+        host: The host kernels, whose code never travels, as for `fw.load`.
+        idle: The seconds after which a coordinator that answers no ping is taken to be gone.
+        tell: Called with each line to log for the operator. By default, each is a warning.
+
+    Raises:
+        FedweaveError: If `identity` is not a site in `roster`.
     """
 
     def __init__(
@@ -77,11 +96,9 @@ class Site:
         self._address, self._idle = transport.require_address(address), require_number("idle", idle)
         self._identity = Identity(identity) if isinstance(identity, str | os.PathLike) else identity
         self._roster = Roster(roster) if isinstance(roster, str | os.PathLike) else roster
-        known = self._roster.sites.get(self._identity.name)
+        known = self._roster.sites.get(name := self._identity.name)
         if known is None or known.pem != self._identity.certificate.pem:
-            raise FedweaveValueError(
-                f"{quoted(self._identity.name)} is not a site in its own roster."
-            )
+            raise FedweaveValueError(f"{quoted(name)} is not a site in its own roster.")
         self._data, self._approve, self._policy = data, approve, Policy.of(policy)
         self._host = host if isinstance(host, Mapping) else files.host_kernels(host) if host else {}
         self._log = tell or (lambda line: warnings.warn(line, stacklevel=2))
@@ -92,7 +109,14 @@ class Site:
         self._connection: transport.Connection | None = None
 
     def check(self) -> Review:
-        """What the coordinator offers, tried against the policy and the data. Nothing is sent."""
+        """Tries what the coordinator offers against the policy and the data, and sends nothing.
+
+        Returns:
+            The review that `approve` would be given.
+
+        Raises:
+            FedweaveError: If the policy forbids the offer, or the data does not fit it.
+        """
         with self._dialled("check") as connection:
             for message in connection:
                 if isinstance(message.body, Offer):
@@ -100,7 +124,15 @@ class Site:
         raise FedweaveRuntimeError("The coordinator has nothing on offer.")
 
     def run(self, patience: float = 3600) -> None:
-        """Takes part until the run ends, or until `patience` seconds pass with no coordinator."""
+        """Takes part until the coordinator ends the run. It dials again if the connection breaks.
+
+        Args:
+            patience: How many seconds to go on dialling a coordinator that does not answer.
+
+        Raises:
+            FedweaveError: If that time passes, this site refuses the manifest, or the coordinator
+                refuses this site.
+        """
         patience, pause, said = require_number("patience", patience, "[0, inf]"), _FIRST_PAUSE, ""
         heard = time.monotonic()
         with self._folder.opened():
@@ -148,7 +180,7 @@ class Site:
                 answer = self._worked(body)
             except FedweaveError as error:
                 self._log(f"Refused a request: {printable(error.message)}")
-                answer = Refused(error.message[:2000] if isinstance(error, Violation) else FAILED)
+                answer = _refusal(error, FAILED)
             self._last = Message(request.ticket, answer)
         return self._last
 
@@ -167,19 +199,14 @@ class Site:
                     "approved", run=manifest.run, manifest=review.hash, content=manifest.programs
                 )
         except FedweaveError as error:
-            public = (
-                error.message if isinstance(error, Violation) else "The site's data does not fit."
-            )
-            self._leave(Message(manifest.hash, Refused(public[:2000])))
+            assert self._connection is not None
+            refusal = _refusal(error, "The site's data does not fit.")
+            self._connection.send(self._audited(Message(manifest.hash, refusal)))
+            self._connection.hang_up()
             raise
         parts = self._identity, self._roster, self._policy, self._folder, manifest
         self._setting = Setting(*parts, review.programs, review.data, self._log)
         return Ready()
-
-    def _leave(self, last: Message) -> None:
-        assert self._connection is not None
-        self._connection.send(self._audited(last))
-        self._connection.hang_up()
 
     def _reviewed(self, offer: Offer) -> Review:
         def data(manifest: Manifest, wanted: list[str]) -> Mapping[str, ClientData]:
@@ -218,13 +245,10 @@ class Site:
 
     def _score(self, setting: Setting, work: Work) -> None:
         program = setting.program(work)
-        common = [var for var in program.graph.parameters if not var.per_client]
-        held = dict(zip(common, messages.unpacked(types_of(common), work.broadcast), strict=True))
-        held.update(zip(program.inputs, setting.inputs(work), strict=True))
+        held = unpacked(program.common, work.broadcast) | setting.inputs(work)
         arguments = [held[var] for var in program.graph.parameters]
-        leaves = Compiled(1).run(
-            program.computation._expression, arguments, Invocation(Entropy(), 1)
-        )
+        alone = Invocation(Entropy(), 1)
+        leaves = Compiled(1).run(program.computation._expression, arguments, alone)
         scores = row_of(to_result(program.graph.type.result, leaves, lambda: 1))
         write_atomically(self._folder.path / METRICS, [msgspec.json.encode(scores), b"\n"])
 
@@ -249,3 +273,8 @@ class Site:
         digest = hashlib.sha256(data).hexdigest()
         self._folder.audit(type(body).__name__, bytes=len(data), sha256=digest, **fields)
         return data
+
+
+def _refusal(error: FedweaveError, otherwise: str) -> Refused:
+    """Only a violation's message may leave the site. Any other might describe its data."""
+    return Refused(error.message[:2000] if isinstance(error, Violation) else otherwise)

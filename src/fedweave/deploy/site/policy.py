@@ -11,7 +11,7 @@ from fedweave.compiler.explanation import COLLECTED, PLAIN
 from fedweave.deploy.identity.keys import PathLike
 from fedweave.deploy.protocol.manifest import Manifest
 from fedweave.deploy.protocol.programs import OfferedProgram, bytes_of, sent_by
-from fedweave.errors import FedweaveValueError
+from fedweave.errors import FedweaveError, FedweaveValueError
 from fedweave.experiment.config import settings
 from fedweave.names import listed, printable, quoted
 
@@ -31,7 +31,30 @@ USUAL_CALLS = (
 
 
 class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """`plain` and `collect` let the coordinator see this site's own values."""
+    """The limits that a site holds a coordinator to, whatever its operator approves.
+
+    A site refuses a manifest that breaks them, before its operator is asked.
+
+    Attributes:
+        version: The version of the policy's format.
+        min_cohort: The fewest sites in a call, and the lowest threshold of a secure sum.
+        plain: Whether to allow aggregation outside a secure sum. The coordinator then sees this
+            site's own contribution, such as its model update.
+        collect: Whether to allow `fw.federated_collect`, which hands this site's own values to the
+            coordinator's program.
+        custom_calls: The StableHLO custom calls that a program may make. By default they are JAX's
+            shape checks and a few built-in operations. Giving any replaces those.
+        max_rounds: The highest limit on calls that a manifest may ask for, or None for no limit.
+        max_download_mb: The largest message that the site accepts, in megabytes.
+        max_upload_mb: The largest message that the site sends, in megabytes.
+
+    Examples:
+        >>> secure_only = fw.deploy.Policy(plain=False, min_cohort=3)
+        >>> with open("policy.toml", "w") as file:
+        ...     print("plain = false", "min_cohort = 3", sep="\\n", file=file)
+        >>> fw.deploy.Policy.of("policy.toml") == secure_only
+        True
+    """
 
     version: Literal[1] = 1
     min_cohort: _Positive = 2
@@ -44,7 +67,17 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
     @staticmethod
     def of(given: "Policy | PathLike | None") -> "Policy":
-        """Checked, or read from a TOML file with the same keys."""
+        """Checks a policy, or reads one from a file.
+
+        Args:
+            given: A policy, the path of a TOML file with the same keys, or None for the defaults.
+
+        Returns:
+            The policy, with every value checked.
+
+        Raises:
+            FedweaveError: If the file is unreadable or empty, or has an unknown key or a bad value.
+        """
         where, fields = "The policy", dict[str, Any]()
         try:
             if isinstance(given, Policy):
@@ -55,8 +88,10 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             if not fields and given is not None:
                 raise ValueError("it is empty")
             return msgspec.convert(settings.keyed("", fields, Policy.__struct_fields__), Policy)
-        except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
-            reason = getattr(error, "strerror", None) or getattr(error, "message", error)
+        except OSError as error:
+            raise FedweaveValueError(f"{where}: {error.strerror}.") from None
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+            reason = error.message if isinstance(error, FedweaveError) else error
             raise FedweaveValueError(f"{where}: {printable(reason).rstrip('.')}.") from None
 
 
