@@ -18,7 +18,7 @@ from fedweave.compiler.storage import files
 from fedweave.deploy import Coordinator, Identity, Roster, Site
 from fedweave.deploy.protocol import messages
 from fedweave.deploy.protocol.masks import Terms
-from fedweave.deploy.protocol.programs import OfferedProgram, sent_by
+from fedweave.deploy.protocol.programs import OfferedProgram
 from fedweave.deploy.protocol.secure_server import SecureServer
 from fedweave.deploy.protocol.secure_site import SecureSite
 
@@ -58,7 +58,7 @@ def secure(count: int = 100, length: int = 1_000_000) -> Iterator[Row]:
     for name in signers:
         held[program.inputs[0]] = update = rng.uniform(-1, 1, length).astype(np.float32)
         program.executable.advance(program.executable.plan.phases[0].client, held)
-        vectors[name] = rings.packed([held[var] for var in sent_by(cut.secure)])
+        vectors[name] = rings.packed([held[var] for var in cut.masked])
     dropping = [*signers][::10]
     expected = [sum(v[ring] for n, v in vectors.items() if n not in dropping) for ring in (0, 1)]
 

@@ -15,14 +15,7 @@ from fedweave.deploy.coordinator.references import AtSites, SiteCohort
 from fedweave.deploy.identity.roster import Roster
 from fedweave.deploy.protocol.masks import Terms
 from fedweave.deploy.protocol.messages import Body, Given, Kept, Masked, Upload, Violation, Work
-from fedweave.deploy.protocol.programs import (
-    Cut,
-    OfferedProgram,
-    bytes_of,
-    packed,
-    sent_by,
-    unpacked,
-)
+from fedweave.deploy.protocol.programs import Cut, OfferedProgram, bytes_of, packed, unpacked
 from fedweave.deploy.protocol.secure_server import Requests, SecureServer
 from fedweave.errors import FedweaveRuntimeError, FedweaveValueError
 from fedweave.passes.routines import Step, Var
@@ -107,14 +100,13 @@ class Attempt:
             held[var] = AtSites({n: None if n in self.absent else kept for n in self._sites})
 
     def _aggregate(self, cut: Cut, requests: Requests, held: Held) -> None:
-        plain, uploads = sent_by(cut.plain), dict[str, Held]()
-        size = bytes_of(plain)
-        limit = self._rules.most_bytes if size is None else size + _EACH * len(plain) + _SLACK
+        size, uploads = bytes_of(cut.clear), dict[str, Held]()
+        limit = self._rules.most_bytes if size is None else size + _EACH * len(cut.clear) + _SLACK
 
         def take_plain(name: str, answer: Body) -> None:
             if not isinstance(answer, Masked if cut.secure else Upload):
                 raise Violation(f"{type(answer).__name__} is out of turn.")
-            uploads[name] = unpacked(plain, answer.plain)
+            uploads[name] = unpacked(cut.clear, answer.plain)
 
         if cut.secure:
             self._secure_sums(cut, requests, held, take_plain, limit)
@@ -179,4 +171,4 @@ def _input(var: Var, column: Any, name: str, position: int) -> Any:
     if isinstance(column, CohortColumn) and isinstance(column.cohort, SiteCohort):
         return column.cohort.request
     entry = column.entries[name] if isinstance(column, AtSites) else column[position]
-    return entry if isinstance(entry, Kept) else Given(packed([var], {var: entry}))
+    return entry if isinstance(entry, Kept) else Given(packed((var,), {var: entry}))

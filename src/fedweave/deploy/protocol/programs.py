@@ -7,7 +7,7 @@ coordinator cannot change a clip or a bound that the operator approved.
 
 import hashlib
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -41,6 +41,8 @@ class Cut:
     parameters: Routine  # gives the secure sums' bounds, which the server's fused steps may not
     plain: list[Step]
     secure: list[Step]
+    clear: Vars  # what a site sends for the `plain` aggregations
+    masked: Vars  # and for the `secure` ones
     faults: list[str]  # all that a site may say of a failure
 
     def rings(self, held: Held, sites: int) -> Rings:
@@ -98,23 +100,23 @@ def _cut(phase: Phase, graph: Graph) -> Cut:
     plain = [step for step in phase.aggregations if not is_secure_sum(step)]
     bounds = unique(var for step in secure for var in aggregation(step).parameters)
     parameters = routine(needed(graph.steps, bounds, {*phase.server.inputs}), bounds)
-    read, varying = (*phase.broadcast, *sent_by(phase.aggregations), *bounds), varying_of(graph)
+    read, varying = (*phase.broadcast, *_sent(phase.aggregations), *bounds), varying_of(graph)
     down = unique(var for var in read if var in varying and not var.per_client)
     constants = unique(var for var in read if var not in varying and not var.per_client)
     kernels = (step.op for step in phase.client.all_steps() if isinstance(step.op, Traceable))
     faults = [*dict.fromkeys([FAILED, *(check.message for k in kernels for check in k.checks)])]
-    return Cut(down, constants, parameters, plain, secure, faults)
+    return Cut(down, constants, parameters, plain, secure, _sent(plain), _sent(secure), faults)
 
 
-def sent_by(aggregations: Iterable[Step]) -> list[Var]:
-    return [var for step in aggregations for var in aggregation(step).sent]
+def _sent(aggregations: Iterable[Step]) -> Vars:
+    return tuple(var for step in aggregations for var in aggregation(step).sent)
 
 
-def packed(variables: Sequence[Var], held: Held) -> Values:
+def packed(variables: Vars, held: Held) -> Values:
     return messages.packed([var.type for var in variables], [held[var] for var in variables])
 
 
-def unpacked(variables: Sequence[Var], values: Values) -> Held:
+def unpacked(variables: Vars, values: Values) -> Held:
     leaves = messages.unpacked([var.type for var in variables], values)
     return dict(zip(variables, leaves, strict=True))
 

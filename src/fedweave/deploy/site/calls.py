@@ -27,7 +27,7 @@ from fedweave.deploy.protocol.messages import (
     Violation,
     Work,
 )
-from fedweave.deploy.protocol.programs import Cut, OfferedProgram, packed, sent_by, unpacked
+from fedweave.deploy.protocol.programs import Cut, OfferedProgram, packed, unpacked
 from fedweave.deploy.protocol.secure_site import SecureSite
 from fedweave.deploy.site.folder import SiteFolder
 from fedweave.deploy.site.policy import Policy
@@ -133,16 +133,15 @@ class SiteCall:
         self._about = program.about(self._about, work)
         held |= program.constants | unpacked(cut.down, work.broadcast)
         failure = self._failure = self._compute(own, cut) if self._failure is None else 0
-        plain = sent_by(cut.plain)
-        if failure is not None and (plain or not cut.secure):
+        if failure is not None and (cut.clear or not cut.secure):
             raise Violation(cut.faults[failure])
-        self._plain = packed(plain, held)
+        self._plain = packed(cut.clear, held)
         if program.kept and failure is None and cut is program.cuts[-1]:
             setting.folder.propose(setting.manifest.run, self.id, packed(program.kept, held))
         if not cut.secure:
             return Upload(self._plain)
         rings = cut.rings(held, len(work.cohort))
-        values = [held[var] for var in sent_by(cut.secure)] if failure is None else []
+        values = [held[var] for var in cut.masked] if failure is None else []
         terms = Terms(self._about, work.cohort, work.threshold, rings.vectors, setting.roster.sites)
         identity, vectors = setting.identity, rings.packed(values, failure)
         self._secure = SecureSite(terms, identity.name, identity._sign, vectors)

@@ -10,7 +10,7 @@ import msgspec
 from fedweave.compiler.explanation import COLLECTED, PLAIN
 from fedweave.deploy.identity.keys import PathLike
 from fedweave.deploy.protocol.manifest import Manifest
-from fedweave.deploy.protocol.programs import OfferedProgram, bytes_of, sent_by
+from fedweave.deploy.protocol.programs import OfferedProgram, bytes_of
 from fedweave.errors import FedweaveError, FedweaveValueError
 from fedweave.experiment.config import settings
 from fedweave.names import listed, printable, quoted
@@ -113,6 +113,6 @@ def objections(
             yield f"{name} collects single sites' values, and collect is false."
         if calls := sorted(program.custom_calls - {*policy.custom_calls}):
             yield f"{name} makes the custom calls {listed(calls)}, which custom_calls lacks."
-        sizes = [bytes_of(sent_by(cut.plain + cut.secure)) or 0 for cut in program.cuts]
+        sizes = [bytes_of(cut.clear + cut.masked) or 0 for cut in program.cuts]
         if (most := max(sizes, default=0) / 1e6) > policy.max_upload_mb:
             yield f"{name} uploads {most:.3g} MB, and max_upload_mb is {policy.max_upload_mb:g}."
