@@ -20,7 +20,7 @@ class BySize(fw.backends.Backend):
     def run(self, program, arguments, invocation):
         ids = invocation.client_ids
         chosen = self.large if ids is not None and invocation.num_clients > 2 else self.small
-        self.calls.append((program, ids and [*ids], chosen))
+        self.calls.append((program, None if ids is None else [*ids], chosen))
         return chosen.run(program, arguments, invocation)
 
     def close(self):

@@ -65,7 +65,7 @@ class Compiled(Backend):
         return len(self._targets)
 
     @functools.cached_property
-    def strategy(self) -> str:
+    def strategy(self) -> str:  # type: ignore[override]
         """`"loop"` or `"vmap"`: the one that was given, or else the default for its devices."""
         return "vmap" if self._targets[0].blocks else "loop"
 
