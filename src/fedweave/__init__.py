@@ -3,7 +3,7 @@
 Names load on first use, since importing JAX alone takes a second.
 """
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         federated_computation,
         jax_computation,
         python_computation,
+        tf_computation,
     )
     from fedweave.language.operators import (
         federated_aggregate,
@@ -54,7 +55,6 @@ if TYPE_CHECKING:
         sequence_sum,
     )
     from fedweave.language.process import IterativeProcess
-    from fedweave.language.tf_computation import tf_computation
     from fedweave.language.value import Value, to_value
     from fedweave.types import (
         CLIENTS,
@@ -145,17 +145,6 @@ __all__ = [
     "using",
 ]
 
-_PACKAGES = (
-    "aggregators",
-    "analytics",
-    "backends",
-    "compiler",
-    "data",
-    "deploy",
-    "experiment",
-    "learning",
-    "privacy",
-)
 _MODULES = (
     "errors",
     "types",
@@ -164,7 +153,6 @@ _MODULES = (
     "language.decorators",
     "language.operators",
     "language.process",
-    "language.tf_computation",
     "language.value",
     "executor",
     "compiler.explanation",
@@ -172,14 +160,17 @@ _MODULES = (
 )
 
 
-def __getattr__(name: str) -> Any:
-    if name in _PACKAGES:
+def _load(name: str) -> Any:
+    if name in __all__ and importlib.util.find_spec(f"fedweave.{name}"):
         return importlib.import_module(f"fedweave.{name}")
     for home in _MODULES if name in __all__ else ():
-        if hasattr(module := importlib.import_module(f"fedweave.{home}"), name):
-            globals()[name] = getattr(module, name)
-            return globals()[name]
+        if name in (names := vars(importlib.import_module(f"fedweave.{home}"))):
+            return globals().setdefault(name, names[name])
     raise AttributeError(f"module 'fedweave' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelled name
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

@@ -46,7 +46,23 @@ def user_line(error: BaseException | None = None) -> Location | None:
 
 
 class FedweaveError(Exception):
-    """A mistake in a program, its arguments or its data. It names the user's line."""
+    """The base of every error that a program, its arguments or its data can cause.
+
+    Each error is also the built-in that Python would raise, such as `TypeError`, `ValueError` or
+    `KeyError`, so either kind of `except` catches it. Its text ends with the line of your code
+    that led to it.
+
+    Attributes:
+        message: What is wrong, and usually how to fix it.
+        location: The `file` and `line` in your code, or None if there is none.
+
+    Examples:
+        >>> try:
+        ...     fw.to_type("<a=int32>")["b"]
+        ... except fw.FedweaveError as error:
+        ...     print(isinstance(error, KeyError), error.message)
+        True No field of <a=int32> is named 'b'.
+    """
 
     def __init__(self, message: str, location: Location | None = None) -> None:
         super().__init__(message)
@@ -65,49 +81,49 @@ class FedweaveError(Exception):
 
 
 class FedweaveTypeError(FedweaveError, TypeError):
-    pass
+    """An ill-typed program, or an argument of the wrong type."""
 
 
 class FedweaveValueError(FedweaveError, ValueError):
-    pass
+    """An argument or data of the right type, with a value that cannot be used."""
 
 
 class FedweaveIndexError(FedweaveError, IndexError):
-    pass
+    """A position that is out of range."""
 
 
 class FedweaveKeyError(FedweaveError, KeyError):
-    pass
+    """An unknown name of a field, a column or a client."""
 
 
 class FedweaveAttributeError(FedweaveError, AttributeError):
-    pass
+    """An unknown field, asked for as an attribute."""
 
 
 class FedweaveRuntimeError(FedweaveError, RuntimeError):
-    pass
+    """A failure that no single argument causes, such as a closed executor or a full disk."""
 
 
 class _MissingAttributeError(FedweaveTypeError, AttributeError):
-    pass
+    """A program selects a field that its type lacks, as an attribute."""
 
 
 class _MissingIndexError(FedweaveTypeError, IndexError):
-    pass
+    """A program selects a field that its type lacks, by position."""
 
 
 class _MissingKeyError(FedweaveTypeError, KeyError):
-    pass
+    """A program selects a field that its type lacks, by name."""
 
 
 class _UnfitValueError(FedweaveTypeError, ValueError):
-    pass
+    """A type is written with a dtype, a shape or notation that is not valid."""
 
 
-def ill_typed(habit: type[BaseException]) -> type[FedweaveTypeError]:
-    """The TypeError of an ill-typed program that is also what Python's `habit` expects."""
+def ill_typed(usual: type[BaseException]) -> type[FedweaveTypeError]:
+    """The TypeError for an ill-typed program that is also the `usual` error, such as KeyError."""
     kinds = (_MissingAttributeError, _MissingIndexError, _MissingKeyError, _UnfitValueError)
-    return next((k for k in kinds if issubclass(habit, k.__bases__[1])), FedweaveTypeError)
+    return next((k for k in kinds if issubclass(usual, k.__bases__[1])), FedweaveTypeError)
 
 
 def adopted(error: Exception, message: str, location: Location | None) -> FedweaveError:
@@ -135,18 +151,18 @@ def _also(kind: type) -> type[FedweaveError]:
 def require_count(name: str, value: object, least: int = 0) -> int:
     """`value`, which a user gave for `name`, as a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise FedweaveTypeError(f"{name} must be a whole number, found {value!r}.")
+        raise FedweaveTypeError(f"{name} must be a whole number, got {value!r}.")
     if int(value) < least:
-        raise FedweaveValueError(f"{name} must be at least {least}, found {value}.")
+        raise FedweaveValueError(f"{name} must be at least {least}, got {value}.")
     return int(value)
 
 
 def require_number(name: str, value: Any, interval: str = "(0, inf)") -> float:
     """`value`, which a user gave for `name`, as a float in an interval such as `"[0, 1)"`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise FedweaveTypeError(f"{name} must be a number, found {value!r}.")
+        raise FedweaveTypeError(f"{name} must be a number, got {value!r}.")
     number, (low, high) = float(value), map(float, interval[1:-1].split(","))
     closed = (number == low and interval[0] == "[") or (number == high and interval[-1] == "]")
     if not (low < number < high or closed):
-        raise FedweaveValueError(f"{name} must lie in {interval}, found {value}.")
+        raise FedweaveValueError(f"{name} must lie in {interval}, got {value}.")
     return number

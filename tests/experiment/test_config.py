@@ -1,8 +1,12 @@
 import datetime
 import re
 import tomllib
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Literal
 
+import jax
+import numpy as np
 import pytest
 import tomli_w
 
@@ -117,7 +121,7 @@ def test_a_file_that_is_not_utf_8_says_so():
         ("algorithm.lr=1", "Did you mean 'algorithm.client_optimizer.learning_rate'"),
         ("algorithm.server_optimizer.lr=1", "Did you mean 'learning_rate'"),
         ("algorithm.server_optimizer.learning_rate=-1", "learning_rate must not be negative"),
-        ("algorithm.server_optimizer.momentum=true", "momentum must be a number, found true"),
+        ("algorithm.server_optimizer.momentum=true", "momentum must be a number, got true"),
         ("algorithm.server_optimizer.momentum=nan", "momentum must be finite"),
         ("algorithm.server_schedule=cosine_decay", "Did you mean 'cosine_decay_schedule'"),
         ("aggregator.inner.bits=99", "aggregator.inner: bits must"),
@@ -138,7 +142,7 @@ def test_a_file_that_is_not_utf_8_says_so():
         ("privacy.epsilon=0", "privacy.epsilon must lie"),
         ("privacy.delta=1", "privacy.delta must lie"),
         ("privacy.secure=true", "privacy.secure and .aggregator. both"),
-        ("rounds=1.5", "rounds must be a whole number, found 1.5"),
+        ("rounds=1.5", "rounds must be a whole number, got 1.5"),
         ("seed=-1", "seed must be at least 0"),
         ("training.epochs=2", "only one of training.epochs and training.steps"),
         ("training.shuffle=no", "training.shuffle must be true or false"),
@@ -151,13 +155,35 @@ def test_a_file_that_is_not_utf_8_says_so():
         ("model.inputs=columns", "model.inputs is for a model of your own"),
         ("model.function=mine.py:on_columns", "no key model.kind"),
         ("rounds", "Expected key=value"),
-        ("a..b=1", "is no key"),
+        ("a..b=1", "is not a key"),
     ],
 )
 def test_a_mistake_names_its_key_before_any_data_is_read(assignments, message):
     Path("visits.csv").write_bytes(b"\xff\x00")
     with pytest.raises(fw.FedweaveError, match=message):
         builders.check(read(GOLDEN, *assignments.split()))
+
+
+@pytest.mark.parametrize(
+    ("annotation", "given", "expected"),
+    [
+        (float | Callable, 1, 1.0),
+        (float, np.float64(0.5), 0.5),
+        (jax.typing.ArrayLike, 1, 1),
+        (str | list[str], 7, "7"),
+        (tuple[str, ...], [2020, "a"], ["2020", "a"]),
+        (dict[str, list[float]], {"a": 1}, {"a": [1.0]}),
+        (dict[int, float], {"10": 1}, {"10": 1.0}),
+        (Iterable[dict[str, jax.typing.ArrayLike]], [{"peak": 2}], [{"peak": 2}]),
+        (list[Literal["relu", "tanh"]], "ReLU", ["relu"]),
+        (Literal[8, 16], 16, 16),
+        (list[Path], ["a"], ["a"]),
+        (np.ndarray, [1, 2], [1, 2]),
+        (datetime.date, datetime.datetime(2020, 1, 1, 12), datetime.datetime(2020, 1, 1, 12)),
+    ],
+)
+def test_a_functions_annotation_decides_how_its_key_is_read(annotation, given, expected):
+    assert repr(settings.typed("key", given, annotation)) == repr(expected)
 
 
 def test_overrides_reach_nested_keys_and_their_paths_start_at_the_current_folder(project):

@@ -140,6 +140,28 @@ def test_a_polymorphic_function_is_traced_once_for_each_type(decorator):
         _ = add.type_signature
 
 
+def test_a_polymorphic_computation_is_one_but_cannot_stand_where_a_type_is_needed():
+    @fw.federated_computation
+    def same(x):
+        """Gives it back."""
+        return x
+
+    assert isinstance(same, fw.Computation)
+    assert (same.__name__, same.__doc__) == ("same", "Gives it back.")
+    assert str(same) == "<polymorphic computation same>"
+    with refused(TypeError, "next must be a computation with declared types"):
+        fw.IterativeProcess(fw.federated_computation(lambda: 0), same)
+    with refused(TypeError, "nothing here shows the type of the argument of same"):
+        fw.to_value(same)
+
+
+def test_a_computation_with_declared_types_is_its_own_for_those_types():
+    add = fw.jax_computation(lambda a, b: a + b, "int32[?]", int)
+    assert add.for_types("int32[3]", int) is add.for_types("<int32[?],int32>") is add
+    with refused(TypeError, "expected int32, found float32"):
+        add.for_types("int32[3]", float)
+
+
 def test_a_polymorphic_call_takes_a_result_at_the_clients():
     at_clients = run(lambda x: x, "{int32}@CLIENTS", [1, 2])
     assert fw.federated_computation(fw.federated_sum)(at_clients) == 3

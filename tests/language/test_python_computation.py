@@ -164,7 +164,7 @@ def test_an_exception_in_an_aggregation_names_the_client(backend):
 def test_mistakes_in_declaring_one():
     with refused(TypeError, "result='float32'"):
         fw.python_computation(lambda x: x, int)
-    with refused(TypeError, "name is text"):
+    with refused(TypeError, "name must be a non-empty string"):
         fw.python_computation(result=int, name=1)
     with refused(TypeError, "cannot take or return {int32}@CLIENTS", "federated_map"):
         fw.python_computation(lambda x: x, "{int32}@CLIENTS", result=int)

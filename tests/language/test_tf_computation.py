@@ -72,7 +72,7 @@ def test_what_has_no_type_is_refused():
         fw.to_type({"x": tf.TensorSpec(None)})
     with refused(TypeError, "tf.qint8 is not one of the dtypes"):
         fw.to_type(tf.qint8)
-    with refused(TypeError, "A shape is a list"):
+    with refused(TypeError, "A shape must be a list"):
         fw.TensorType(tf.int32, tf.TensorShape(None))
 
 

@@ -48,7 +48,7 @@ def test_a_mapping_is_spread_by_its_names():
         (lambda x: len(x.a), TypeError, "Only a struct"),
         (lambda x: [*x.a], TypeError, "Only a struct"),
         (lambda x: x.a.sum(), AttributeError, "jax_computation"),
-        (lambda x: x.a(), TypeError, "no function"),
+        (lambda x: x.a(), TypeError, "not a function"),
         (lambda x: 1 if x.a else 2, TypeError, "Tracing has no data"),
         (lambda x: x.a == 1, TypeError, "Tracing has no data"),
         (lambda x: x.a == x.a, TypeError, "Tracing has no data"),

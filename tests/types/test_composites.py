@@ -171,7 +171,7 @@ def test_they_are_never_summed(type_, use):
     [
         (ragged([1, 2], [0, 3]), "nested_row_splits[0]: expected a vector of integers that goes"),
         (ragged([1, 2], [1, 2]), "from 0 to 2"),
-        (ragged([1, 2], [0, 2, 1, 2]), "never falls, found [0 2 1 2]"),
+        (ragged([1, 2], [0, 2, 1, 2]), "never decreases, found [0 2 1 2]"),
         (ragged([1, 2], [0.0, 2.0]), "integers"),
         (ragged([], np.zeros(0, int)), "from 0 to 0"),
         (ragged([1, 2], [0, 1], [0, 1, 2]), "nested_row_splits[0]"),

@@ -80,7 +80,7 @@ def test_formatted_spreads_structs_over_lines():
         ("float", "at character 1, found 'float'"),
         ("float32[3", "expected ',' or ']'"),
         ("float32[-1]", "a size or '?'"),
-        ("int32[" + "9" * 19 + "]", "A shape is"),
+        ("int32[" + "9" * 19 + "]", "A shape must be"),
         ("int32[" + "1," * 64 + "1]", "up to 64 sizes"),
         ("{int32}", "expected '@'"),
         ("int32@HOME", "SERVER or CLIENTS"),

@@ -74,7 +74,7 @@ def test_infer_type(value, text):
         (lambda: fw.infer_type({"day": np.datetime64("2020-01-01")}), "value.day"),
         (lambda: fw.TensorType("float"), "not one of the dtypes"),
         (lambda: fw.TensorType(None), "not one of the dtypes"),
-        (lambda: fw.TensorType(int, 3), "A shape is a list"),
+        (lambda: fw.TensorType(int, 3), "A shape must be a list"),
         (lambda: fw.TensorType(int, [-1]), "None for `?`"),
         (lambda: fw.StructType("int32"), "list of elements"),
         (lambda: fw.FederatedType(int, "CLIENTS"), "fw.SERVER or fw.CLIENTS"),

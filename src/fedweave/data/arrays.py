@@ -20,14 +20,18 @@ def client_ids(clients: Any) -> tuple[Array, Array]:
     items = owners.tolist()
     if owners.ndim != 1 or any(issubclass(t, list | np.ndarray) for t in set(map(type, items))):
         raise FedweaveValueError(
-            f"clients must name one client for each row, found {values.describe(clients)}."
+            f"clients must name one client for each row, got {values.describe(clients)}."
         )
     missing = next((k for k, item in enumerate(items) if item is None or item != item), None)
     if missing is not None:
         raise FedweaveValueError(f"clients[{missing}] is missing: every row needs a client.")
-    names = list(map(str, items if owners.dtype.kind in "OUT" else owners))
-    rank = {name: position for position, name in enumerate(sorted(set(names)))}
-    return np.array(list(rank), object), np.fromiter(map(rank.__getitem__, names), np.intp)
+    return distinct_texts(list(map(str, items if owners.dtype.kind in "OUT" else owners)))
+
+
+def distinct_texts(texts: list[str]) -> tuple[Array, Array]:
+    """Like `np.unique` with its inverse, which would sort every row's text in Python."""
+    rank = {text: position for position, text in enumerate(sorted(set(texts)))}
+    return np.array(list(rank), object), np.fromiter(map(rank.__getitem__, texts), np.int32)
 
 
 def positions(given: Any, count: int, name: str) -> Array:
@@ -37,7 +41,7 @@ def positions(given: Any, count: int, name: str) -> Array:
         return np.flatnonzero(array)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise FedweaveTypeError(
-            f"{name} must be positions, or {count} booleans, found {values.describe(array)}."
+            f"{name} must be positions, or {count} booleans, got {values.describe(array)}."
         )
     if (outside := array[(array < 0) | (array >= count)]).size:
         raise FedweaveIndexError(f"{name} holds {outside[0]}, but there are {count} positions.")
@@ -49,7 +53,7 @@ def columns_of(
 ) -> tuple[Type, list[Array]]:
     """The type of a batch, and the source of each of its leaves. `why` explains `rows`."""
     if not isinstance(dtypes, Mapping):
-        raise FedweaveTypeError(f"dtypes must map columns' names to dtypes, found {dtypes!r}.")
+        raise FedweaveTypeError(f"dtypes must map columns' names to dtypes, got {dtypes!r}.")
     sources: list[Array] = []
     unused = set(dtypes)
 

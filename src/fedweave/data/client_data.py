@@ -18,26 +18,53 @@ from fedweave.types import Array, StructType, Type, leaf_paths, values
 
 
 class ClientData:
-    """Rows, grouped by client. `data[id]` is one client's, and `select` gives several clients'.
+    """A federated data set: rows in named columns, each row owned by one client.
 
-    The data's *row order* is client by client, as in `client_ids`, with each one's rows as given.
+    Make one with `fw.data.load` or `ClientData.from_arrays`. It never changes: its methods return
+    new data sets. `len`, iteration and `in` go over the client ids. `data[id]` is one client,
+    with its own `len`, columns and `batches`.
+
+    The *row order* is client by client, as in `client_ids`, with each client's rows as given.
+
+    Attributes:
+        schema: How its table was read, or None if it did not come from a table.
+
+    Examples:
+        >>> data = fw.data.ClientData.from_arrays({"y": [1, 2, 3]}, clients=["b", "a", "b"])
+        >>> data
+        <ClientData: 2 clients, 3 rows of <y=int32[?]>>
+        >>> print(data.client_ids, data["b"]["y"])
+        ['a', 'b'] [1 3]
+        >>> data.select(["b"]).batches(32)
+        <cohort of 1 clients: {<y=int32[?]>*}@CLIENTS>
     """
 
     def __init__(
         self, store: Store, clients: Array | None = None, schema: Schema | None = None
     ) -> None:
         self._store = store
-        self.schema = schema  # how its table was read, if it came from one
+        self.schema = schema
         self._clients = np.arange(len(store.ids)) if clients is None else clients
 
     @classmethod
     def from_arrays(
         cls, arrays: Any, clients: Any, dtypes: Mapping[str, Any] | None = None
     ) -> "ClientData":
-        """Copies a dict, or any container, of columns. `clients` names the owner of each row.
+        """Copies arrays into a data set.
 
-        Floats become `float32`, and integers `int32` where they fit, unless `dtypes` says otherwise
-        for that column.
+        Args:
+            arrays: A dict, or any other container, of columns with the same number of rows. A
+                batch has the same container.
+            clients: The id of each row's client. Ids become text.
+            dtypes: A dtype by column name. Otherwise floats become `float32`, and integers `int32`
+                where they fit.
+
+        Returns:
+            The data set, with its clients sorted by id.
+
+        Raises:
+            FedweaveError: The numbers of rows differ, a row has no client, or a value does not fit
+                its dtype.
         """
         ids, owners = client_ids(clients)
         batch_type, sources = columns_of(arrays, len(owners), dtypes or {})
@@ -45,16 +72,17 @@ class ClientData:
 
     @cached_property
     def client_ids(self) -> list[str]:
-        """In sorted order, or for a selection in the order given."""
+        """The clients' ids: sorted as text or, after `select`, in the order given."""
         return self._store.ids[self._clients].tolist()
 
     @property
     def batch_type(self) -> Type:
+        """The type of one batch, in which the number of rows is `?`."""
         return self._store.batch_type
 
     @property
     def sizes(self) -> Array:
-        """How many rows each of `client_ids` has. It may be none."""
+        """The number of rows of each client, in the order of `client_ids`. It may be zero."""
         return self._store.sizes[self._clients]
 
     @cached_property
@@ -72,16 +100,34 @@ class ClientData:
         return hashlib.sha256(about.encode() + b"".join(d.digest() for d in digests)).hexdigest()
 
     def column(self, name: str | int) -> Any:
-        """A copy of one column, in row order."""
+        """Reads one column of all clients.
+
+        Args:
+            name: The column's name or position.
+
+        Returns:
+            A copy of it, in row order.
+        """
         return self._column(name, self._store.rows_of(self._clients))
 
     def map(
         self, fn: Callable[[Any], Any], dtypes: Mapping[str, Any] | None = None
     ) -> "ClientData":
-        """The same clients, with the columns that `fn` makes from a batch of NumPy columns.
+        """Computes new columns from the old ones, as for preprocessing.
 
-        `fn` runs now, on pieces that ignore the clients' borders, and must give a row for each row.
-        Its results get their dtypes as in `from_arrays`.
+        Args:
+            fn: A function from a batch of NumPy columns to a container of new ones, with a row for
+                each row. It runs now, on pieces that may span clients, so it must treat each row
+                on its own.
+            dtypes: The new columns' dtypes, as for `from_arrays`.
+
+        Returns:
+            The same clients, with the new columns.
+
+        Examples:
+            >>> data = fw.data.ClientData.from_arrays({"x": [0, 255]}, ["a", "b"])
+            >>> print(data.map(lambda batch: {"x": batch["x"] / 255}).column("x"))
+            [0. 1.]
         """
         store = self._store
         clients, selection = np.unique(self._clients, return_inverse=True)
@@ -109,10 +155,17 @@ class ClientData:
     def take(
         self, rows: Any, clients: Any = None, ids: Sequence[str] | None = None
     ) -> "ClientData":
-        """A copy of the rows at these positions in row order, or where this mask is true.
+        """Copies some of the rows, and may assign them to other clients.
 
-        Every client stays, even with no rows, unless `clients` names each row's new owner.
-        With `ids`, `clients` holds positions in that list, and all of `ids` are clients.
+        Args:
+            rows: Positions in row order, or a boolean for each row.
+            clients: The new client of each row taken. By default rows keep their clients, and a
+                client that is left with no rows stays.
+            ids: All the new clients' ids, including those with no rows. `clients` then holds
+                positions in this list.
+
+        Returns:
+            A data set of those rows.
         """
         store = self._store
         rows = store.rows_of(self._clients)[positions(rows, int(self.sizes.sum()), "rows")]
@@ -132,7 +185,17 @@ class ClientData:
         return ClientData(result, selection, self.schema)
 
     def select(self, ids: Iterable[Any]) -> "ClientData":
-        """These clients, in this order. No row is copied."""
+        """Selects clients, as for one round's cohort. No row is copied.
+
+        Args:
+            ids: Their ids.
+
+        Returns:
+            A data set of these clients, in this order.
+
+        Raises:
+            FedweaveError: An id is not one of `client_ids`.
+        """
         if isinstance(ids, str) or not isinstance(ids, Iterable):
             raise FedweaveTypeError(f"select takes a list of client ids, found {ids!r}.")
         chosen = self._store.find(ids)
@@ -149,7 +212,25 @@ class ClientData:
         shuffle: int | None = None,
         drop_last: bool = False,
     ) -> Cohort:
-        """A cohort: for each client, what its own `batches` gives."""
+        """Cuts each client's rows into batches, to pass to a computation.
+
+        Args:
+            size: The batch size. The last batch of an epoch may be smaller, but is never empty.
+            epochs: The number of passes over each client's rows.
+            steps: In place of `epochs`, the exact number of batches for each client, with as many
+                passes as that takes. A client that has no batch to repeat gets none.
+            shuffle: A seed with which each epoch is shuffled anew, or None to keep the order. A
+                client's order does not depend on the other clients.
+            drop_last: Whether to leave out an epoch's last batch if it is smaller than `size`.
+
+        Returns:
+            A cohort, of type `{batch_type*}@CLIENTS`. Its rows are read when a call runs.
+
+        Examples:
+            >>> data = fw.data.ClientData.from_arrays({"y": [1, 2, 3]}, ["a"] * 3)
+            >>> [batch["y"].tolist() for batch in data.batches(2, epochs=2)[0]]
+            [[1, 2], [3], [1, 2], [3]]
+        """
         batching = Batching(size, epochs, steps, shuffle, drop_last)
         return BatchedCohort(self._store, self._clients, batching)
 
@@ -204,11 +285,7 @@ class Client:
         shuffle: int | None = None,
         drop_last: bool = False,
     ) -> Batches:
-        """A sequence of batches of `size` rows. An epoch's last may be short, but none is empty.
-
-        `steps` repeats the epochs until there are exactly that many batches, unless `drop_last`
-        leaves none. `shuffle` is a seed, and each epoch is shuffled anew.
-        """
+        """This client's sequence of batches. The arguments are those of `ClientData.batches`."""
         return self._alone.batches(size, epochs, steps, shuffle, drop_last)[0]
 
     def __getitem__(self, name: str | int) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fedweave.data.arrays import client_ids
+from fedweave.data.arrays import distinct_texts
 from fedweave.data.client_data import ClientData
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
 from fedweave.types import Array, values
@@ -34,7 +34,7 @@ def keys_of(data: ClientData, key: Any, role: str) -> Array:
 def codes_of(keys: Array) -> Array:
     """Each key's position among the distinct ones, in sorted order."""
     if keys.dtype == object:  # NumPy sorts these a comparison at a time, and None not at all
-        return client_ids(list(map(str, keys.tolist())))[1]
+        return distinct_texts(list(map(str, keys.tolist())))[1]
     return np.unique(keys, return_inverse=True)[1]
 
 

@@ -1,7 +1,8 @@
-"""Deals a data set's rows out to new clients, named `0`, `1` and so on, to simulate a federation.
+"""IID and non-IID partitions of a data set, to simulate a federation.
 
-Every row goes to exactly one client, and a client's rows stand in a random order. Nothing is drawn
-again until it fits, so time grows with the rows plus the clients, whatever the skew.
+The new clients are named `0`, `1` and so on. Every row goes to exactly one, and a client's rows
+stand in a random order. No draw is repeated until it fits, so time grows with the rows plus the
+clients, whatever the skew.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,21 @@ __all__ = ["by_quantity", "dirichlet", "iid", "shards"]
 
 
 def iid(data: ClientData, clients: int, seed: int = 0) -> ClientData:
-    """Random rows, and as many for each client, to within one."""
+    """Partitions the rows uniformly at random (IID), into clients of equal size.
+
+    Args:
+        data: The data set. Its own clients are ignored.
+        clients: The number of clients to make.
+        seed: The seed of the partition.
+
+    Returns:
+        The same rows, in clients whose sizes differ by at most one.
+
+    Examples:
+        >>> pooled = fw.data.ClientData.from_arrays({"y": np.arange(10)}, ["all"] * 10)
+        >>> print(fw.data.partitioners.iid(pooled, 3).sizes)
+        [4 3 3]
+    """
     rows, rng = _start(data, clients, 1, seed)
     return _dealt(data, rng.permutation(rows) % clients, clients, rng)
 
@@ -26,16 +41,43 @@ def iid(data: ClientData, clients: int, seed: int = 0) -> ClientData:
 def dirichlet(
     data: ClientData, clients: int, alpha: float, label: Any = "y", min_rows: int = 1, seed: int = 0
 ) -> ClientData:
-    """Each label's rows go to the clients in shares drawn from Dirichlet(`alpha`, ..., `alpha`).
+    """Makes a non-IID partition with label skew, from a Dirichlet distribution.
 
-    A small `alpha` leaves each client few labels. One with fewer than `min_rows` then gets random
-    rows from those that have more.
+    For each label, the clients' shares of its rows are drawn from Dirichlet(`alpha`, ...,
+    `alpha`), as in Yurochkin et al., "Bayesian Nonparametric Federated Learning of Neural
+    Networks" (2019). So the clients differ in size too.
+
+    Args:
+        data: The data set. Its own clients are ignored.
+        clients: The number of clients to make.
+        alpha: The concentration, above 0. At 0.1 each client has few labels, and at 100 the
+            partition is nearly IID.
+        label: The name of the column of classes, or a class for each row.
+        min_rows: A client with fewer rows gets random ones from clients that have more. With 0
+            the draw stands as it is, and a client may be empty.
+        seed: The seed of the partition.
+
+    Returns:
+        The same rows, in the new clients.
+
+    Raises:
+        FedweaveError: The labels are not classes, or there are too few rows for `min_rows`.
+
+    Examples:
+        >>> pooled = fw.data.ClientData.from_arrays({"y": np.arange(1000) % 10}, ["all"] * 1000)
+        >>> def labels_per_client(alpha):
+        ...     data = fw.data.partitioners.dirichlet(pooled, clients=5, alpha=alpha)
+        ...     return [len(set(data[client]["y"])) for client in data]
+        >>> labels_per_client(100.0)
+        [10, 10, 10, 10, 10]
+        >>> sum(labels_per_client(0.01)) < 20
+        True
     """
     _, rng = _start(data, clients, require_count("min_rows", min_rows), seed)
     labels = keys_of(data, label, "label")
     if labels.dtype.kind == "f" and (odd := labels[labels != np.trunc(labels)]).size:
         raise FedweaveValueError(
-            f"label must hold classes, found {odd[0]}. Bin the values first, or use shards."
+            f"label must hold classes, got {odd[0]}. Bin the values first, or use shards."
         )
     owners = _urn(codes_of(labels), clients, require_number("alpha", alpha), rng)
     return _dealt(data, _topped_up(owners, clients, min_rows, rng), clients, rng)
@@ -44,9 +86,27 @@ def dirichlet(
 def shards(
     data: ClientData, clients: int, per_client: int = 2, label: Any = "y", seed: int = 0
 ) -> ClientData:
-    """Sorts the rows by label, cuts them into equal shards, and deals `per_client` to each client.
+    """Makes the pathological non-IID partition, in which each client has only a few labels.
 
-    This is the "pathological" partition of McMahan et al. 2017.
+    The rows are sorted by label and cut into equal shards, and each client gets some shards at
+    random. This label skew is from McMahan et al., "Communication-Efficient Learning of Deep
+    Networks from Decentralized Data" (2017).
+
+    Args:
+        data: The data set. Its own clients are ignored.
+        clients: The number of clients to make.
+        per_client: The number of shards that each client gets.
+        label: The name of the column to sort by, or a value for each row.
+        seed: The seed of the partition.
+
+    Returns:
+        The same rows, in the new clients.
+
+    Examples:
+        >>> pooled = fw.data.ClientData.from_arrays({"y": np.arange(100) % 10}, ["all"] * 100)
+        >>> data = fw.data.partitioners.shards(pooled, clients=5)
+        >>> [len(set(data[client]["y"])) for client in data]
+        [2, 2, 2, 2, 2]
     """
     rows, rng = _start(data, clients, require_count("per_client", per_client, 1), seed)
     order = np.argsort(codes_of(keys_of(data, label, "label")), kind="stable")
@@ -63,10 +123,23 @@ def by_quantity(
     min_rows: int = 1,
     seed: int = 0,
 ) -> ClientData:
-    """Deals random rows to the clients, in unequal amounts.
+    """Makes a partition with quantity skew: random rows, in clients of unequal size.
 
-    `clients` lists the clients' shares, or counts them; then the shares are drawn from
-    Dirichlet(`alpha`, ..., `alpha`), at 1 by default. `min_rows` is as for `dirichlet`.
+    Args:
+        data: The data set. Its own clients are ignored.
+        clients: The number of clients to make, or a list of their relative sizes.
+        alpha: With a number of clients, their shares are drawn from Dirichlet(`alpha`, ...,
+            `alpha`). It is 1 by default, and a smaller one makes the sizes more unequal.
+        min_rows: A client with fewer rows gets random ones from clients that have more.
+        seed: The seed of the partition.
+
+    Returns:
+        The same rows, in the new clients.
+
+    Examples:
+        >>> pooled = fw.data.ClientData.from_arrays({"y": np.arange(100)}, ["all"] * 100)
+        >>> print(fw.data.partitioners.by_quantity(pooled, [1, 2, 7]).sizes)
+        [10 20 70]
     """
     listed = isinstance(clients, list | tuple | np.ndarray)
     count: Any = len(clients) if listed else clients  # type: ignore[arg-type]

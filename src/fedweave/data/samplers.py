@@ -1,4 +1,4 @@
-"""Who takes part in each round: `sampler(client_ids, round)` gives that round's ids.
+"""Client sampling: `sampler(client_ids, round)` gives the ids of that round's cohort.
 
 With a seed, a cohort depends on the seed and the round alone, so a resumed run needs no state.
 With none, every draw comes from the operating system, and nobody can predict or replay it.
@@ -24,20 +24,31 @@ _Function = Callable[[Sequence[str], int], Iterable[Any]]
 
 
 class Sampler(abc.ABC):
-    """Chooses cohorts, and says what privacy accounting may assume of them."""
+    """Chooses each round's clients, and says what privacy accounting may assume of the choice.
+
+    `sampler(client_ids, round)` gives the ids of that round's cohort. Privacy amplification by
+    sampling applies only if a sampler has a `sampling_rate` and is `secret`.
+    """
 
     @property
     def sampling_rate(self) -> float | None:
-        """Each client joins independently, with at most this chance. None if that is not known."""
+        """A bound on each client's independent probability of being chosen, or None."""
         return None
 
     @property
     def secret(self) -> bool:
-        """Whether the operating system draws the cohorts. Amplification needs this and a rate."""
+        """Whether the operating system draws the cohorts, so that no seed can reveal them."""
         return False
 
     def expected_size(self, num_clients: int) -> float | None:
-        """The mean size of a cohort, if it is known."""
+        """Says how many clients a round has on average.
+
+        Args:
+            num_clients: The number of clients to choose from.
+
+        Returns:
+            The mean size of a cohort, or None if it is not known.
+        """
         return None
 
     def __call__(self, client_ids: Sequence[str], round: int) -> list[str]:
@@ -52,28 +63,82 @@ class Sampler(abc.ABC):
 
 
 def uniform(size: int, seed: int | None = None) -> Sampler:
-    """Exactly `size` different clients, every such set being as likely."""
+    """Samples a fixed number of clients in each round, uniformly and without replacement.
+
+    Args:
+        size: The number of clients in a round. A call with fewer to choose from raises an error.
+        seed: With a seed, a round's cohort is reproducible. With None, it is secret.
+
+    Returns:
+        The sampler. It has no `sampling_rate`, so it gives no privacy amplification.
+
+    Examples:
+        >>> sampler = fw.data.samplers.uniform(2, seed=0)
+        >>> cohort = sampler(["a", "b", "c", "d"], round=1)
+        >>> len(cohort), cohort == sampler(["a", "b", "c", "d"], round=1)
+        (2, True)
+    """
     return _Uniform(require_count("size", size, 1), _checked(seed))
 
 
 def poisson(rate: float, seed: int | None = None) -> Sampler:
-    """Each client with the chance `rate`, independently. A cohort may be empty."""
+    """Samples each client independently, as privacy amplification by sampling requires.
+
+    Args:
+        rate: The sampling rate: each client's probability of being in a round, in `(0, 1]`.
+        seed: With a seed, a round's cohort is reproducible, and an epsilon that counts on
+            amplification is only simulated. With None, it is secret.
+
+    Returns:
+        The sampler. Its cohorts vary in size, and may be empty.
+
+    Examples:
+        >>> sampler = fw.data.samplers.poisson(0.25)
+        >>> sampler.sampling_rate, sampler.secret, sampler.expected_size(20)
+        (0.25, True, 5.0)
+    """
     return _Poisson(require_number("rate", rate, "(0, 1]"), _checked(seed))
 
 
 def everyone() -> Sampler:
-    """Every client in every round."""
+    """Chooses every client in every round: full participation.
+
+    Returns:
+        The sampler.
+    """
     return _Everyone()
 
 
 def dropouts(rate: float, inner: _Function | None = None, seed: int | None = None) -> Sampler:
-    """Each client that `inner` chose, or of all, drops out of the round with the chance `rate`."""
+    """Simulates clients that are chosen for a round and then drop out.
+
+    Args:
+        rate: Each chosen client's independent probability of dropping out, in `[0, 1)`.
+        inner: The sampler, or function, that chooses first. By default, `everyone()`.
+        seed: With a seed, who drops out of a round is reproducible.
+
+    Returns:
+        The sampler. It keeps the `sampling_rate` and `secret` of `inner`: dropouts add no privacy,
+        since who dropped out may be known.
+    """
     inner = everyone() if inner is None else as_sampler(inner)
     return _Dropouts(require_number("rate", rate, "[0, 1)"), inner, _checked(seed))
 
 
 def as_sampler(function: _Function) -> Sampler:
-    """Checks the cohorts of a function `(client_ids, round) -> ids`, and claims nothing of them."""
+    """Makes a sampler of your own function.
+
+    Args:
+        function: `(client_ids, round) -> ids`. A `Sampler` is returned as it is.
+
+    Returns:
+        A sampler that refuses a cohort with a repeated id, and gives no privacy amplification.
+
+    Examples:
+        >>> in_turn = fw.data.samplers.as_sampler(lambda ids, round: [ids[round % len(ids)]])
+        >>> in_turn(["a", "b", "c"], 4)
+        ['b']
+    """
     if not callable(function):
         raise FedweaveTypeError(
             f"Expected a sampler or a function (client_ids, round) -> ids, found {function!r}."
@@ -142,7 +207,7 @@ class _Everyone(Sampler):
 
 @dataclass(frozen=True)
 class _Dropouts(Sampler):
-    """Keeps the inner claims, and earns no lower rate: who dropped out may well be known."""
+    """Keeps the inner sampling rate, and no lower one: who dropped out may well be known."""
 
     rate: float
     inner: Sampler

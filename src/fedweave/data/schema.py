@@ -18,22 +18,50 @@ _ONLY_FOR = {"decimal": "number", "order": "date", "first_year": "date", "labels
 
 
 class Column(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """How a table's column is read. What is left out is drafted from the data."""
+    """How one column of a table is read. What is left out is inferred from the data.
+
+    Attributes:
+        kind: `"number"`, `"category"` or `"date"`. A date becomes days since 1970.
+        missing: Spellings of a missing value, such as `"-999"`, besides the usual ones like `NA`.
+        decimal: A number's decimal mark, `"."` or `","`.
+        order: The order of a date's day, month and year: `"dmy"`, `"mdy"` or `"ymd"`.
+        first_year: The earliest year that two digits can mean. 1950 gives 1950 to 2049.
+        labels: How a category's known values are spelled. Other values may still occur.
+    """
 
     kind: Kind | None = None
-    missing: tuple[str, ...] = ()  # beside the usual spellings
+    missing: tuple[str, ...] = ()
     decimal: Literal[".", ","] | None = None
     order: Literal["dmy", "mdy", "ymd"] | None = None
-    first_year: Annotated[int, msgspec.Meta(ge=1, le=9900)] | None = None  # of two-digit years
-    labels: tuple[str, ...] = ()  # how known categories are spelled; others may still occur
+    first_year: Annotated[int, msgspec.Meta(ge=1, le=9900)] | None = None
+    labels: tuple[str, ...] = ()
 
     def to_toml(self) -> str:
+        """Writes the column as a schema file holds it.
+
+        Returns:
+            An inline TOML table of the fields that are set.
+        """
         fields = msgspec.to_builtins(self).items()
         return "{ " + ", ".join(f"{key} = {_toml(value)}" for key, value in fields) + " }"
 
 
 class Schema(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A `Column` for each name. `header` names the columns of a file that has no header itself."""
+    """How a table's columns are read. Pass one table's schema to `load` to read another alike.
+
+    Attributes:
+        columns: A `Column` by name.
+        header: The columns' names, for a file that has no header itself.
+        version: The version of the schema's format.
+
+    Examples:
+        >>> print(fw.data.Schema.of({"dose": {"decimal": ","}, "ward": "category"}).to_toml())
+        version = 1
+        <BLANKLINE>
+        [columns]
+        dose = { kind = "number", decimal = "," }
+        ward = { kind = "category" }
+    """
 
     columns: dict[str, Column] = {}
     header: tuple[str, ...] = ()
@@ -41,9 +69,18 @@ class Schema(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @staticmethod
     def of(declared: Any) -> "Schema":
-        """From a schema, a TOML file, that file's content as a dict, or a dict of columns.
+        """Reads and checks a schema.
 
-        A column is a `Column`, a dict of its fields, or just its kind.
+        Args:
+            declared: A `Schema`, the path of a TOML file, that file's content as a dict, a dict of
+                columns, or None. A column is a `Column`, a dict of its fields, or just its kind.
+
+        Returns:
+            The schema.
+
+        Raises:
+            FedweaveError: The file cannot be read, a key is unknown, or a field does not suit its
+                column's kind.
         """
         where = "The schema"
         if isinstance(declared, str | os.PathLike):
@@ -57,7 +94,7 @@ class Schema(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if isinstance(declared, Schema):
             declared = msgspec.structs.asdict(declared)
         if not isinstance(declared, Mapping | None):
-            raise FedweaveTypeError(f"schema must be a file or a dict, found {declared!r}.")
+            raise FedweaveTypeError(f"schema must be a file or a dict, got {declared!r}.")
         whole = dict(declared or {})
         if not isinstance(whole.get("columns"), Mapping):
             whole = {"columns": whole}
@@ -68,7 +105,11 @@ class Schema(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return _checked(whole, Schema, where)
 
     def to_toml(self) -> str:
-        """The text of a file that `schema=` takes."""
+        """Writes the schema, to edit or to keep.
+
+        Returns:
+            The text of a TOML file that `load` takes as `schema`.
+        """
         lines = [f"version = {self.version}"]
         if self.header:
             lines.append(f"header = {_toml(self.header)}")
@@ -103,8 +144,8 @@ def _checked(fields: Any, struct: Any, where: str) -> Any:
     for key in fields if isinstance(fields, Mapping) else ():
         if key not in known:
             close = difflib.get_close_matches(str(key), known, 1)
-            mend = f"Did you mean {close[0]!r}?" if close else f"The keys are {listed(known)}."
-            raise FedweaveValueError(f"{where}: there is no key {quoted(str(key))}. {mend}")
+            fix = f"Did you mean {close[0]!r}?" if close else f"The keys are {listed(known)}."
+            raise FedweaveValueError(f"{where}: there is no key {quoted(str(key))}. {fix}")
     try:
         return msgspec.convert(fields, struct)
     except msgspec.ValidationError as error:
@@ -114,8 +155,8 @@ def _checked(fields: Any, struct: Any, where: str) -> Any:
             "order": "The order is 'dmy', 'mdy' or 'ymd'.",
             "version": "This release reads version 1 (version = 1). A later one needs an upgrade.",
         }
-        mend = "".join(f" {text}" for key, text in choices.items() if f"$.{key}`" in str(error))
-        raise FedweaveValueError(f"{where}: {printable(error)}.{mend}") from None
+        fix = "".join(f" {text}" for key, text in choices.items() if f"$.{key}`" in str(error))
+        raise FedweaveValueError(f"{where}: {printable(error)}.{fix}") from None
 
 
 def _toml(value: Any) -> str:

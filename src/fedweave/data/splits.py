@@ -17,11 +17,31 @@ _STREAM = 1
 def split_rows(
     data: ClientData, test: float = 0.2, group: Any = None, seed: int = 0
 ) -> tuple[ClientData, ClientData]:
-    """Holds out the share `test` of each client's rows, but never its last. Both keep every client.
+    """Holds out some rows of each client, to test on new examples from known clients.
 
-    `group` is a column's name, or a value for each row. Rows with one value, in any client, stay on
-    one side, and `test` is then a share of the groups. A client that shares no group is split the
-    same whichever others there are.
+    A client always keeps a row to train on, and a fraction of a row is rounded at random. A
+    client's split depends only on its id, its rows and the seed, unless it shares a group with
+    another client, or the data is so small that no row would be held out.
+
+    Args:
+        data: The data set.
+        test: The fraction to hold out, between 0 and 1.
+        group: A column's name, such as the patient, or a value for each row. Rows with one value
+            stay on one side, even across clients, and `test` is a fraction of the groups. A client
+            whose groups all occur at others too may then have no training rows.
+        seed: The seed of the split.
+
+    Returns:
+        `(train, test)`, which both have every client.
+
+    Raises:
+        FedweaveError: No client has a second row, or group, to test on.
+
+    Examples:
+        >>> data = fw.data.ClientData.from_arrays({"x": np.arange(30)}, ["a"] * 10 + ["b"] * 20)
+        >>> train, test = fw.data.split_rows(data, test=0.2)
+        >>> print(train.sizes, test.sizes)
+        [ 8 16] [2 4]
     """
     held = held_out(data, test, group, seed)
     return data.take(~held), data.take(held)
@@ -56,7 +76,16 @@ def held_out(
 def split_clients(
     data: ClientData, test: float = 0.2, seed: int = 0
 ) -> tuple[ClientData, ClientData]:
-    """Holds out the share `test` of the clients, leaving each side at least one. Copies no row."""
+    """Holds out whole clients, to test on clients that took no part in training.
+
+    Args:
+        data: The data set, with at least two clients.
+        test: The fraction of clients to hold out, between 0 and 1. Each side gets at least one.
+        seed: The seed of the split.
+
+    Returns:
+        `(train, test)`, which have no client in common. No row is copied.
+    """
     count_rows(data)
     train_ids, test_ids = split_ids(data.client_ids, test, seed)
     return data.select(train_ids), data.select(test_ids)

@@ -160,8 +160,8 @@ class _Writer:
             try:
                 rows.tofile(self._file)
             except OSError as error:
-                mend = "Free some space, or point TMPDIR at a larger disk."
-                message = f"The data does not fit in {tempfile.gettempdir()}. {mend}"
+                fix = "Free some space, or point TMPDIR at a larger disk."
+                message = f"The data does not fit in {tempfile.gettempdir()}. {fix}"
                 raise adopted(error, message, None) from None
         self._end += len(rows)
 

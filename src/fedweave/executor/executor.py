@@ -37,9 +37,22 @@ from fedweave.types.runtime import Stream
 
 
 class Executor:
-    """Runs calls in the background on `backend`, by default the current one.
+    """Runs calls in the background, so that independent ones overlap.
 
-    With `server_only`, it refuses any call whose result is placed at the clients.
+    Each method checks types and returns a handle at once, and a call starts when its inputs are
+    ready. A handle has an `id` and a `type_signature`. `materialize` or `await` gives its value,
+    or raises its failure. A call that has not begun is skipped if its handle is dropped.
+
+    Args:
+        backend: Where the calls run. By default, the current backend.
+        server_only: Whether to refuse any call whose result is placed at the clients.
+
+    Examples:
+        >>> total = fw.federated_computation(fw.federated_sum, "{int32}@CLIENTS")
+        >>> with fw.Executor() as executor:
+        ...     handles = [executor.invoke(total, [1, 2]), executor.invoke(total, [30, 40])]
+        ...     print(*executor.materialize(handles))
+        3 70
     """
 
     def __init__(self, backend: Backend | None = None, *, server_only: bool = False) -> None:
@@ -47,13 +60,30 @@ class Executor:
             self._scheduler, self._server_only = Scheduler(), server_only
 
     def create_value(self, value: Any, type: Any = None) -> Handle:
-        """A handle for data or a computation. With no `type`, that is inferred."""
+        """Makes a handle for data or a computation.
+
+        Args:
+            value: The data or the computation. Arrays are copied now, while cohorts and lazy
+                sequences are read when a call runs.
+            type: Its type. By default it is inferred, which a list of clients' values does not
+                allow.
+
+        Returns:
+            A handle whose value is ready.
+        """
         if _holds_handles(value):
             raise FedweaveTypeError("create_value takes no handles. Join those with create_struct.")
         return self._ready(value, None if type is None else to_type(type), "value")
 
     def create_struct(self, elements: Any) -> Handle:
-        """A handle for a list, a dict or another container of handles."""
+        """Joins handles into one.
+
+        Args:
+            elements: A list, a dict or another container of handles.
+
+        Returns:
+            A handle for the struct of their values.
+        """
         if containers.unpack(elements) is None:
             raise FedweaveTypeError(
                 f"create_struct takes a container of handles, found {values.describe(elements)}."
@@ -61,7 +91,15 @@ class Executor:
         return self._handle(elements, None, "elements")
 
     def create_selection(self, source: Handle, key: int | str) -> Handle:
-        """A handle for one field of a struct, placed or not, by position or name."""
+        """Selects one field of a struct.
+
+        Args:
+            source: The handle of a struct, placed or not.
+            key: The field's name or position.
+
+        Returns:
+            A handle for the field.
+        """
         type_ = _require_handle(source, "source").type_signature
         if not isinstance(key, int | str):
             raise FedweaveTypeError(f"A field is chosen by name or position, not by {key!r}.")
@@ -76,10 +114,21 @@ class Executor:
         )
 
     def create_call(self, function: Handle, argument: Handle | None = None) -> Handle:
-        """A handle for the result of a call. Under a seed, it takes its step now."""
+        """Schedules a call. It takes its seed and step now, from the current `fw.using` block.
+
+        Args:
+            function: The handle of a computation.
+            argument: The handle of its whole parameter, or None if it takes none.
+
+        Returns:
+            A handle for the result.
+
+        Raises:
+            FedweaveError: The argument does not fit, or `server_only` forbids the result.
+        """
         type_ = _require_handle(function, "function").type_signature
         if not isinstance(type_, FunctionType):
-            raise FedweaveTypeError(f"{function} is no function, and cannot be called.")
+            raise FedweaveTypeError(f"{function} is not a function, and cannot be called.")
         if (argument is None) != (type_.parameter is None):
             raise FedweaveTypeError(
                 f"{function} takes {type_.parameter or 'no argument'}, found {argument or 'none'}."
@@ -101,7 +150,16 @@ class Executor:
         return self._scheduler.later(type_.result, work, inputs)
 
     def invoke(self, computation: Any, *args: Any, **kwargs: Any) -> Any:
-        """Calls `computation` on data and handles. Gives its result's container, of handles."""
+        """Schedules a call of a computation, on arguments as a direct call takes them.
+
+        Args:
+            computation: What to call.
+            *args: Its positional arguments: data, handles, or containers of both.
+            **kwargs: Its named arguments, likewise.
+
+        Returns:
+            A handle or, if the result is a struct, its container with a handle for each field.
+        """
         if isinstance(computation, Polymorphic):
             computation, args, kwargs = computation._for_call(args, kwargs)
         if not isinstance(computation, Computation):
@@ -114,7 +172,14 @@ class Executor:
         return self._spread(self.create_call(self.create_value(computation), argument))
 
     def materialize(self, handle: Any) -> Any:
-        """Waits for the value of a handle, or of each in a container, or raises its failure."""
+        """Waits for a value, or raises the error that kept it from being computed.
+
+        Args:
+            handle: A handle, or a container of them.
+
+        Returns:
+            What a direct call would have returned, in the same container.
+        """
         if (parts := containers.unpack(handle)) is None:
             return _require_handle(handle, "handle")._future.result()
         container, names, children = parts

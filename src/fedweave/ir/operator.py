@@ -21,7 +21,7 @@ from fedweave.types import (
     Type,
     require_assignable,
 )
-from fedweave.types.assignability import mend
+from fedweave.types.assignability import suggested_fix
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Operator(abc.ABC):
             self.refuse(role, f"a value at {placement}", found, advice)
         expected = FederatedType(found.member, placement)
         if not expected.is_assignable_from(found):
-            self.refuse(role, str(expected), found, mend(expected, found))
+            self.refuse(role, str(expected), found, suggested_fix(expected, found))
         return found.member
 
     def element(self, found: Type | None) -> Type:

@@ -14,7 +14,7 @@ from fedweave.errors import FedweaveTypeError
 from fedweave.ir.expressions import Call, Expression, Literal, Struct, select, signature
 from fedweave.ir.placements import MAP, MAP_ALL_EQUAL, ZIP
 from fedweave.ir.sequences import SEQUENCE_MAP
-from fedweave.language.tracer import Symbolic, bind, trace
+from fedweave.language.tracer import Symbolic, bind, has_type, trace
 from fedweave.types import (
     CLIENTS,
     COMPOSITES,
@@ -34,7 +34,7 @@ from fedweave.types.inference import infer_at
 
 def lift(value: Any, path: str = "value") -> Expression:
     """The expression for a Value, a computation, a constant or a container of them."""
-    if isinstance(value, Symbolic):
+    if has_type(value):
         return value._expression
     if callable(value) and containers.unpack(value) is None:
         raise FedweaveTypeError(
@@ -53,7 +53,7 @@ def fit(value: Any, target: Type, path: str) -> Expression:
     """An expression for `value` that is assignable to `target`."""
     if isinstance(target, FunctionType) and callable(value):
         return function(value, target.parameter, path, target.result)
-    if isinstance(value, Symbolic):
+    if has_type(value):
         return convert(value._expression, target, path)
     if isinstance(target, StructType):
         children = values.fields(value, target, path)
@@ -69,7 +69,7 @@ def fit(value: Any, target: Type, path: str) -> Expression:
 
 
 def symbols_in(value: Any) -> list[Symbolic]:
-    return [part for part in containers.contents(value) if isinstance(part, Symbolic)]
+    return [part for part in containers.contents(value) if has_type(part)]
 
 
 def convert(source: Expression, target: Type, path: str) -> Expression:
@@ -115,7 +115,7 @@ def mapped(local: Expression, placed: Expression) -> Expression:
 
 def function(fn: Any, parameter: Type | None, path: str, result: Type | None = None) -> Expression:
     """`fn`, which may be polymorphic or plain Python, as a function that takes `parameter`."""
-    if callable(fn) and not isinstance(fn, Symbolic):
+    if callable(fn) and not has_type(fn):
         from fedweave.language.decorators import specialised
 
         fn = specialised(fn, parameter)

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from fedweave.errors import FedweaveAttributeError, FedweaveTypeError
+from fedweave.errors import FedweaveTypeError, ill_typed
 from fedweave.ir.expressions import Expression, Kernel, signature
-from fedweave.kernels.base import Traceable, inside_kernel
+from fedweave.kernels.base import LocalFunction, Traceable, inside_kernel
 from fedweave.kernels.jax.function import to_array
 from fedweave.language import invocation
 from fedweave.language.coercion import name_of
@@ -26,6 +26,7 @@ from fedweave.types import (
     FunctionType,
     StructType,
     containers,
+    require_assignable,
     runtime,
     tensorflow,
     to_type,
@@ -35,7 +36,19 @@ from fedweave.types.inference import infer_at
 
 
 class Computation(Symbolic):
-    """A typed function. Call it on data to run it, or on Values to build a larger one."""
+    """A typed function, which `federated_computation`, `jax_computation` and the like make.
+
+    Call it on data to run it on the current backend. A value at the clients is a list with an
+    entry for each client, or a cohort. Call it on `Value`s, while another computation is traced,
+    to make it a part of that one. `print` shows its program.
+
+    Examples:
+        >>> total = fw.federated_computation(fw.federated_sum, "{int32}@CLIENTS")
+        >>> total
+        <computation federated_sum: ({int32}@CLIENTS -> int32@SERVER)>
+        >>> print(total([1, 2, 3]))
+        6
+    """
 
     autograph_info__ = None  # which keeps a tf.function from rewriting this class's code
 
@@ -46,13 +59,37 @@ class Computation(Symbolic):
 
     @property
     def type_signature(self) -> FunctionType:
+        """The types of its parameter and result. A polymorphic computation has none, and raises."""
         return signature(self._expression)
+
+    def for_types(self, *types: Any) -> "Computation":
+        """Traces a polymorphic computation for these types.
+
+        Args:
+            *types: The parameters' types, as the decorator takes them.
+
+        Returns:
+            The computation that the decorator would have given. One whose types were declared
+            returns itself.
+
+        Raises:
+            FedweaveError: It cannot take arguments of these types.
+
+        Examples:
+            >>> double = fw.jax_computation(lambda x: 2 * x)
+            >>> print(double.for_types("float32[3]").type_signature)
+            (float32[3] -> float32[3])
+        """
+        given = to_type(types[0]) if len(types) == 1 else StructType(map(to_type, types))
+        parameter = self.type_signature.parameter or StructType([])
+        require_assignable(parameter, given, f"{self.__name__}'s argument")
+        return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         argument = self._packing.pack(self.__name__, args, kwargs)
-        traceable = isinstance(getattr(self._expression, "function", None), Traceable)
-        if inside_kernel.get() or (traceable and _has_tracers(argument)):
-            return self._inline(argument)
+        local = self._expression.function if isinstance(self._expression, Kernel) else None
+        if inside_kernel.get() or (isinstance(local, Traceable) and _has_tracers(argument)):
+            return self._inline(local, argument)
         if is_tracing():
             return call(self._expression, argument, f"{self.__name__}'s argument")
         require_in_scope(self._expression)
@@ -61,9 +98,8 @@ class Computation(Symbolic):
     def __repr__(self) -> str:
         return f"<computation {self.__name__}: {self.type_signature}>"
 
-    def _inline(self, argument: Any) -> Any:
-        kernel, type_ = self._expression, self.type_signature
-        local = kernel.function if isinstance(kernel, Kernel) else None
+    def _inline(self, local: LocalFunction | None, argument: Any) -> Any:
+        type_ = self.type_signature
         given, path = type_.parameter or StructType([]), f"{self.__name__}'s argument"
         if any(isinstance(part, Value) for part in containers.contents(argument)):
             raise FedweaveTypeError(CLOSED_OVER)
@@ -84,10 +120,10 @@ class Computation(Symbolic):
         return runtime.to_python(type_.result, local.run(runtime.to_leaves(argument, given, path)))
 
 
-class Polymorphic:
+class Polymorphic(Computation):
     """A function that is traced once for each type of argument that it meets."""
 
-    autograph_info__ = None
+    _is_polymorphic = True
 
     def __init__(
         self, fn: Callable[..., Any], make: Callable[[Packing], Computation], inlines: bool
@@ -96,9 +132,9 @@ class Polymorphic:
         self._signature = signature_of(fn)
         self._made: dict[Any, Computation] = {}
         functools.update_wrapper(self, fn, updated=())
+        self.__name__ = name_of(fn)
 
     def for_types(self, *types: Any) -> Computation:
-        """The computation that the decorator would have given for these types."""
         return self._concrete(packing_for(self._fn, [to_type(spec) for spec in types]))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +145,7 @@ class Polymorphic:
 
     def _for_call(self, args: Any, kwargs: Any) -> tuple[Computation, Any, Any]:
         """The computation for these arguments, and the arguments as it takes them."""
-        name = name_of(self._fn)
+        name = self.__name__
         if accepts(self._signature, len(args), list(kwargs)):
             bound = self._signature.bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
@@ -126,14 +162,16 @@ class Polymorphic:
         return self._made.get(key) or self._made.setdefault(key, self._make(packing))
 
     @property
-    def type_signature(self) -> FunctionType:
-        raise FedweaveAttributeError(
-            f"{name_of(self._fn)} is polymorphic, so it has no one type. "
+    def _expression(self) -> Expression:  # type: ignore[override]
+        raise ill_typed(AttributeError)(
+            f"{self.__name__} is polymorphic, so it has no single type. "
             "Declare its types, or choose them with .for_types(...)."
         )
 
     def __repr__(self) -> str:
-        return f"<polymorphic computation {name_of(self._fn)}>"
+        return f"<polymorphic computation {self.__name__}>"
+
+    __str__ = __repr__
 
 
 def _has_tracers(argument: Any) -> bool:

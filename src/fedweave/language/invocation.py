@@ -40,7 +40,7 @@ def run(program: Expression, argument: Any, wrap: Callable[[Expression], Any]) -
     functions = tuple(part for part, own in parts if isinstance(own, FunctionType))
     data = [(part, own) for part, own in parts if not isinstance(own, FunctionType)]
     # What a plain function reads may change between calls, so it is traced anew for each.
-    settled = all(isinstance(fn, Symbolic) or hasattr(fn, "for_types") for fn in functions)
+    settled = all(isinstance(fn, Symbolic) for fn in functions)
     specialise = _specialised if settled else _specialised.__wrapped__
     specialised = specialise(program, functions, StructType(own for _, own in data))
     return _run(specialised, [part for part, _ in data])

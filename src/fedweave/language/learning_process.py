@@ -7,11 +7,31 @@ from fedweave.types import CLIENTS, FederatedType, StructType, Type, at_clients,
 
 
 class LearningProcess(IterativeProcess):
-    """`state, metrics = next(state, cohort)`, with a way to read and to replace the parameters.
+    """An iterative process that trains a model, as `fed_avg` and the other algorithms return it.
 
-    `get_params(state)` and `set_params(state, params)` are unplaced. With `initialize_client`,
-    which gives a new client's state, a round is `next(state, cohort, client_states)`, and gives
-    `(state, metrics, client_states)`.
+    A round is `state, metrics = process.next(state, cohort)`. If the clients keep state, it is
+    `state, metrics, client_states = process.next(state, cohort, client_states)`.
+
+    Args:
+        initialize: A computation of no argument, which gives the server's initial state.
+        next: The computation of one round. Its cohort is placed at the clients.
+        get_params: An unplaced computation `state -> params`, which reads the model's parameters.
+        set_params: An unplaced computation `(state, params) -> state`, which replaces them.
+        initialize_client: A computation of no argument that gives a new client's state, if the
+            clients keep state between rounds.
+
+    Raises:
+        FedweaveError: The computations' types do not have these forms, or disagree.
+
+    Examples:
+        >>> def loss(w, batch):
+        ...     return (w * batch["x"] - batch["y"]) ** 2
+        >>> data = fw.data.ClientData.from_arrays({"x": [1.0, 1.0], "y": [2.0, 4.0]}, ["a", "b"])
+        >>> model = fw.learning.Model(jnp.zeros(()), loss, data.batch_type)
+        >>> process = fw.learning.fed_avg(model, optax.sgd(0.5))
+        >>> state, metrics = process.next(process.initialize(), data.batches(1))
+        >>> print(process.get_params(state))
+        3.0
     """
 
     def __init__(
@@ -42,11 +62,11 @@ class LearningProcess(IterativeProcess):
         if not all(
             isinstance(t, FederatedType) and t.placement == CLIENTS for t in taken[1].leaves
         ):
-            raise FedweaveTypeError(f"next's cohort must be at the clients, found {taken[1]}.")
+            raise FedweaveTypeError(f"next's cohort must be at the clients, got {taken[1]}.")
         if self.initialize_client is not None:
             first = require_computation("initialize_client", self.initialize_client).type_signature
             if first.parameter is not None:
-                raise FedweaveTypeError(f"initialize_client must take no argument, found {first}.")
+                raise FedweaveTypeError(f"initialize_client must take no argument, got {first}.")
             fresh = at_clients(_unplaced(first.result))
             require_fit(taken[2], fresh, "client_states, as initialize_client gives them")
             require_fit(taken[2], given[2], "client_states, as next gives them")

@@ -11,10 +11,41 @@ from fedweave.types import StructType, Type
 
 
 class IterativeProcess:
-    """`state = initialize()`, and then `next(state, ...)` gives the next state, alone or first."""
+    """An initial state, and a computation that advances it by one round.
+
+    The process holds no state itself: `state = process.initialize()` gives the initial one, and
+    `process.next(state, ...)` each later one.
+
+    Args:
+        initialize: A computation of no argument, which gives the initial state.
+        next: A computation that takes the state and gives the next one. In both its parameter and
+            its result, the state stands alone or first.
+
+    Attributes:
+        state_type: The type of the state, as `next` takes it.
+        initialize_client: What gives a new client's state, if the clients keep any. Else None.
+        model: The model that `fw.experiment.train` evaluates by default, or None. It is not saved.
+        aggregator: The aggregator whose privacy `fw.experiment.train` accounts for, or None. It is
+            not saved.
+
+    Raises:
+        FedweaveError: Either is not a computation with declared types, or they disagree on the
+            state's type.
+
+    Examples:
+        >>> @fw.federated_computation
+        ... def initialize():
+        ...     return fw.federated_value(0, fw.SERVER)
+        >>> @fw.federated_computation("int32@SERVER", "{int32}@CLIENTS")
+        ... def add_visits(so_far, visits):
+        ...     return so_far + fw.federated_sum(visits)
+        >>> process = fw.IterativeProcess(initialize, add_visits)
+        >>> state = process.next(process.initialize(), [1, 2])
+        >>> print(process.next(state, [4]))
+        7
+    """
 
     initialize_client: Computation | None = None
-    # For the training loop to evaluate, and to account for. Neither is saved.
     model: Any = None
     aggregator: Any = None
 
@@ -23,9 +54,9 @@ class IterativeProcess:
         self.next = require_computation("next", next)
         first, step = initialize.type_signature, next.type_signature
         if first.parameter is not None:
-            raise FedweaveTypeError(f"initialize must take no argument, found {first}.")
+            raise FedweaveTypeError(f"initialize must take no argument, got {first}.")
         if step.parameter is None:
-            raise FedweaveTypeError(f"next must take the state, found {step}.")
+            raise FedweaveTypeError(f"next must take the state, got {step}.")
         taken = _whole_or_first(step.parameter, first.result, lambda part: fits(part, first.result))
         require_fit(taken, first.result, "next's state, as initialize gives it")
         given = _whole_or_first(step.result, taken, lambda part: fits(taken, part))
@@ -37,9 +68,9 @@ class IterativeProcess:
 
 
 def require_computation(role: str, given: Any) -> Computation:
-    if not isinstance(given, Computation):
+    if not isinstance(given, Computation) or given._is_polymorphic:
         raise FedweaveTypeError(
-            f"{role} must be a computation with declared types, found {given!r}. "
+            f"{role} must be a computation with declared types, got {given!r}. "
             "Decorate it, as in @fw.federated_computation(state_type, data_type)."
         )
     return given

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 from fedweave.errors import FedweaveTypeError, user_line
 from fedweave.ir.expressions import Call, Expression, Lambda, Reference, block
@@ -19,13 +20,20 @@ class Symbolic:
     """Anything that stands for an expression: a `Value` or a computation."""
 
     _expression: Expression
+    _is_polymorphic = False  # If it is, it has no expression until its types are chosen.
 
     @property
     def type_signature(self) -> Type:
+        """The type of what it stands for."""
         return self._expression.type
 
     def __str__(self) -> str:
         return str(self._expression)
+
+
+def has_type(value: object) -> TypeGuard[Symbolic]:
+    """Whether `value` is a `Value`, or a computation that is not polymorphic."""
+    return isinstance(value, Symbolic) and not value._is_polymorphic
 
 
 @dataclass

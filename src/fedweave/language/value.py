@@ -29,9 +29,21 @@ from fedweave.types import (
 
 
 class Value(Symbolic):
-    """A stand-in for data, with a type and no contents.
+    """A stand-in for data while a federated computation is traced. It has a type and no contents.
 
-    A struct's fields, placed or not, are selected by attribute, name, position or slice.
+    The fields of a struct, placed or not, are selected by attribute, name, position or slice, and
+    `len` and unpacking work on it too. `+` adds numbers, and structs of them. All other
+    arithmetic, and any `if` on the data, belongs in a `jax_computation`.
+
+    Attributes:
+        type_signature: The type of the data that it stands for.
+
+    Examples:
+        >>> @fw.federated_computation("{<x=float32,y=int32>}@CLIENTS")
+        ... def total_y(points):
+        ...     print(points.y.type_signature)
+        ...     return fw.federated_sum(points.y)
+        {int32}@CLIENTS
     """
 
     def __init__(self, expression: Expression) -> None:
@@ -77,9 +89,7 @@ class Value(Symbolic):
 
     def __call__(self, *args: Any, **kwargs: Any) -> "Value":
         if not isinstance(type_ := self.type_signature, FunctionType):
-            raise FedweaveTypeError(
-                f"A Value of type {type_} is no function, and cannot be called."
-            )
+            raise FedweaveTypeError(f"A Value of type {type_} is not a function.")
         argument = Packing(type_.parameter).pack("The function", args, kwargs)
         return call(self._expression, argument, "argument")
 
@@ -132,7 +142,22 @@ _LOCAL = "Compute on data in a jax_computation, applied with federated_map if th
 
 
 def to_value(value: Any, type_spec: Any = None) -> Value:
-    """A `Value` for a constant, a computation or a container, of the given type if there is one."""
+    """Makes a `Value` of a constant, a computation or a container.
+
+    The operators do this to their arguments. Call it to choose a constant's type, or to select
+    from a container of `Value`s as one struct.
+
+    Args:
+        value: A number, text, an array, a `Value`, a computation, or a container of these.
+        type_spec: The type to convert it to. By default, what `infer_type` gives.
+
+    Returns:
+        The `Value`.
+
+    Examples:
+        >>> fw.to_value(1, "float64")
+        <Value of type float64>
+    """
     return Value(lift(value) if type_spec is None else fit(value, to_type(type_spec), "value"))
 
 

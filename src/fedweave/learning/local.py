@@ -129,7 +129,7 @@ def _fold(
     def first(given: Any) -> Carry:
         return Carry(begin(given), given["state"], (), jnp.int32(0))
 
-    zero, each, last, add = map(fw.jax_computation, (first, step, finish, optax.tree.add))
+    zero, each, last, add = (fw.jax_computation(f) for f in (first, step, finish, optax.tree.add))
     given = {"params": start.params, "state": start.state, **extras}
     if model.wants_key:
         given["entropy"] = fw.federated_entropy(fw.CLIENTS)

@@ -255,7 +255,7 @@ class Server:
             params, state = fw.federated_value(both, fw.SERVER)
             return fw.federated_map(first, (params, state, self._aggregator.initialize(sent)))
 
-        state_type = initialize.type_signature.result
+        state_type: Any = initialize.type_signature.result
         types, fresh = [state_type, cohort_type(model)], None
         if initialize_client is not None:
             fresh = fw.jax_computation(initialize_client)

@@ -80,12 +80,11 @@ def require_assignable(target: Type, source: Type, path: str) -> None:
     """Raises unless `source` can stand for `target`. `path` says whose type that is."""
     if (fault := mismatch(target, source, path)) is not None:
         where, expected, found = fault
-        raise FedweaveTypeError(
-            f"{where}: expected {expected}, found {found}. {mend(expected, found)}".rstrip()
-        )
+        fix = suggested_fix(expected, found)
+        raise FedweaveTypeError(f"{where}: expected {expected}, found {found}. {fix}")
 
 
-def mend(expected: Type, found: Type) -> str:
+def suggested_fix(expected: Type, found: Type) -> str:
     """The likely way from `found` to `expected`."""
     match expected, found:
         case FederatedType(placement=here), FederatedType(placement=there) if here is not there:

@@ -41,24 +41,58 @@ class Placement(enum.Enum):
     __str__ = __repr__
 
 
-SERVER, CLIENTS = Placement.SERVER, Placement.CLIENTS
+SERVER = Placement.SERVER
+"""The placement of a value that the server holds, written `T@SERVER`."""
+CLIENTS = Placement.CLIENTS
+"""The placement of a value that each client holds, written `{T}@CLIENTS`."""
 
 
 class Type:
-    """What all types share. `str` gives the compact notation, which `to_type` reads back."""
+    """The base of all types, which are immutable and hashable.
+
+    `str` gives a type's compact notation, such as `{<x=float32[?,3],y=int32[?]>*}@CLIENTS`, and
+    `to_type` reads that back.
+    """
 
     def is_assignable_from(self, source: Any) -> bool:
-        """Whether a value of type `source` is accepted where this type is expected."""
+        """Says whether a value of another type is accepted where this type is expected.
+
+        A known size may stand for a `?`, an unnamed field for a named one, and an all-equal value
+        for one that may differ between the clients.
+
+        Args:
+            source: The value's type, in any form that `to_type` takes.
+
+        Returns:
+            True if it is accepted.
+
+        Examples:
+            >>> fw.to_type("float32[?]").is_assignable_from("float32[3]")
+            True
+            >>> fw.to_type("float32[3]").is_assignable_from("float32[?]")
+            False
+        """
         from fedweave.types.assignability import mismatch
 
         return mismatch(self, _to_type(source)) is None
 
     def is_equivalent_to(self, other: Any) -> bool:
-        """Whether each type is assignable from the other. Containers play no part."""
+        """Compares two types as `==` does, but ignores their Python containers.
+
+        Args:
+            other: A type, in any form that `to_type` takes.
+
+        Returns:
+            True if each is assignable from the other.
+        """
         return self.is_assignable_from(other) and _to_type(other).is_assignable_from(self)
 
     def formatted(self) -> str:
-        """The notation, spread over lines."""
+        """Writes the type over several lines, for large structs.
+
+        Returns:
+            Its notation, with an indented line for each field.
+        """
         from fedweave.types.notation import write
 
         return write(self, indent="")
@@ -83,7 +117,9 @@ class Type:
     @cached_property
     def kinds(self) -> frozenset[type]:
         """The classes of this type and of every type inside it, and `Ragged` or `Sparse`."""
-        own = {type(self), *(c for c in COMPOSITES if c is getattr(self, "container", None))}
+        own = {type(self)}
+        if isinstance(self, StructType):
+            own.update(kind for kind in COMPOSITES if kind is self.container)
         return frozenset(own).union(*(child.kinds for child in self.children))
 
     def _set(self, **fields: Any) -> None:
@@ -92,7 +128,17 @@ class Type:
 
 @dataclass(frozen=True, init=False)
 class TensorType(Type):
-    """An array. `None` in the shape is a size known only at run time, written `?`."""
+    """The type of an array or a scalar, written `float32[?,3]` or `int32`.
+
+    Args:
+        dtype: A NumPy or JAX dtype, or its name. Text is `"str"`. Python's `int` means `int32`,
+            and `float` means `float32`.
+        shape: The size of each axis. None, written `?`, is a size known only at run time.
+
+    Examples:
+        >>> print(fw.TensorType(np.float32, [None, 3]))
+        float32[?,3]
+    """
 
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...]
@@ -110,7 +156,20 @@ class TensorType(Type):
 
 @dataclass(frozen=True, init=False)
 class StructType(Type):
-    """An ordered struct. Each element is a type or a pair `(name, type)`."""
+    """The type of ordered fields, named or not, written `<x=float32,bool>`.
+
+    `len`, iteration, and indexing by name or position give the fields' types. Its values reach
+    Python as a `Struct`.
+
+    Args:
+        elements: A list in which each item is a type or a pair `(name, type)`, or a mapping from
+            names to types. A plain dict is sorted by name.
+
+    Examples:
+        >>> point = fw.StructType([("x", "float32"), "bool"])
+        >>> print(point, point["x"], point.names)
+        <x=float32,bool> float32 ('x', None)
+    """
 
     elements: tuple[tuple[Name, Type], ...]
     container: Container
@@ -122,7 +181,7 @@ class StructType(Type):
         elif isinstance(elements, StructType):
             elements = elements.elements
         elif isinstance(elements, str) or not isinstance(elements, Iterable):
-            raise FedweaveTypeError(f"A struct takes a list of elements, found {elements!r}.")
+            raise FedweaveTypeError(f"A struct's elements must be a list, got {elements!r}.")
         pairs = tuple(map(_element, elements))
         named = [name for name, _ in pairs if name is not None]
         if len(set(named)) < len(named):
@@ -132,6 +191,7 @@ class StructType(Type):
 
     @cached_property
     def names(self) -> tuple[Name, ...]:
+        """The name of each field, or None for one that has no name."""
         return tuple(name for name, _ in self.elements)
 
     @cached_property
@@ -187,12 +247,24 @@ class StructType(Type):
 
 
 class StructWithPythonType(StructType):
-    """A struct whose values reach Python in `container`."""
+    """A struct type whose values reach Python in a container of your choice.
+
+    `to_type` and `infer_type` give one for any container. The container is not part of the
+    notation, and is not saved with a program.
+
+    Args:
+        elements: The fields, as for `StructType`.
+        container: `tuple`, `list`, `dict`, `OrderedDict`, a namedtuple, a dataclass or an attrs
+            class.
+
+    Raises:
+        FedweaveError: The fields do not fit the container, as named ones do not fit a tuple.
+    """
 
     def __init__(self, elements: Any, container: Container) -> None:
         super().__init__(elements)
         if not isinstance(container, type | jax.tree_util.PyTreeDef):
-            raise FedweaveTypeError(f"A container is a class such as dict, found {container!r}.")
+            raise FedweaveTypeError(f"container must be a class such as dict, got {container!r}.")
         self._set(container=container)
         own = containers.field_names(container)
         if container in (tuple, list) and any(name is not None for name in self.names):
@@ -214,7 +286,14 @@ class StructWithPythonType(StructType):
 
 @dataclass(frozen=True, init=False)
 class SequenceType(Type):
-    """Any number of elements of one type, read in order."""
+    """The type of any number of elements that are read in order, written `int32*`.
+
+    A client's batches are a sequence. In a call, one is a list, or anything else that can be
+    iterated more than once.
+
+    Args:
+        element: The type of every element. It holds no placed value and no function.
+    """
 
     element: Type
 
@@ -228,7 +307,13 @@ class SequenceType(Type):
 
 @dataclass(frozen=True, init=False)
 class FunctionType(Type):
-    """A function of one parameter, or of none if `parameter` is None."""
+    """The type of a computation, written `(int32 -> bool)`, or `( -> bool)` with no parameter.
+
+    Args:
+        parameter: The type of its one parameter, or None. Several Python parameters are the fields
+            of one struct.
+        result: The type of its result.
+    """
 
     parameter: Type | None
     result: Type
@@ -244,7 +329,17 @@ class FunctionType(Type):
 
 @dataclass(frozen=True, init=False)
 class FederatedType(Type):
-    """A value at a placement. By default it is all-equal at the server, and not at the clients."""
+    """The type of a value at the server or at the clients. See also `at_server` and `at_clients`.
+
+    `float32@SERVER` is one value at the server, `{float32}@CLIENTS` a value for each client, and
+    `float32@CLIENTS` the same value at every client.
+
+    Args:
+        member: The type of what each party holds. It has no placed value and no function in it.
+        placement: `fw.SERVER` or `fw.CLIENTS`.
+        all_equal: Whether all parties hold the same value. By default, true at the server and
+            false at the clients.
+    """
 
     member: Type
     placement: Placement
@@ -252,7 +347,9 @@ class FederatedType(Type):
 
     def __init__(self, member: Any, placement: Placement, all_equal: bool | None = None) -> None:
         if not isinstance(placement, Placement):
-            raise FedweaveTypeError(f"A placement is fw.SERVER or fw.CLIENTS, found {placement!r}.")
+            raise FedweaveTypeError(
+                f"placement must be fw.SERVER or fw.CLIENTS, got {placement!r}."
+            )
         all_equal = placement is SERVER if all_equal is None else bool(all_equal)
         self._set(member=_plain(member, "A placed value"), placement=placement, all_equal=all_equal)
 
@@ -271,27 +368,50 @@ class FederatedType(Type):
 
 @dataclass(frozen=True)
 class AbstractType(Type):
-    """A type variable, for writing generic signatures. No value has this type."""
+    """A type variable such as `T`, for writing generic signatures. No value has this type.
+
+    Args:
+        label: The variable's name.
+    """
 
     label: str
 
     def __post_init__(self) -> None:
         if not isinstance(self.label, str):
-            raise FedweaveTypeError(f"A label is text, such as 'T', found {self.label!r}.")
+            raise FedweaveTypeError(f"label must be a string such as 'T', got {self.label!r}.")
 
 
 @dataclass(frozen=True)
 class PlacementType(Type):
-    """The type of SERVER and CLIENTS themselves."""
+    """The type of `SERVER` and `CLIENTS` themselves, written `placement`."""
 
 
 def at_server(member: Any) -> FederatedType:
-    """`member@SERVER`."""
+    """Places a type at the server.
+
+    Args:
+        member: An unplaced type, in any form that `to_type` takes.
+
+    Returns:
+        The type `member@SERVER`.
+    """
     return FederatedType(member, SERVER)
 
 
 def at_clients(member: Any, all_equal: bool = False) -> FederatedType:
-    """`{member}@CLIENTS`, or `member@CLIENTS` if it is the same at every client."""
+    """Places a type at the clients.
+
+    Args:
+        member: An unplaced type, in any form that `to_type` takes.
+        all_equal: Whether every client holds the same value, as after a broadcast.
+
+    Returns:
+        The type `{member}@CLIENTS` or, if it is all-equal, `member@CLIENTS`.
+
+    Examples:
+        >>> print(fw.at_clients(fw.SequenceType({"x": "float32[?,3]", "y": "int32[?]"})))
+        {<x=float32[?,3],y=int32[?]>*}@CLIENTS
+    """
     return FederatedType(member, CLIENTS, all_equal)
 
 
@@ -342,8 +462,8 @@ def _dtype(spec: Any) -> np.dtype[Any]:
         except (TypeError, ValueError):
             name = ""
     if spec is None or name not in DTYPES:
-        mend = " Pass a random key as jax.random.key_data(key)." if "key<" in str(spec) else ""
-        raise ill_typed(ValueError)(f"{spec!r} is not one of the dtypes {', '.join(DTYPES)}.{mend}")
+        fix = " Pass a random key as jax.random.key_data(key)." if "key<" in str(spec) else ""
+        raise ill_typed(ValueError)(f"{spec!r} is not one of the dtypes {', '.join(DTYPES)}.{fix}")
     return DTYPES[name]
 
 
@@ -358,6 +478,6 @@ def _shape(spec: Iterable[int | None]) -> tuple[int | None, ...]:
     except (TypeError, ValueError):
         pass
     raise ill_typed(ValueError)(
-        f"A shape is a list of up to {MAX_RANK} sizes, with None for `?`, "
-        f"found {reprlib.repr(spec)}."
+        f"A shape must be a list of up to {MAX_RANK} sizes, with None for `?`, "
+        f"got {reprlib.repr(spec)}."
     )

@@ -28,11 +28,21 @@ class Composite(abc.ABC):
 @tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Ragged(Composite):
-    """Rows of differing lengths. Row `i` runs from `splits[i]` up to `splits[i + 1]`.
+    """An array whose rows differ in length, held as flat values and the places where rows split.
 
-    There is a vector of splits for each ragged axis, outermost first. The last one indexes
-    `flat_values`, and each other one the rows of the next: `[[1, 2], [], [3]]` is
-    `Ragged([1, 2, 3], [[0, 2, 2, 3]])`.
+    It goes wherever a struct does, except into a sum, mean, minimum, maximum or `+`. Its fields
+    are checked against each other when it is passed to a computation.
+
+    Attributes:
+        flat_values: The values of all rows, one row after another.
+        nested_row_splits: A vector of integers for each ragged axis, outermost first. Row `i` runs
+            from `splits[i]` up to `splits[i + 1]`. The last vector indexes `flat_values`, and each
+            other one the rows of the next.
+
+    Examples:
+        >>> rows = fw.Ragged([1, 2, 3], [[0, 2, 2, 3]])  # [[1, 2], [], [3]]
+        >>> print(fw.infer_type(rows))
+        <flat_values=int32[?],nested_row_splits=<int32[?]>>
     """
 
     flat_values: Any
@@ -62,7 +72,7 @@ class Ragged(Composite):
                 and splits[-1] == rows
                 and np.all(splits[:-1] <= splits[1:])
             ):
-                expected = f"a vector of integers that goes from 0 to {rows} and never falls"
+                expected = f"a vector of integers that goes from 0 to {rows} and never decreases"
                 raise _malformed(f"{path}.nested_row_splits[{axis}]", expected, splits)
             rows = len(splits) - 1
 
@@ -70,7 +80,18 @@ class Ragged(Composite):
 @tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sparse(Composite):
-    """An array of `dense_shape` that has `values[i]` at `indices[i]`, and nothing elsewhere."""
+    """A sparse array in coordinate (COO) form. It may be used wherever a `Ragged` may.
+
+    Attributes:
+        indices: A row of integers for each value, with a column for each axis. Rows may repeat,
+            and stand in any order.
+        values: A vector of the values that are present.
+        dense_shape: The size of each axis. Every index lies inside it.
+
+    Examples:
+        >>> print(fw.infer_type(fw.Sparse([[0], [3]], [5.0, 7.0], [4])))
+        <indices=int32[?,1],values=float32[?],dense_shape=int32[1]>
+    """
 
     indices: Any
     values: Any

@@ -25,11 +25,18 @@ Container = Any
 
 @tree_util.register_pytree_with_keys_class
 class Struct:
-    """A struct that has no Python container. Index it by position, name or attribute.
+    """The value of a struct type that has no Python container, such as one written in notation.
 
-    >>> pair = Struct([(None, 1)], b=2)
-    >>> pair[0], pair["b"], pair.b
-    (1, 2, 2)
+    Its fields are read by position, name, attribute or slice. It is a JAX pytree.
+
+    Args:
+        elements: The first fields, as pairs `(name, value)`. A name may be None.
+        **named: Further fields, by name.
+
+    Examples:
+        >>> pair = fw.Struct([(None, 1)], b=2)
+        >>> pair[0], pair["b"], pair.b
+        (1, 2, 2)
     """
 
     __slots__ = ("_names", "_values")
@@ -111,7 +118,7 @@ def unpack(value: Any) -> tuple[Container, Sequence[Name], Sequence[Any]] | None
     if kind is dict or kind is OrderedDict or (isinstance(value, Mapping) and not registered):
         if not all(isinstance(key, str) for key in value):
             if any(isinstance(key, str) for key in value):
-                raise FedweaveTypeError(f"A mapping's keys are all text or none, found {[*value]}.")
+                raise FedweaveTypeError(f"A mapping mixes text and other keys: {[*value]}.")
             return _unpack_pytree(value if registered else dict(value))
         kept = isinstance(value, OrderedDict)
         keys = list(value) if kept else sorted(value)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -28,25 +28,49 @@ from fedweave.types.composites import Composite
 _Parts = tuple[containers.Container, Sequence[containers.Name], Sequence[Any]]
 
 
+@runtime_checkable
+class _Typed(Protocol):
+    """What states its own type: a `Value`, a computation, a cohort, a handle or a call's result."""
+
+    type_signature: Any
+
+
 def to_type(spec: Any) -> Type:
-    """The type that `spec` writes: notation, a dtype, a ShapeDtypeStruct or a container of them.
+    """Reads a type from any of the forms in which one may be written.
 
-    >>> print(to_type({"y": np.int32, "x": "float32[?,3]"}))
-    <x=float32[?,3],y=int32>
+    Args:
+        spec: Notation such as `"{float32[?,3]}@CLIENTS"`, a `Type`, a dtype, a pair
+            `(dtype, shape)`, a `jax.ShapeDtypeStruct`, a list of pairs `(name, type)`, or a
+            container of any of these.
 
-    A pair `(dtype, shape)` is a tensor, and a list of pairs `(name, type)` a struct.
+    Returns:
+        The type. A struct remembers the container that it was written in.
 
-    >>> print(to_type([("y", np.int32), ("x", (np.float32, [None, 3]))]))
-    <y=int32,x=float32[?,3]>
+    Raises:
+        FedweaveError: `spec` has none of these forms, or its notation cannot be read.
+
+    Examples:
+        >>> print(fw.to_type({"y": np.int32, "x": "float32[?,3]"}))
+        <x=float32[?,3],y=int32>
+        >>> print(fw.to_type([("y", np.int32), ("x", (np.float32, [None, 3]))]))
+        <y=int32,x=float32[?,3]>
     """
     return _walk(spec, _specified, "type", 0)
 
 
 def infer_type(value: Any) -> Type:
-    """The type of `value`. A Python int is `int32` and a float `float32`.
+    """Finds the type of a value.
 
-    >>> print(infer_type((1, {"w": np.zeros((2, 3)), "name": "a"})))
-    <int32,<name=str,w=float64[2,3]>>
+    Args:
+        value: An array, a number, text, a cohort, a `Value`, a computation, or a container of
+            these. A list counts as a struct, never as a sequence or a value at the clients.
+
+    Returns:
+        Its type. A Python `int` is `int32`, and a `float` is `float32`.
+
+    Examples:
+        >>> print(fw.infer_type((1, {"w": np.zeros((2, 3)), "name": "a"})))
+        <int32,<name=str,w=float64[2,3]>>
     """
     return infer_at(value, "value")
 
@@ -56,7 +80,22 @@ def infer_at(value: Any, path: str) -> Type:
 
 
 def transform_type(type_: Any, transform: Callable[[Type], Any]) -> Type:
-    """Replaces every type inside `type_`, bottom-up, by what `transform` returns for it."""
+    """Rewrites a type, from its innermost parts outward.
+
+    Args:
+        type_: The type, in any form that `to_type` takes.
+        transform: Called on every type inside it, and last on the whole. It returns the
+            replacement, or None to keep what it was given.
+
+    Returns:
+        The rewritten type, with the same names and containers.
+
+    Examples:
+        >>> def widened(part):
+        ...     return "float64" if part == fw.to_type("float32") else None
+        >>> print(fw.transform_type("{<a=float32,b=int32>}@CLIENTS", widened))
+        {<a=float64,b=int32>}@CLIENTS
+    """
     match node := to_type(type_):
         case StructType():
             node = node.with_children(transform_type(child, transform) for child in node)
@@ -145,8 +184,8 @@ def _inferred(value: Any, path: str) -> Type | _Parts:
         return TensorType(int)
     if isinstance(value, Placement):
         return PlacementType()
-    if isinstance(signature := getattr(value, "type_signature", None), Type):
-        return signature
+    if isinstance(value, _Typed) and isinstance(value.type_signature, Type):
+        return value.type_signature
     if (spec := tensorflow.spec_of(value)) is not None:
         return _walk(spec, _specified, path, 0)
     raise FedweaveTypeError(

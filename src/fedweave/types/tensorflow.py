@@ -63,7 +63,7 @@ def translated(spec: Any, path: str) -> Any:
         return spec
     if (rank := spec.shape.rank) is None:
         raise FedweaveTypeError(
-            f"{path}: a tensor's rank must be known, found {spec}. Give it a shape, with None "
+            f"{path}: a tensor's rank must be known, got {spec}. Give it a shape, with None "
             "for each size that varies. Inside a function, tf.ensure_shape does that."
         )
     if isinstance(spec, tf.SparseTensorSpec):

@@ -3,29 +3,17 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple
+from types import ModuleType
 
 from fedweave.data.client_data import ClientData
 from fedweave.data.formats import idx, leaf, npz, tff_hdf5, tff_sqlite
-from fedweave.data.formats.conventions import UNSPLIT, Dtypes, Splits
+from fedweave.data.formats.conventions import UNSPLIT, Dtypes
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
 
-
-class _Format(NamedTuple):
-    holds: Callable[[Path], bool]
-    opened: Callable[..., AbstractContextManager[Splits]]
-    takes_client: bool = False
-
-
-_FORMATS = (
-    _Format(leaf.holds, leaf.opened),
-    _Format(tff_sqlite.holds, tff_sqlite.opened),
-    _Format(tff_hdf5.holds, tff_hdf5.opened),
-    _Format(idx.holds, idx.opened, takes_client=True),
-    _Format(npz.holds, npz.opened, takes_client=True),
-)
+# Each has `holds(path)`, and `opened(path)`, a context that gives its splits.
+_FORMATS = (leaf, tff_sqlite, tff_hdf5, idx, npz)
+_TAKE_CLIENT = (idx, npz)
 
 
 def reader_for(path: str | os.PathLike[str]) -> Callable[..., ClientData] | None:
@@ -35,27 +23,34 @@ def reader_for(path: str | os.PathLike[str]) -> Callable[..., ClientData] | None
 
 
 def splits_of(path: str | os.PathLike[str]) -> list[str]:
-    """What `load` accepts as `split` for this path. A table has no splits."""
+    """Lists the splits of a published data set.
+
+    Args:
+        path: Its file or folder.
+
+    Returns:
+        What `load` accepts as `split`, sorted, such as `["test", "train"]`. A table has none.
+    """
     if not (format_ := _format_of(Path(path))):
         return []
     with format_.opened(Path(path)) as splits:
         return sorted(splits.keys() - {UNSPLIT})
 
 
-def _format_of(path: Path) -> _Format | None:
+def _format_of(path: Path) -> ModuleType | None:
     return next((format_ for format_ in _FORMATS if format_.holds(path)), None)
 
 
 def _load(
-    format_: _Format,
+    format_: ModuleType,
     path: Path,
     split: str | None = None,
     client: str | None = None,
     dtypes: Dtypes | None = None,
 ) -> ClientData:
     if not isinstance(dtypes, Mapping | None):
-        raise FedweaveTypeError(f"dtypes must map {path}'s columns to dtypes, found {dtypes!r}.")
-    if client is not None and not format_.takes_client:
+        raise FedweaveTypeError(f"dtypes must map {path}'s columns to dtypes, got {dtypes!r}.")
+    if client is not None and format_ not in _TAKE_CLIENT:
         raise FedweaveValueError(f"{path} names its own clients. Leave out client={client!r}.")
     with format_.opened(path, *([] if client is None else [client])) as splits:
         names = sorted(splits)

@@ -135,7 +135,7 @@ def _fields(data: Array, messages: _Spans) -> _Spans:
             [after + np.minimum(size, len(data)).astype(np.intp), after, start + 4, start + 8],
             len(data),
         )
-        _refuse((end > limit) | (tag < 8), messages.row[parent], "it is no tf.train.Example")
+        _refuse((end > limit) | (tag < 8), messages.row[parent], "it is not a tf.train.Example")
         number, start = (tag >> 3).astype(np.intp), np.where(wire == _SIZED, after, start)
         found.append(np.stack([parent, number, start, end]))
         parent, at = parent[end < limit], end[end < limit]

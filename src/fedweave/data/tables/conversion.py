@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from fedweave.data.arrays import distinct_texts
 from fedweave.data.schema import Column
 from fedweave.data.store import Coded
 from fedweave.data.tables import dates
@@ -64,8 +65,8 @@ def narrowed(table: Gathered, position: int, values: Array, dtype: np.dtype[Any]
         else:
             lost = np.isinf(result)
     if lost.any():
-        mend = "Correct it, or choose another dtype for the column, with dtypes=."
-        raise table.error(int(lost.argmax()), position, f"cannot be read as {dtype}. {mend}")
+        fix = "Correct it, or choose another dtype for the column, with dtypes=."
+        raise table.error(int(lost.argmax()), position, f"cannot be read as {dtype}. {fix}")
     return result
 
 
@@ -84,7 +85,7 @@ def categories(table: Gathered, position: int, column: Column) -> tuple[Coded, C
     names = commonest_spellings(counts) | names | dict.fromkeys(absent, "")
     texts = [tidy(spelling.text) for spelling in spellings]
     read = [text if text in declared else names[label_key(text)] for text in texts]
-    labels, inverse = distinct(read)
+    labels, inverse = distinct_texts(read)
     found = tuple(filter(None, labels))
     missing = [text for text, name in zip(texts, read, strict=True) if text and not name]
     drafted = msgspec.structs.replace(
@@ -114,13 +115,8 @@ def owners(table: Gathered, position: int, as_typed: bool) -> tuple[Array, Array
                 f"may be the client {quoted(typed[other])} ({table.place(spellings[other].row)}). "
                 f"Spell it in one way, or declare {declaration(kind='category')} if they are two.",
             )
-    ids, inverse = distinct(typed)
+    ids, inverse = distinct_texts(typed)
     return ids, inverse[codes]
-
-
-def distinct(texts: list[str]) -> tuple[Array, Array]:
-    rank = {text: position for position, text in enumerate(sorted(set(texts)))}
-    return np.array(list(rank), object), np.fromiter(map(rank.__getitem__, texts), np.int32)
 
 
 def _day(text: str, column: Column) -> float:

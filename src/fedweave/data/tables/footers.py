@@ -24,8 +24,8 @@ def refuse_footers(table: Gathered) -> None:
                 raise table.error(last, k, f"marks a row of {what}. Delete that row.")
         filled = [k for k, cell in enumerate(cells) if tidy(cell)]
         if len(cells) > 2 and len(filled) == 1 and _is_note(table, last, filled[0]):
-            mend = "Delete that row, or write NA in its empty cells."
-            raise table.error(last, filled[0], f"looks like a note below the table. {mend}")
+            fix = "Delete that row, or write NA in its empty cells."
+            raise table.error(last, filled[0], f"looks like a note below the table. {fix}")
 
 
 def _sums_up(table: Gathered, first: int, last: int, mean: bool) -> bool:

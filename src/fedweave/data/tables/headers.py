@@ -98,11 +98,11 @@ def rows_below(
             width = len(cells)
         if len(cells) != width or (width > len(names) and any(map(tidy, cells[len(names) :]))):
             source = f"line {header.line} names" if header.line else "columns= names"
-            mend = f" Put quotes around a value that holds {separator!r}." if separator else ""
+            fix = f" Put quotes around a value that holds {separator!r}." if separator else ""
             raise FedweaveValueError(
                 f"{where}, line {row.line}: found {len(cells)} field{'s' * (len(cells) > 1)} "
                 f"({listed(cells, 3)}), but {source} {needed} columns."
-                + (mend if len(cells) > needed else " Complete the row, or delete it.")
+                + (fix if len(cells) > needed else " Complete the row, or delete it.")
             )
         if unnamed or width > needed:
             for k in itertools.chain(unnamed, range(needed, width)):

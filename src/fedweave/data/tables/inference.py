@@ -64,9 +64,9 @@ class CellEvidence:
             if found := readings(text):
                 self._note(found, row)
             elif has_unit(text):
-                mend = declaration(kind="category")
+                fix = declaration(kind="category")
                 raise self._error(
-                    row, f"is a number with a unit. Remove the sign, or declare {mend}."
+                    row, f"is a number with a unit. Remove the sign, or declare {fix}."
                 )
             else:
                 raise self.stray(row, text)
@@ -76,10 +76,10 @@ class CellEvidence:
             if (date := dates.written(text)) is None:
                 continue  # reported when it is converted
             if date.short_year and not self._declared.first_year:
-                mend = declaration(order="dmy", first_year=1950)
+                fix = declaration(order="dmy", first_year=1950)
                 raise self._error(
                     row,
-                    f"has a year of two digits. Write it in full, or declare {mend}, "
+                    f"has a year of two digits. Write it in full, or declare {fix}, "
                     "which means day first, in the years 1950 to 2049.",
                 )
             if len(date.orders) > 1:
@@ -113,14 +113,12 @@ class CellEvidence:
         if len(styles) == 1 and all(styles <= allowed for allowed in self._doubts):
             return styles.pop()
         if self.kind == "date":
-            mend = declaration(order="dmy")
-            raise self._error(
-                row, f'may have its day or its month first. Declare {mend}, or "mdy".'
-            )
+            fix = declaration(order="dmy")
+            raise self._error(row, f'may have its day or its month first. Declare {fix}, or "mdy".')
         point, comma = (f"{value:g}" for value in readings(text).values())
-        mend = declaration(decimal=".")
+        fix = declaration(decimal=".")
         raise self._error(
-            row, f'may be {point} or {comma}. Declare {mend} for the first, or else ",".'
+            row, f'may be {point} or {comma}. Declare {fix} for the first, or else ",".'
         )
 
     def _conflict(self, declared: str | None) -> Exception:
@@ -139,10 +137,10 @@ class CellEvidence:
         )
 
     def stray(self, row: int, text: str) -> Exception:
-        mend = declaration(missing=(tidy(text)[:60],))
+        fix = declaration(missing=(tidy(text)[:60],))
         return self._error(
             row,
-            f"is not a {self.kind}. Correct it, or declare {mend} if it marks a gap, "
+            f"is not a {self.kind}. Correct it, or declare {fix} if it means missing, "
             'or { kind = "category" } if the column is text.',
         )
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedweave.data import store
+from fedweave.data.arrays import distinct_texts
 from fedweave.data.schema import Column, Schema
 from fedweave.data.store import Coded, Store
 from fedweave.data.tables import conversion
@@ -96,7 +97,7 @@ def _by_position(names: list[str], entries: Mapping[str, Any], default: Any) -> 
 
 def _files(table: Gathered) -> tuple[Array, Array]:
     """Each file is a client."""
-    ids, positions = conversion.distinct([part.name for part in table.parts])
+    ids, positions = distinct_texts([part.name for part in table.parts])
     if len(ids) < len(positions):
         twice = np.bincount(positions).argmax()
         first, second = (table.parts[k] for k in np.flatnonzero(positions == twice)[:2])

@@ -31,7 +31,7 @@ class OwnCode:
         is_file = home.lower().endswith(".py")
         if not name or not (is_file or all(map(str.isidentifier, home.split(".")))):
             raise FedweaveValueError(
-                f'{key} must be "file.py:name" or "module:name", found {shown(given)}.'
+                f'{key} must be "file.py:name" or "module:name", got {shown(given)}.'
             )
         # A module beside the experiment is recorded as a file, so that it is found from anywhere.
         file = settings.like(given, home if is_file else home.replace(".", "/") + ".py")
@@ -41,9 +41,9 @@ class OwnCode:
             self._namespaces[home] = self._run(home) if is_file else self._imported(key, home)
         functions = {k: v for k, v in self._namespaces[home].items() if callable(v)}
         if name not in functions:
-            mend = settings.suggestion(name, (k for k in functions if k[0] != "_"))
+            fix = settings.suggestion(name, (k for k in functions if k[0] != "_"))
             raise FedweaveValueError(
-                f"{key}: {printable(home)} has no function {shown(name)}. {mend}"
+                f"{key}: {printable(home)} has no function {shown(name)}. {fix}"
             )
         return f"{home}:{name}", functions[name]
 

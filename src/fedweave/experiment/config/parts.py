@@ -48,8 +48,8 @@ class Part:
 
     def wants(self, name: str) -> bool:
         """Whether the run should fill it in. The user's own default stands."""
-        default = self.takes(name) and inspect.signature(self.function).parameters[name].default
-        return self.takes(name) and (not self.is_own or default is inspect.Parameter.empty)
+        found = inspect.signature(self.function).parameters.get(name)
+        return found is not None and (not self.is_own or found.default is found.empty)
 
     def summary(self) -> str:
         """As a call, without the arguments that have their defaults."""
@@ -118,7 +118,7 @@ class PartReader:
         """From a table, or a name alone. The table may also hold the caller's keys, `beside`."""
         table = {"name": given} if isinstance(given, str) else given
         if not isinstance(table, Mapping):
-            raise FedweaveTypeError(f"{key} must be a name or a table, found {shown(given)}.")
+            raise FedweaveTypeError(f"{key} must be a name or a table, got {shown(given)}.")
         name, function = self._function(key, table, kind, default)
         parameters = _keys(key, name, function, kind)
         free = parameters.pop("**", None) is not None
@@ -156,7 +156,7 @@ class PartReader:
             return settings.located(key, value, self.folder)
         value = settings.typed(key, value, hint)
         if key.endswith(".learning_rate") and isinstance(value, int | float) and value < 0:
-            raise FedweaveValueError(f"{key} must not be negative, found {value}.")
+            raise FedweaveValueError(f"{key} must not be negative, got {value}.")
         return value
 
     def _function(

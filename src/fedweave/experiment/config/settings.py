@@ -3,18 +3,19 @@
 Nothing here knows what an experiment holds. Every message begins with the dotted key at fault.
 """
 
+import contextlib
 import datetime
 import difflib
+import itertools
 import math
 import os
 import re
 import tomllib
 import types
 import typing
-from collections import abc
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -23,10 +24,10 @@ from fedweave.names import folded, listed, printable, quoted
 
 Table = dict[str, Any]
 
-_LISTS, _TABLES = (list, tuple, abc.Sequence, abc.Iterable), (dict, abc.Mapping)
-_WORDS: dict[Any, str] = {float: "a number", int: "a whole number", str: "text in quotes"}
-_WORDS |= {bool: "true or false"} | dict.fromkeys(_LISTS, "a list")
-_WORDS |= dict.fromkeys(_TABLES, "a table") | {datetime.date: "a date"}
+# The kinds of value that TOML can write, in the order that they are tried.
+_KINDS: dict[Any, str] = {int: "a whole number", float: "a number", str: "text in quotes"}
+_KINDS |= {bool: "true or false", datetime.date: "a date", list: "a list", dict: "a table"}
+_WRITTEN_AS: dict[Any, type] = {tuple: list, Sequence: list, Iterable: list, Mapping: dict}
 _POINT = "Write a number with a decimal point, and with no quotes or commas."
 _BACKSLASH = "A backslash between double quotes is an escape. Use single quotes, or / in a path."
 _HINTS = {
@@ -50,7 +51,7 @@ def read(path: Path) -> Table:
     except OSError as error:
         raise FedweaveValueError(f"Cannot read {printable(path)}: {error.strerror}.") from None
     except UnicodeError:
-        raise FedweaveValueError(f"{printable(path)} is not UTF-8. Save it as that.") from None
+        raise FedweaveValueError(f"{printable(path)} is not UTF-8. Save it as UTF-8.") from None
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -66,7 +67,7 @@ def override(assignment: str) -> tuple[str, Any]:
     """`key=value`, whose value is TOML or else text. No value at all gives None."""
     key, equals, text = assignment.partition("=")
     if not equals:
-        raise FedweaveValueError(f"Expected key=value, as in rounds=50, found {quoted(key)}.")
+        raise FedweaveValueError(f"Expected key=value, as in rounds=50, got {quoted(key)}.")
     try:
         return key, tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
@@ -78,7 +79,7 @@ def overridden(tables: Mapping[str, Any], key: str, value: Any) -> Table:
     try:
         nested, path = tomllib.loads(f"{key} = 0"), []
     except ValueError:
-        raise FedweaveValueError(f"{quoted(key)} is no key, such as sampler.size.") from None
+        raise FedweaveValueError(f"{quoted(key)} is not a key like sampler.size.") from None
     while isinstance(nested, dict):
         step, nested = nested.popitem()
         path.append(step)
@@ -117,7 +118,7 @@ def _plain(name: Any) -> str:
 
 def suggestion(given: Any, options: Iterable[str]) -> str:
     """The nearest option, which may be a dotted key of another table, or else all of them."""
-    options = list(options)
+    options = list(map(str, options))
     tails = {_plain(option.rpartition(".")[2]): option for option in reversed(options)}
     close = difflib.get_close_matches(word := _plain(given)[:100], tails, 1, 0.7)
     close += [tail for tail in reversed(tails) if len(word) > 2 and word in tail]
@@ -128,23 +129,24 @@ def suggestion(given: Any, options: Iterable[str]) -> str:
     return f"Choose from {listed(near, 40)}." if near else "It takes none."
 
 
-def named(key: str, given: Any, options: Iterable[str]) -> str:
+def named(key: str, given: Any, options: Collection[Any]) -> Any:
+    """The option that `given` names. Those of a `Literal` need not be text."""
     if (found := match(given, options)) is None:
         raise FedweaveValueError(f"{key} cannot be {shown(given)}. {suggestion(given, options)}")
-    return str(found)
+    return next(option for option in options if option == found)
 
 
 def keyed(where: str, table: Any, keys: Iterable[str], elsewhere: Iterable[str] = ()) -> Table:
     """`table`, with each key spelled as in `keys`. One of `elsewhere` may be suggested."""
     if not isinstance(table, Mapping):
-        raise FedweaveTypeError(f"{where} must be a table, [{where}], found {shown(table)}.")
+        raise FedweaveTypeError(f"{where} must be a table, [{where}], got {shown(table)}.")
     keys, result = list(keys), dict[str, Any]()
     for given, value in table.items():
         if value is None:
             continue
         if (key := match(given, keys)) is None:
-            mend = suggestion(given, [*keys, *elsewhere])
-            raise FedweaveValueError(f"There is no key {dotted(where, given)}. {mend}")
+            fix = suggestion(given, [*keys, *elsewhere])
+            raise FedweaveValueError(f"There is no key {dotted(where, given)}. {fix}")
         if key in result:
             raise FedweaveValueError(f"{dotted(where, key)} is given twice, in two spellings.")
         result[key] = value
@@ -157,54 +159,43 @@ def shown(value: Any) -> str:
 
 
 def typed(key: str, value: Any, annotation: Any) -> Any:
-    """`value`, if it suits the annotation. One item may stand for a list, and a number for text."""
-    members = {typing.get_origin(member) or member: member for member in _members(annotation)}
-    if Literal in members:
-        return named(key, value, typing.get_args(members[Literal]))
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    kinds = [kind for kind in _WORDS if kind in members]
-    inside = {kind: typing.get_args(members[kind]) or (Any, Any) for kind in kinds}
-    lists = [inside[kind][0] for kind in kinds if kind in _LISTS]
-    tables = [inside[kind][1] for kind in kinds if kind in _TABLES]
-    if Any in members or not kinds:
+    """`value` as the annotation wants it. Under one that TOML cannot write, it stays as it is.
+
+    msgspec converts one level at a time, since it refuses a whole annotation such as optax's,
+    whose unions hold arrays and functions.
+    """
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    inside: dict[Any, Any] = {}
+    for member in typing.get_args(annotation) if is_union else [annotation]:
+        origin = typing.get_origin(member) or member
+        inside[_WRITTEN_AS.get(origin, origin)] = typing.get_args(member) or (Any, Any)
+    if Literal in inside:
+        return named(key, value, inside[Literal])
+    if Any in inside or not (kinds := [kind for kind in _KINDS if kind in inside]):
         return _storable(key, value)
-    match value:
-        case bool():
-            if bool in kinds and (float not in kinds or str in kinds):  # not optax's ArrayLike
-                return value
-        case int() | float() if not abs(value) < math.inf:
-            raise FedweaveValueError(f"{key} must be finite, found {value}.")
-        case int() if int in kinds:
-            return int(value)
-        case int() | float() if float in kinds:
-            return float(value)
-        case str() if str in kinds:
-            return str(value)
-        case int() if str in kinds:
-            return str(value)
-        case datetime.date() if datetime.date in kinds:
-            return value
-        case list() | tuple() if lists:
-            return [typed(f"{key}[{k}]", item, lists[0]) for k, item in enumerate(value)]
-        case abc.Mapping() if tables:
-            return {k: typed(dotted(key, k), item, tables[0]) for k, item in value.items()}
-        case str() | int() | float() if lists and float not in kinds:
-            return [typed(key, value, lists[0])]
-    named_kinds = (kind for kind in kinds if float not in kinds or kind not in (int, bool))
-    words = " or ".join(dict.fromkeys(_WORDS[kind] for kind in named_kinds))
-    numeral = isinstance(value, str) and re.fullmatch(r"[-+\d.,e]*\d", value)
-    raise FedweaveTypeError(
-        f"{key} must be {words}, found {shown(value)}." + (f" {_POINT}" if numeral else "")
-    )
+    if isinstance(value := _converted(key, value, kinds), list):
+        return [typed(f"{key}[{k}]", item, inside[list][0]) for k, item in enumerate(value)]
+    if isinstance(value, dict):
+        return {k: typed(dotted(key, k), item, inside[dict][1]) for k, item in value.items()}
+    return value
 
 
-def _members(annotation: Any) -> list[Any]:
-    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is Annotated:
-        return _members(inner[0])
-    if origin in (typing.Union, types.UnionType):
-        return [member for each in inner for member in _members(each)]
-    return [annotation]
+def _converted(key: str, value: Any, kinds: list[Any]) -> Any:
+    """As the first of `kinds` that fits. A whole number may stand for text, an item for a list."""
+    if isinstance(value, datetime.datetime) and datetime.date in kinds:
+        return value
+    if isinstance(value, float) and not math.isfinite(value := float(value)):
+        raise FedweaveValueError(f"{key} must be finite, got {value}.")
+    if float in kinds and bool in kinds and str not in kinds:  # optax's ArrayLike means a number
+        kinds.remove(bool)
+    value = _text(value) if isinstance(value, str | os.PathLike) else value
+    readings = value, str(value) if type(value) is int else value, [value]
+    for reading, kind in itertools.product(readings, kinds):
+        with contextlib.suppress(msgspec.ValidationError):
+            return msgspec.convert(reading, kind, builtin_types=[datetime.date])
+    words = " or ".join(_KINDS[kind] for kind in kinds if kind is not int or float not in kinds)
+    hint = f" {_POINT}" if isinstance(value, str) and re.fullmatch(r"[-+\d.,e]*\d", value) else ""
+    raise FedweaveTypeError(f"{key} must be {words}, got {shown(value)}.{hint}")
 
 
 def _storable(key: str, value: Any) -> Any:
@@ -213,7 +204,7 @@ def _storable(key: str, value: Any) -> Any:
         value = str(value) if isinstance(value, str) else value
         return msgspec.toml.decode(msgspec.toml.encode({key: value}, enc_hook=_text))[key]
     except (TypeError, ValueError):
-        raise FedweaveTypeError(f"{key} must be a TOML value, found {shown(value)}.") from None
+        raise FedweaveTypeError(f"{key} must be a TOML value, got {shown(value)}.") from None
 
 
 def _text(value: Any) -> str:
@@ -234,5 +225,5 @@ def located(key: str, given: Any, folder: Path) -> str:
 
 
 def like(text: str, part: str) -> str:
-    """A part of `text` that, as a path, starts from the same folder."""
+    """A part of `text` that, as a relative path, starts from the same folder as `text`."""
     return type(text)(part)
