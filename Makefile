@@ -1,13 +1,18 @@
 PYTHON ?= python3
+NEWER_PYTHON ?= python3.12
+VERSIONS ?= .venv-versions
+WORKERS ?= 2
 DATA ?= ../shared/data
 BIN := .venv/bin
 BASE := .venv/.base
 INSTALLED := .venv/.installed
+PARALLEL := -n $(WORKERS) --dist worksteal
 
 # Installing compiles no bytecode, since most of it is never imported. So keep what is.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo federation lint check test docs bench bench-gpu bench-peers reproduce
+.PHONY: setup demo federation lint check test test-versions test-lowest test-newest docs
+.PHONY: bench bench-gpu bench-peers reproduce
 
 setup: $(INSTALLED)
 
@@ -25,10 +30,29 @@ lint: setup
 
 # Before each commit. tests/conftest.py says which tests are slow.
 check: lint
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+	$(BIN)/pytest $(PARALLEL) -m "not slow"
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest $(PARALLEL)
+
+# The quick tests at both ends of what pyproject.toml allows, each in a new environment.
+test-versions: test-lowest test-newest
+
+test-lowest:
+	$(PYTHON) -m venv --clear $(VERSIONS)/lowest
+	grep -oE '[a-z0-9-]+>=[0-9][0-9.]*' pyproject.toml | sed 's/>=/==/' > $(VERSIONS)/lowest/pins.txt
+	$(call test_in,$(VERSIONS)/lowest,--constraint $(VERSIONS)/lowest/pins.txt)
+
+test-newest:
+	$(NEWER_PYTHON) -m venv --clear $(VERSIONS)/newest
+	$(call test_in,$(VERSIONS)/newest)
+
+# The quick tests import no framework, so a second command tries those that are installed.
+define test_in
+$(1)/bin/pip install --quiet --no-compile --editable ".[test]" $(2)
+$(1)/bin/pytest $(PARALLEL) -m "not slow"
+$(1)/bin/pytest tests/test_extras.py -m slow
+endef
 
 # Builds the manual into site/. A broken link or reference fails it.
 docs: setup

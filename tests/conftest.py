@@ -55,10 +55,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def is_slow(path):
+    return any(path.is_relative_to(TESTS / slow) for slow in SLOW)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The quick tests do not import the slow files, so they need no PyTorch or TensorFlow."""
+    return (config.option.markexpr == "not slow" and is_slow(collection_path)) or None
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
     for item in items:
-        if any(item.path.is_relative_to(TESTS / path) for path in SLOW):
+        if is_slow(item.path):
             item.add_marker(pytest.mark.slow)
 
 

@@ -10,15 +10,17 @@ from pathlib import Path
 import pytest
 
 import fedweave as fw
+from tests import needs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
-LORA, SHARED = ROOT / "examples/06_lora_shakespeare.py", ROOT.parent / "shared/data"
+LORA = ROOT / "examples/06_lora_shakespeare.py"
+# A Path is a public data set.
 SMALL = {
-    "04_flax_femnist.py": [SHARED / "leaf/femnist_sample", "--rounds=1", "--width=2"],
+    "04_flax_femnist.py": [Path("leaf/femnist_sample"), "--rounds=1", "--width=2"],
     "05_torch_resnet.py": ["--rounds=1"],
-    LORA.name: [SHARED / "shakespeare/tinyshakespeare.txt", "--rounds=1", "--speakers=2"],
+    LORA.name: [Path("shakespeare/tinyshakespeare.txt"), "--rounds=1", "--speakers=2"],
 }
 pytestmark = pytest.mark.usefixtures("tensorflow_may_run")
 
@@ -70,9 +72,10 @@ def test_a_pages_links_lead_somewhere(page):
 
 
 def run_example(script, monkeypatch):
-    arguments = SMALL.get(script.name, [])
-    if absent := [path for path in arguments if isinstance(path, Path) and not path.exists()]:
-        pytest.skip(f"{absent[0]} is absent")
+    given = SMALL.get(script.name, [])
+    arguments = [needs.public_data(each) if isinstance(each, Path) else each for each in given]
+    if script == LORA:
+        needs.pretrained("distilbert/distilgpt2")
     monkeypatch.setattr("sys.argv", [*map(str, [script, *arguments])])
     return runpy.run_path(str(script), run_name="__main__")
 

@@ -45,6 +45,11 @@ def user_line(error: BaseException | None = None) -> Location | None:
     return None
 
 
+def printable(text: object) -> str:
+    """With control characters escaped, so that a terminal shows them as text."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
 class FedweaveError(Exception):
     """The base of every error that a program, its arguments or its data can cause.
 
@@ -77,7 +82,8 @@ class FedweaveError(Exception):
         return type(self).__new__, (type(self), *self.args), vars(self)
 
     def __str__(self) -> str:
-        return self.message + (f"\n  at {self.location}" if self.location else "")
+        text = self.message + (f"\n  at {self.location}" if self.location else "")
+        return "\n".join(map(printable, text.split("\n")))  # It may quote any path or value.
 
 
 class FedweaveTypeError(FedweaveError, TypeError):

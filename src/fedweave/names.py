@@ -6,13 +6,14 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from fedweave.errors import FedweaveKeyError
+from fedweave.errors import printable as printable
 
 _INVISIBLE = re.compile("[\0\u200b\u2060\ufeff]")
 _STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013", "''\"\"--")
 
 
 def tidy(text: str) -> str:
-    """Without what cannot be seen: spaces at the ends, zero widths, and how accents are stored."""
+    """Strips spaces at the ends and zero-width characters, and normalises accents (NFC)."""
     if text.isascii() and "\0" not in text:
         return text.strip()
     return unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).replace("\xa0", " ").strip()
@@ -24,11 +25,6 @@ def folded(text: str) -> str:
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text).translate(_STRAIGHT)
     return " ".join(text.casefold().split())
-
-
-def printable(text: object) -> str:
-    """With escapes in place of whatever a terminal would obey."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
 def quoted(text: str) -> str:

@@ -2,7 +2,6 @@ import collections
 import hashlib
 import math
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,9 +12,9 @@ import fedweave as fw
 from fedweave import analytics
 from fedweave.analytics import sketch, thresholding
 from tests.analytics.table import cohort_of, dp
+from tests.needs import public_data
 
 X = "<x=str[?]>"
-PLAYS = Path(__file__).parents[3] / "shared/data/shakespeare/tinyshakespeare.txt"
 
 
 def run(statistic, *clients, seed=0):
@@ -118,10 +117,9 @@ def test_a_private_sketch_that_is_too_full_shows_nothing_though_it_could_be_read
 
 @pytest.fixture(scope="module")
 def speakers():
-    if not PLAYS.exists():
-        pytest.skip("The Shakespeare text is not beside the repository.")
+    plays = public_data("shakespeare/tinyshakespeare.txt")
     words = collections.defaultdict(list)
-    for speech in PLAYS.read_text("utf-8").split("\n\n"):
+    for speech in plays.read_text("utf-8").split("\n\n"):
         speaker, _, lines = speech.strip().partition("\n")
         words[speaker] += re.findall(r"[a-z']+", lines.lower())
     return list(words.values())

@@ -10,6 +10,7 @@ import pytest
 
 import fedweave as fw
 from benchmarks.isolated import UNSHARE, isolated
+from tests import needs
 
 EXPERIMENT = """
 rounds = 2
@@ -20,7 +21,7 @@ model = { task = "regression" }
 
 def run_isolated(*command, cwd=None, **variables):
     if not shutil.which(UNSHARE[0]) or subprocess.run([*UNSHARE, "true"]).returncode:
-        pytest.skip("Ray is only started where it can be kept off the network")
+        pytest.skip(needs.UNSHARE)
     own = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     options = {"cwd": cwd, "env": own | variables, "timeout": 420}
     ended = subprocess.run(isolated(*command), capture_output=True, text=True, **options)
@@ -56,5 +57,5 @@ def test_it_starts_no_cluster(address):
 
 def test_a_missing_ray_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(fw.FedweaveError, match="pip install ray"):
+    with pytest.raises(fw.FedweaveError, match="pip install 'ray>="):
         fw.backends.Ray()

@@ -5,13 +5,9 @@ import sqlite3
 import struct
 from pathlib import Path
 
-import pytest
-
 import fedweave as fw
 
 ROOT = Path(__file__).parents[2]
-SHARED = ROOT.parent / "shared/data"
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is absent")
 
 
 def load(path, **options):

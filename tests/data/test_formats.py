@@ -9,10 +9,10 @@ import pytest
 
 import fedweave as fw
 from fedweave.data.formats import detection
-from tests.data.published import ROOT, SHARED, load, needs_shared
+from tests.data.published import ROOT, load
+from tests.needs import public_data
 
 
-@needs_shared
 @pytest.mark.parametrize(
     ("path", "options", "clients", "rows", "x"),
     [
@@ -26,14 +26,13 @@ from tests.data.published import ROOT, SHARED, load, needs_shared
     ],
 )
 def test_public_data_has_the_right_clients_and_rows(path, options, clients, rows, x):
-    data = load(SHARED / path, **options)
+    data = load(public_data(path), **options)
     assert (len(data), data.sizes.sum()) == (clients, rows)
     assert str(data.batch_type) == f"<x={x},y=int32[?]>"
 
 
-@needs_shared
 def test_mnist_begins_with_its_known_labels():
-    assert load(SHARED / "mnist", split="test")["all"]["y"][:5].tolist() == [7, 2, 1, 0, 4]
+    assert load(public_data("mnist"), split="test")["all"]["y"][:5].tolist() == [7, 2, 1, 0, 4]
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,8 @@ import pytest
 
 import fedweave as fw
 from fedweave.data import load
-from tests.data.published import SHARED, needs_shared
 from tests.data.tables import contents
-
-pytestmark = needs_shared
+from tests.needs import public_data
 
 HEART = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num".split(",")  # noqa: SIM905
 
@@ -30,7 +28,7 @@ HEART = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,tha
     ],
 )
 def test_public_tables_agree_with_pandas(name, client, clients, column, reading):
-    path = SHARED / "tables" / name
+    path = public_data(f"tables/{name}")
     frame = pd.read_parquet(path) if reading is None else pd.read_csv(path, **reading)
     frame = frame.astype({client: str}).sort_values(client, kind="stable")
     data = load(path, client)
@@ -40,7 +38,7 @@ def test_public_tables_agree_with_pandas(name, client, clients, column, reading)
 
 
 def test_the_heart_hospitals():
-    data = load(SHARED / "heart", columns=HEART)
+    data = load(public_data("heart"), columns=HEART)
     assert data.client_ids[0] == "processed.cleveland"
     assert data.sizes.tolist() == [303, 294, 123, 200]
     assert {column.kind for column in data.schema.columns.values()} == {"number"}
@@ -49,14 +47,14 @@ def test_the_heart_hospitals():
 
 
 def test_gas_prices_have_day_first_dates():
-    path = SHARED / "tables/anp_lpg_prices.csv"
+    path = public_data("tables/anp_lpg_prices.csv")
     frame = pd.read_csv(path, sep=";")
     days = pd.to_datetime(frame["Data da Coleta"], format="%d/%m/%Y").to_numpy("datetime64[D]")
     assert np.array_equal(load(path).column("Data da Coleta"), days.astype(int))
 
 
 def test_shakespeares_speakers_differ_by_letter_case_only_if_declared():
-    text = (SHARED / "shakespeare/tinyshakespeare.txt").read_text()
+    text = public_data("shakespeare/tinyshakespeare.txt").read_text()
     speeches = [speech.strip().partition("\n")[::2] for speech in text.strip().split("\n\n")]
     frame = pd.DataFrame(speeches, columns=["speaker", "speech"])
     with pytest.raises(fw.FedweaveError, match="may be the client"):

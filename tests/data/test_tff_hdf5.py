@@ -81,5 +81,5 @@ def test_another_kind_of_hdf5_is_refused(tmp_path):
 def test_the_missing_package_is_named(tmp_path, monkeypatch):
     path = write(tmp_path / "a.h5", a={"n": [1]})
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(fw.FedweaveError, match="pip install h5py"):
+    with pytest.raises(fw.FedweaveError, match="pip install 'h5py>="):
         load(path)

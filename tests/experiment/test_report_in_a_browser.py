@@ -9,6 +9,7 @@ import fedweave as fw
 from fedweave.experiment.report import write_report, writer
 from fedweave.tabular.features import Category, Classes, Features
 from fedweave.tabular.metadata import metadata_of
+from tests import needs
 from tests.experiment.runs import GOLDEN, loss, rows
 
 CHROMIUM = shutil.which("chromium")
@@ -23,7 +24,7 @@ NAMES = [
     "W" * 80,
 ]
 
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="There is no chromium on PATH.")
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason=needs.CHROMIUM)
 
 
 def test_names_stay_text_nothing_runs_or_is_fetched_and_the_page_fits(tmp_path, monkeypatch):

@@ -1,21 +1,17 @@
 """With default settings, the built-in model learns from real tables."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from fedweave.experiment import runner
 from fedweave.experiment.config import file as config
+from tests.needs import public_data
 
-SHARED = Path(__file__).parents[3] / "shared/data"
 HEART = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slope ca thal num"
-
-pytestmark = pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared/data")
 
 
 def trained(path, **data):
-    experiment = config.read({"seed": 0, "data": {"path": str(SHARED / path), **data}}, [])
+    experiment = config.read({"seed": 0, "data": {"path": str(public_data(path)), **data}}, [])
     plan = runner.planned(experiment, None)
     return plan, plan.train(None, resume=False, progress=False).history[-1]
 

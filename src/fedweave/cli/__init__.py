@@ -18,6 +18,7 @@ from fedweave.cli.predict import predict
 from fedweave.cli.report import report
 from fedweave.cli.serve import serve, status
 from fedweave.cli.stats import stats
+from fedweave.cli.terminal import plain_messages, show
 from fedweave.cli.train import train
 from fedweave.errors import FedweaveError
 
@@ -51,8 +52,9 @@ def _about() -> None:
 def main(args: list[str] | None = None) -> None:
     """Runs a command. A user's mistake exits 2, with a short message and no traceback."""
     try:
-        app(args, prog_name="fedweave")
+        with plain_messages():
+            app(args, prog_name="fedweave")
     except (FedweaveError, OSError) as error:
         message = error.message if isinstance(error, FedweaveError) else error
-        print(f"Error: {message}", file=sys.stderr)
+        show(f"Error: {message}", sys.stderr)
         sys.exit(2)

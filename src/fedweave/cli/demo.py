@@ -6,6 +6,7 @@ import typer
 
 from fedweave.cli.options import Out
 from fedweave.cli.runs import conduct
+from fedweave.cli.terminal import say
 
 EXPERIMENT = {
     "rounds": 100,
@@ -24,9 +25,9 @@ EXPERIMENT = {
 def demo(
     out: Out = None,
     seed: Annotated[
-        int, typer.Option(metavar="N", min=0, help="Decides the split, the weights and cohorts.")
+        int, typer.Option(metavar="N", min=0, help="Seeds the split, the model and the sampling.")
     ] = 0,
 ) -> None:
     """Train on handwritten digits with federated averaging."""
-    print("Learning to read handwritten digits, with federated averaging.")
+    say("Learning to read handwritten digits, with federated averaging.")
     conduct(EXPERIMENT, [("seed", seed)], out, False, "demo")

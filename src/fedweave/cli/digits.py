@@ -21,10 +21,10 @@ def images() -> ClientData:
 
 
 def uneven(data: ClientData, clients: int, seed: int) -> ClientData:
-    """Clients differ in how many images they hold, and of which digits."""
+    """A non-IID partition: clients differ in how many images they hold, and of which digits."""
     rng, labels = np.random.default_rng(seed), data.column("y")
-    appetite = rng.lognormal(sigma=0.7, size=(clients, 1)) * rng.dirichlet([1] * 10, clients)
-    owners = [rng.choice(clients, p=p / p.sum()) for p in appetite.T[labels]]
+    shares = rng.lognormal(sigma=0.7, size=(clients, 1)) * rng.dirichlet([1] * 10, clients)
+    owners = [rng.choice(clients, p=p / p.sum()) for p in shares.T[labels]]
     return data.take(np.arange(len(labels)), owners)
 
 

@@ -12,6 +12,7 @@ from fedweave.cli.options import (
     Split,
     column_names,
 )
+from fedweave.cli.terminal import say
 
 
 def evaluate(
@@ -25,7 +26,7 @@ def evaluate(
     split: Split = None,
     as_json: Json = False,
 ) -> None:
-    """Score a run's model on rows that have the target."""
+    """Evaluate a run's model on labelled data."""
     import json
 
     from fedweave.experiment import predictor
@@ -33,8 +34,8 @@ def evaluate(
     options = {"separator": separator, "sheet": sheet, "encoding": encoding, "split": split}
     metrics = predictor.evaluate(run, data, columns=column_names(columns), schema=schema, **options)
     if as_json:
-        print(json.dumps(metrics))
+        say(json.dumps(metrics))
         return
     for name, value in metrics.items():
         spec = "," if isinstance(value, int) else ".6g"
-        print(f"{name:18}  {'undefined' if value is None else format(value, spec)}")
+        say(f"{name:18}  {'undefined' if value is None else format(value, spec)}")

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from fedweave.cli.terminal import say, show
+
 
 def explain(
     program: Annotated[Path, typer.Argument(metavar="PROGRAM", help="A file that fw.save wrote.")],
@@ -14,12 +16,12 @@ def explain(
     from fedweave.compiler.storage.files import absent_host, read
 
     loaded = read(program, absent_host)
-    print(f"SHA-256: {loaded.hash}")
-    print(f"Custom calls: {', '.join(sorted(loaded.custom_calls)) or 'none'}")
+    say(f"SHA-256: {loaded.hash}")
+    say(f"Custom calls: {', '.join(sorted(loaded.custom_calls)) or 'none'}")
     parts = [part for part in vars(loaded.program).values() if isinstance(part, fw.Computation)]
     main = getattr(loaded.program, "next", loaded.program)
     for part in dict.fromkeys([main, *parts]):
         explanation = fw.explain(part)
         # Any part of a process could aggregate, so none that has a phase is passed over.
         if part is main or explanation.phases:
-            print(f"\n{explanation}")
+            show(f"\n{explanation}")

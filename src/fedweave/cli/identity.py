@@ -6,28 +6,25 @@ from typing import Annotated
 import typer
 
 from fedweave.cli.options import IDENTITY, ROSTER, RosterFile
-from fedweave.cli.terminal import show
-from fedweave.names import printable
+from fedweave.cli.terminal import say
 
 identity = typer.Typer(
-    help="Make a party's key, and keep the roster.", no_args_is_help=True, rich_markup_mode=None
+    help="Create keys, and manage the roster.", no_args_is_help=True, rich_markup_mode=None
 )
 
 
 @identity.command()
 def new(
-    name: Annotated[
-        str, typer.Argument(metavar="NAME", help="How the others will know this party.")
-    ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the key goes.")] = IDENTITY,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="This party's name in the roster.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Folder for the key.")] = IDENTITY,
 ) -> None:
-    """Make a key, and the certificate to send to the coordinator."""
+    """Create a private key, and the certificate to send to the coordinator."""
     from fedweave.deploy import Identity
     from fedweave.deploy.identity.keys import CERTIFICATE, KEY
 
     made = Identity.create(name, out)
-    show(f"Keep {out / KEY} on this machine. Send {out / CERTIFICATE} to the coordinator.")
-    show(f"Fingerprint: {made.certificate.fingerprint}")
+    say(f"Keep {out / KEY} on this machine. Send {out / CERTIFICATE} to the coordinator.")
+    say(f"Fingerprint: {made.certificate.fingerprint}")
 
 
 @identity.command()
@@ -35,18 +32,16 @@ def add(
     certificates: Annotated[list[Path], typer.Argument(metavar="CERTIFICATE...")],
     roster: RosterFile = ROSTER,
     coordinator: Annotated[
-        bool, typer.Option("--coordinator", help="Start a new roster, led by the first.")
+        bool, typer.Option("--coordinator", help="Start a roster with the first as coordinator.")
     ] = False,
 ) -> None:
-    """Admit sites to the roster."""
+    """Add sites to the roster."""
     from fedweave.deploy import Roster
     from fedweave.deploy.identity.keys import Certificate
     from fedweave.errors import FedweaveValueError
 
     if not (coordinator or roster.exists()):
-        raise FedweaveValueError(
-            f"There is no {printable(roster)}. Start one with --coordinator CERTIFICATE."
-        )
+        raise FedweaveValueError(f"There is no {roster}. Start one with --coordinator CERTIFICATE.")
     for certificate in certificates:  # so that a mistyped one leaves no half-made roster
         Certificate.read(certificate)
     listing = Roster.create(roster, certificates.pop(0)) if coordinator else Roster(roster)
@@ -59,7 +54,7 @@ def add(
 def revoke(
     name: Annotated[str, typer.Argument(metavar="NAME")], roster: RosterFile = ROSTER
 ) -> None:
-    """Shut a site out. A running coordinator drops it."""
+    """Revoke a site's certificate. A running coordinator disconnects it."""
     from fedweave.deploy import Roster
 
     Roster(roster).revoke(name)
@@ -72,4 +67,4 @@ def list_(roster: RosterFile = ROSTER) -> None:
     from fedweave.deploy import Roster
 
     for role, certificate in Roster(roster).parties:
-        show(f"{role:11}  {certificate.fingerprint}  {certificate.name}")
+        say(f"{role:11}  {certificate.fingerprint}  {certificate.name}")

@@ -35,7 +35,7 @@ def inspect(
     encoding: Encoding = None,
     toml: Annotated[bool, typer.Option("--toml", help="Print only the schema.")] = False,
 ) -> None:
-    """Show a table's clients and columns, and draft its schema."""
+    """Show a table's clients and columns, and infer its schema."""
     options = {"schema": schema, "separator": separator, "sheet": sheet, "encoding": encoding}
     loaded = load_exactly(data, client, columns, drop, options)
     if not toml:

@@ -21,15 +21,15 @@ from fedweave.cli.options import (
     Sheet,
     column_names,
 )
-from fedweave.cli.terminal import plain_messages, say, show, warn
+from fedweave.cli.terminal import say, show, warn
 from fedweave.errors import FedweaveValueError
 
 
 def join(
     address: Address,
-    data: Annotated[Path, typer.Option(metavar="TABLE", help="This site's rows.")],
+    data: Annotated[Path, typer.Option(metavar="TABLE", help="This site's data.")],
     check: Annotated[
-        bool, typer.Option("--check", help="Only try the file and the policy on the manifest.")
+        bool, typer.Option("--check", help="Only check the manifest against data and policy.")
     ] = False,
     out: Annotated[
         Path, typer.Option(metavar="DIR", help="For the audit log, the state, and the final model.")
@@ -37,7 +37,7 @@ def join(
     identity: IdentityFolder = IDENTITY,
     roster: RosterFile = ROSTER,
     policy: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="What this site allows.")
+        Path | None, typer.Option(metavar="FILE", help="A TOML file of what this site allows.")
     ] = None,
     approve: Annotated[
         list[str] | None,
@@ -46,12 +46,10 @@ def join(
     yes: Annotated[bool, typer.Option("--yes", help="Approve all that the policy allows.")] = False,
     host: Annotated[
         str | None,
-        typer.Option(
-            metavar="FILE.py:FUNCTION", help="It returns host kernels, or a process with them."
-        ),
+        typer.Option(metavar="FILE.py:FUNCTION", help="Returns host kernels, or their process."),
     ] = None,
     patience: Annotated[
-        float, typer.Option(metavar="SECONDS", min=0, help="How long to dial with no answer.")
+        float, typer.Option(metavar="SECONDS", min=0, help="How long to keep trying to connect.")
     ] = 3600,
     idle: Idle = 60,
     columns: Columns = None,
@@ -76,17 +74,16 @@ def join(
 
     if not data.exists():
         raise FedweaveValueError(f"There is no {data}.")
-    with plain_messages():
-        with (code := OwnCode(Path.cwd())).blaming():
-            kernels = host and _kernels(code.function("--host", host)[1]())
-        file = File(data, column_names(columns), schema, separator, sheet, encoding)
-        options: dict[str, Any] = {"policy": policy, "host": kernels, "idle": idle, "tell": warn}
-        site = Site(address, identity, roster, file, out, approve=approved, **options)
-        if check:
-            show(f"{site.check()}\n\nThe file fits, and the policy allows it.")
-            return
-        say(f"Joining {address}. All that leaves is logged in {out}.")
-        site.run(patience)
+    with (code := OwnCode(Path.cwd())).blaming():
+        kernels = host and _kernels(code.function("--host", host)[1]())
+    file = File(data, column_names(columns), schema, separator, sheet, encoding)
+    options: dict[str, Any] = {"policy": policy, "host": kernels, "idle": idle, "tell": warn}
+    site = Site(address, identity, roster, file, out, approve=approved, **options)
+    if check:
+        show(f"{site.check()}\n\nThe file fits, and the policy allows it.")
+        return
+    say(f"Joining {address}. Everything that this site sends is logged in {out}.")
+    site.run(patience)
     say(f"The run is over. Its results are in {out}.")
 
 

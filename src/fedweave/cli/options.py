@@ -16,22 +16,22 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 # Reading a table.
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A file, or a folder of files.")]
 Client = Annotated[str | None, _option("COLUMN", "The column that names each row's client.")]
-Columns = Annotated[str | None, _option("A,B,...", "The columns of files that have no header.")]
-SchemaFile = Annotated[Path | None, _option("FILE", "A TOML file that declares columns.")]
+Columns = Annotated[str | None, _option("A,B,...", "Column names, for files with no header.")]
+SchemaFile = Annotated[Path | None, _option("FILE", "A TOML file of the columns' types.")]
 Drop = Annotated[list[str] | None, _option("COLUMN", "A column to leave out. May be repeated.")]
-Separator = Annotated[str | None, _option("CHARACTER", "What parts the fields of a line.")]
+Separator = Annotated[str | None, _option("CHARACTER", "The delimiter between fields.")]
 Sheet = Annotated[str | None, _option("NAME", "The sheet of a workbook.")]
 Encoding = Annotated[str | None, _option("NAME", "The encoding of text that is not UTF-8.")]
-Split = Annotated[str | None, _option("NAME", "A benchmark's split, by default test.")]
+Split = Annotated[str | None, _option("NAME", "The data set's split. Default: test.")]
 
 # Making a run, and using one.
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its safetensors file.")]
-Out = Annotated[Path | None, _option("DIR", "The run's folder. By default, a new one in runs/.")]
-Resume = Annotated[bool, typer.Option("--resume", help="Go on with RUN, or --out.")]
-Rounds = Annotated[int | None, typer.Option(metavar="N", min=1, help="The round to end at.")]
+Out = Annotated[Path | None, _option("DIR", "The run folder. Default: a new one in runs/.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Resume RUN, or the run in --out.")]
+Rounds = Annotated[int | None, typer.Option(metavar="N", min=1, help="The total number of rounds.")]
 Assignments = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Any key of an experiment. May be repeated."),
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a setting. May be repeated."),
 ]
 
 # Taking part in a federation.
@@ -39,7 +39,7 @@ IDENTITY, ROSTER = Path("identity"), Path("roster.toml")
 IdentityFolder = Annotated[Path, _option("DIR", "This party's key and certificate.")]
 RosterFile = Annotated[Path, _option("FILE", "The federation's roster.")]
 Address = Annotated[str, typer.Argument(metavar="HOST:PORT", help="Where the coordinator listens.")]
-Idle = Annotated[float, _option("SECONDS", "How long the other end may ignore pings.")]
+Idle = Annotated[float, _option("SECONDS", "Disconnect after this long without a keepalive.")]
 
 
 def column_names(columns: str | None) -> list[str] | None:

@@ -20,7 +20,7 @@ from fedweave.cli.options import (
     column_names,
 )
 from fedweave.errors import FedweaveValueError
-from fedweave.names import printable
+from fedweave.files import write_new, writing_to
 
 _FORMULA = re.compile(r"\s*[-+=@\uff0d\uff0b\uff1d\uff20]|[\t\r\n]")
 _NUMBER = re.compile(r"[-+][0-9]+(\.[0-9]+)?")
@@ -42,19 +42,15 @@ def predict(
     from fedweave.experiment import predictor
 
     if out is not None and out.exists():
-        raise FedweaveValueError(f"{printable(out)} exists already. Choose another --out.")
+        raise FedweaveValueError(f"{out} exists already. Choose another --out.")
     options = {"separator": separator, "sheet": sheet, "encoding": encoding, "split": split}
     found = predictor.predict(run, table, columns=column_names(columns), schema=schema, **options)
     if out is None:
-        sys.stdout.writelines(_lines(found, sys.stdout.encoding or "utf-8"))
-        return
-    file = out.open("x", encoding="utf-8", newline="")
-    try:
-        with file:
-            file.writelines(_lines(found, None))
-    except BaseException:
-        out.unlink()  # Part of the rows would pass for all of them.
-        raise
+        with writing_to("standard output"):
+            sys.stdout.writelines(_lines(found, sys.stdout.encoding or "utf-8"))
+            sys.stdout.flush()
+    else:
+        write_new(out, map(str.encode, _lines(found, None)))
 
 
 def _lines(columns: Mapping[str, Any], terminal: str | None) -> Iterator[str]:

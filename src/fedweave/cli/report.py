@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from fedweave.cli.terminal import say
 from fedweave.errors import FedweaveValueError
-from fedweave.names import printable
 
 
 def report(
@@ -25,4 +25,4 @@ def report(
 
     out = out or (Path("comparison.html") if runs[1:] else runs[0] / REPORT)
     write_report(runs, out)
-    print(f"Report: {printable(out)}")
+    say(f"Report: {out}")

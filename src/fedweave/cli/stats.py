@@ -36,7 +36,7 @@ def stats(
     encoding: Encoding = None,
     as_json: Json = False,
 ) -> None:
-    """Count, and describe, each column over all the clients."""
+    """Show summary statistics of each column, over all clients."""
     import json
 
     from fedweave.tabular.survey import facts_of

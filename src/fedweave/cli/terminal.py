@@ -1,4 +1,4 @@
-"""Prints, with escapes for what a terminal would obey or cannot encode."""
+"""Prints text, escaping control characters and whatever the terminal cannot encode."""
 
 import contextlib
 import sys
@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import TextIO
 
-from fedweave.errors import FedweaveError
+from fedweave.files import writing_to
 from fedweave.names import printable
 
 
@@ -15,12 +15,13 @@ def say(line: str, stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
     safe = printable(line).encode(encoding, "backslashreplace").decode(encoding)
-    print(safe, file=stream, flush=True)
+    with writing_to("standard error" if stream is sys.stderr else "standard output"):
+        print(safe, file=stream, flush=True)
 
 
-def show(text: str) -> None:
+def show(text: str, stream: TextIO | None = None) -> None:
     for line in text.split("\n"):
-        say(line)
+        say(line, stream)
 
 
 def warn(text: str) -> None:
@@ -29,12 +30,8 @@ def warn(text: str) -> None:
 
 @contextlib.contextmanager
 def plain_messages() -> Iterator[None]:
-    """Warnings come with no line of our source, and errors with nothing that a terminal obeys."""
+    """Prints each warning as one line of plain text, without the line of source that gave it."""
     with warnings.catch_warnings():
         warnings.filterwarnings("default", category=UserWarning)
         warnings.showwarning = lambda message, *_, **__: warn(str(message))
-        try:
-            yield
-        except FedweaveError as error:
-            error.message = "\n".join(map(printable, error.message.split("\n")))
-            raise
+        yield

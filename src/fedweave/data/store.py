@@ -18,6 +18,7 @@ import numpy as np
 
 from fedweave.backends.shards import tables
 from fedweave.errors import FedweaveKeyError, FedweaveValueError, adopted
+from fedweave.files import writing_temporary_files
 from fedweave.types import TEXT, Array, TensorType, Type, leaf_paths, values
 
 MAX_ROWS = 2**29  # so that a row's index, spare rows included, fits in int32
@@ -167,7 +168,8 @@ class _Writer:
 
     def column(self) -> Array | Coded:
         if self._file is not None:
-            self._file.truncate(math.prod(self._shape) * self._dtype.itemsize)
+            with writing_temporary_files():
+                self._file.truncate(math.prod(self._shape) * self._dtype.itemsize)
             mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
             self._array = np.frombuffer(mapped, self._dtype).reshape(self._shape)
         self._array.flags.writeable = False

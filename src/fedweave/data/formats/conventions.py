@@ -1,15 +1,14 @@
 """What the readers of published data sets share: how splits are named, and how reading fails."""
 
 import contextlib
-import errno
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from fedweave.data.client_data import ClientData
 from fedweave.errors import FedweaveError, FedweaveValueError, adopted
+from fedweave.files import writing_temporary_files
 
 Dtypes = Mapping[str, Any]
 Splits = Mapping[str, Callable[[Dtypes], ClientData]]  # each is read only when it is called
@@ -45,17 +44,15 @@ def entries(folder: Path) -> list[Path]:
 def reading(path: Path, kind: str, *damage: type[Exception]) -> Iterator[None]:
     """Names the file in every error. `damage` is what a library raises for a bad file."""
     try:
-        yield
+        with writing_temporary_files():  # Some formats are unpacked as they are read.
+            yield
     except FedweaveError as error:
         if str(path) not in error.message:
             error.add_context(f"in {path}")
         raise
     except Exception as error:
         if isinstance(error, OSError) and error.errno:
-            message = f"Cannot read {path}: {error.strerror}."
-            if error.errno == errno.ENOSPC:
-                message += f" It is unpacked in {tempfile.gettempdir()}; TMPDIR moves that."
-            raise adopted(error, message, None) from None
+            raise adopted(error, f"Cannot read {path}: {error.strerror}.", None) from None
         if not isinstance(error, (OSError, *damage)):
             raise
         raise FedweaveValueError(

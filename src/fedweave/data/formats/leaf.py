@@ -28,6 +28,7 @@ from fedweave.data.formats.conventions import (
     split_names,
 )
 from fedweave.errors import FedweaveValueError
+from fedweave.files import writing_temporary_files
 from fedweave.types import TEXT, Array, TensorType
 
 _OWN_KEY = re.compile(r'"(users|num_samples|hierarchies)"\s*:\s*\[|"user_data"\s*:\s*\{', re.I)
@@ -77,7 +78,7 @@ def _looks_like_leaf(file: Path) -> bool:
 def _read(files: list[Path], dtypes: Dtypes) -> ClientData:
     homes: dict[str, Path] = {}
     xs, ys, quoted = {}, {}, "x" not in dtypes
-    with tempfile.SpooledTemporaryFile(store.MEMORY_BYTES) as spool:
+    with writing_temporary_files(), tempfile.SpooledTemporaryFile(store.MEMORY_BYTES) as spool:
         for file in files:
             with reading(file, "LEAF JSON", ValueError, RecursionError):
                 for user, x, y in _users(file):

@@ -17,6 +17,7 @@ import numpy as np
 from fedweave.data.tables.dates import TIMESTAMP
 from fedweave.data.tables.spellings import ALIKE
 from fedweave.errors import FedweaveRuntimeError, FedweaveValueError
+from fedweave.files import writing_temporary_files
 from fedweave.names import printable
 from fedweave.types import Array
 
@@ -137,7 +138,7 @@ class Cells:
 @contextlib.contextmanager
 def scratch_cells() -> Iterator[Cells]:
     """Empty cells. Whatever they write to disk is deleted at the end."""
-    with tempfile.TemporaryDirectory(prefix="fedweave-") as folder:
+    with writing_temporary_files(), tempfile.TemporaryDirectory(prefix="fedweave-") as folder:
         config: Any = {
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,

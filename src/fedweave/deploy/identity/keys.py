@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
 from fedweave.errors import FedweaveValueError, adopted
-from fedweave.files import write_atomically
+from fedweave.files import write_atomically, write_new
 from fedweave.names import printable
 
 KEY, CERTIFICATE = "key.pem", "certificate.pem"
@@ -135,8 +135,7 @@ class Identity:
         if taken := next(filter(Path.exists, [key_file, certificate_file]), None):
             raise FedweaveValueError(f"{printable(taken)} exists already. Choose another folder.")
         Path(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(key_file, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(pem)
+        write_new(key_file, [pem], mode=0o600)
         write_atomically(certificate_file, [certificate.public_bytes(_PEM)])
         return cls(folder)
 
