@@ -1,0 +1,90 @@
+site_name: Fedweave
+site_description: A typed language, compiler and runtime for federated learning and analytics
+strict: true
+use_directory_urls: false # so that site/index.html can be opened without a server
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+# The site loads nothing from another host. A web font or a repo_url would.
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_style: google
+            docstring_section_style: list
+            extensions: [docs/hooks.py]
+            filters: public
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_if_no_docstring: true
+            show_root_toc_entry: false
+            show_source: false
+            show_symbol_type_heading: true
+
+nav:
+  - Home: index.md
+  - Tutorials:
+      - tutorials/pytorch.md
+      - tutorials/hospitals.md
+      - tutorials/algorithm.md
+  - How-to guides:
+      - Data: [data.md, datasets.md]
+      - Training: [tables.md, experiments.md, learning.md, runs.md, report.md]
+      - Frameworks: [pytorch.md, compiled_pytorch.md, flax_and_keras.md, tensorflow.md]
+      - Methods: [algorithms.md, aggregators.md, privacy.md, analytics.md]
+      - Beyond one machine: [scale.md, federations.md]
+      - Porting: [from_flower.md, from_tff.md]
+  - Concepts:
+      - language.md
+      - types.md
+      - programs.md
+      - executor.md
+      - threats.md
+      - architecture.md
+  - Reference:
+      - glossary.md
+      - API:
+          - api/fedweave.md
+          - api/data.md
+          - api/partitioners.md
+          - api/samplers.md
+          - api/learning.md
+          - api/aggregators.md
+          - api/privacy.md
+          - api/analytics.md
+          - api/experiment.md
+          - api/backends.md
+          - api/compiler.md
+          - api/deploy.md
+      - Formats: [format.md, protocol.md]
+      - Measurements: [benchmarks.md, results.md]
+  - Contributing: CONTRIBUTING.md
