@@ -39,7 +39,13 @@ plugins:
           options:
             docstring_style: google
             docstring_section_style: list
-            extensions: [docs/hooks.py]
+            extensions:
+              - docs/hooks.py:
+                  # Methods that are not for users. tests/test_docs.py keeps this list current.
+                  internal:
+                    [add_context, children, dtype_name, ends, index, is_mapping, kinds, leaves,
+                    per_client, plain, run_clients, tree_flatten_with_keys, tree_unflatten,
+                    with_children]
             filters: public
             inherited_members: true
             merge_init_into_class: true

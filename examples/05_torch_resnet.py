@@ -1,4 +1,4 @@
-"""A PyTorch ResNet with BatchNorm, on handwritten digits that are dealt unevenly to 20 clients."""
+"""A PyTorch ResNet with BatchNorm, on handwritten digits partitioned over 20 non-IID clients."""
 
 import argparse
 

@@ -1,6 +1,6 @@
 """LoRA fine-tuning of DistilGPT2, with each of Shakespeare's speakers as a client.
 
-Only the adapters travel. It needs `pip install transformers peft`, and downloads the model.
+Only the adapters are sent. It needs `pip install transformers peft`, and downloads the model.
 """
 
 import argparse
@@ -74,6 +74,6 @@ result = fw.experiment.train(
 after = math.exp(result.history[-1]["test_loss"])
 model.export(result.params).save_pretrained(f"{options.out}/adapter")
 
-travelling = sum(array.size for array in model.params.values())
-print(f"{travelling:,} of {module.num_parameters():,} weights travel.")
+trained = sum(array.size for array in model.params.values())
+print(f"{trained:,} of {module.num_parameters():,} weights are trained and sent.")
 print(f"Perplexity on held-out speakers: {before:.1f} before, and {after:.1f} after.")

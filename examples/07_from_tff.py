@@ -1,7 +1,7 @@
 """Federated averaging, as TensorFlow Federated's tutorials on custom algorithms write it.
 
 The first import used to read `import tensorflow_federated as tff`.
-It needs `pip install tensorflow`.
+It needs the `tensorflow` extra.
 """
 
 import collections
