@@ -1,19 +1,26 @@
-"""Runs the manual: every Python block of every page, and every example."""
+"""Builds the manual, and runs it: every Python block, the tutorials' commands, every example."""
 
 import ast
 import contextlib
+import inspect
 import io
+import os
 import re
 import runpy
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import fedweave as fw
 from tests import needs
+from tests.deploy.operators import free_address
+from tests.test_docstrings import INTERNAL, PUBLIC
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 LORA = ROOT / "examples/06_lora_shakespeare.py"
 # A Path is a public data set.
@@ -30,22 +37,50 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
+
+
+def run_python(page, block, namespace):
+    """A comment that ends a top-level `print(...)` is its output."""
+    above = "\n" * block.string.count("\n", 0, block.start(2))  # so errors name the page's line
+    lines = block.string.split("\n")
+    for statement in ast.parse(above + block[2], page).body:
+        code = compile(ast.Module([statement], []), page, "exec")
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            exec(code, namespace)
+        _, commented, expected = lines[statement.end_lineno - 1].partition(")  # ")
+        if commented and lines[statement.lineno - 1].startswith("print("):
+            assert printed.getvalue().strip() == expected, f"{page}:{statement.lineno}"
+
+
+def run_shell(commands):
+    """A bare `wait` ignores its jobs' failures, so here it waits for each in turn."""
+    commands = commands.replace("\nwait\n", "\nfor job in $(jobs -p); do wait $job; done\n")
+    commands = commands.replace("127.0.0.1:7070", free_address())
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    options = {"env": os.environ | {"PATH": path}, "stdin": subprocess.DEVNULL}
+    with subprocess.Popen(["bash", "-ec", commands], process_group=0, **options) as shell:
+        try:
+            assert shell.wait(600) == 0, commands
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
+
+
 def run_page(page):
-    """Blocks share a namespace. A comment that ends a top-level `print(...)` is its output."""
+    """Python blocks share a namespace. Shell blocks run only in a tutorial."""
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
-    lines = text.split("\n")
-    for block in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        above = "\n" * text.count("\n", 0, block.start(1))  # so that errors name the page's line
-        for statement in ast.parse(above + block[1], page).body:
-            code = compile(ast.Module([statement], []), page, "exec")
-            with contextlib.redirect_stdout(io.StringIO()) as printed:
-                exec(code, namespace)
-            _, commented, expected = lines[statement.end_lineno - 1].partition(")  # ")
-            if commented and lines[statement.lineno - 1].startswith("print("):
-                assert printed.getvalue().strip() == expected, f"{page}:{statement.lineno}"
+    for block in re.finditer(r"^```(python|sh)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        if block[1] == "python":
+            run_python(page, block, namespace)
+        elif page.parent.name == "tutorials":
+            run_shell(block[2])
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=name_of
+)
 def test_a_pages_code_runs_and_prints_what_it_says(page):
     run_page(page)
 
@@ -57,12 +92,44 @@ def test_a_wrong_comment_is_caught(tmp_path):
         run_page(page)
 
 
+@pytest.mark.parametrize("commands", ["false\ntrue", "(sleep 0.5; false) &\nwait"])
+def test_a_tutorials_failing_command_is_caught(commands, tmp_path):
+    page = tmp_path / "tutorials/page.md"
+    page.parent.mkdir()
+    page.write_text(f"```sh\n{commands}\n```\n")
+    with pytest.raises(AssertionError, match="false"):
+        run_page(page)
+
+
+def test_the_tutorials_algorithm_runs_from_an_experiment_file():
+    text = (ROOT / "docs/tutorials/algorithm.md").read_text("utf-8")
+    blocks = re.findall(r"^```(?:python|toml)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    [algorithm] = [block for block in blocks if "def sign_sgd" in block]
+    Path("sign_sgd.py").write_text(blocks[0] + algorithm)
+    rows = [f"{k % 4},{k % 9},{k % 7},{k % 9 - k % 7}" for k in range(200)]
+    Path("doses.csv").write_text("\n".join(["site,dose,days,level", *rows]))
+    data = 'data = { path = "doses.csv", client = "site", target = "level" }\n'
+    Path("e.toml").write_text(f'{data}model.task = "regression"\n{blocks[-1]}')
+    assert fw.experiment.run("e.toml", progress=False).history[-1]["test_r2"] > 0.9
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_the_source_files_that_a_page_names_exist(page):
+    """A path starts at the repository's root or at the package's. Others are the user's files."""
+    roots = ROOT, ROOT / "src/fedweave"
+    folders = {"src", "tests", "docs", "examples", "benchmarks", "reproductions"}
+    folders |= {path.name for path in roots[1].iterdir()}
+    named = re.findall(r"`((\w+)/[\w./]*)`", page.read_text("utf-8"))
+    ours = [path for path, top in named if top in folders or path.endswith(".py")]
+    assert [path for path in ours if not any((root / path).exists() for root in roots)] == []
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_a_pages_links_lead_somewhere(page):
     prose = re.sub(r"`+[^`]*`+", "", page.read_text(encoding="utf-8"))
     for name, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose):
@@ -98,7 +165,46 @@ def test_lora_lowers_perplexity_and_only_its_adapters_travel(monkeypatch):
     assert max(file.stat().st_size for file in Path("runs/lora").rglob("*")) < 1.2 * adapters
 
 
-def test_the_api_reference_is_current():
-    """If not, run docs/api.py."""
-    lines = runpy.run_path(str(ROOT / "docs/api.py"))["lines"]
-    assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == "\n".join(lines())
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """Each page's HTML, from a strict build."""
+    folder = tmp_path_factory.mktemp("site")
+    build = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", folder]
+    subprocess.run(build, cwd=ROOT, check=True)
+    return {
+        page.relative_to(folder).as_posix(): page.read_text("utf-8")
+        for page in folder.rglob("*.html")
+    }
+
+
+def exported(module, prefix):
+    for name in module.__all__:
+        if inspect.ismodule(thing := getattr(module, name)):
+            yield from exported(thing, f"{prefix}.{name}")
+        else:
+            yield f"{prefix}.{name}"
+
+
+def test_the_reference_has_every_public_name_and_no_internal_method(site):
+    headings = re.findall(r'<h\d id="fedweave\.([\w.]+)"', "".join(site.values()))
+    listed = {f"fw.{name}" for name in headings}
+    assert {*exported(fw, "fw"), *PUBLIC} - listed == set()
+    members = listed - {*exported(fw, "fw")}
+    assert {name for name in members if name.rpartition(".")[2] in INTERNAL} == set()
+
+
+def test_the_reference_shows_a_function_and_not_its_module(site):
+    entry = site["api/learning.html"].partition('id="fedweave.learning.fed_prox"')[2]
+    assert "doc-symbol-function" in entry.partition("</h2>")[0]
+
+
+def test_the_site_has_the_examples_that_its_pages_link_to(site):
+    assert 'href="examples/05_torch_resnet.py.html"' in site["pytorch.html"]
+    assert "AdaptiveAvgPool2d" in site["examples/05_torch_resnet.py.html"]
+
+
+def test_the_site_loads_nothing_from_another_host(site):
+    """Only a link that the reader clicks may lead elsewhere."""
+    html = "".join(site.values())
+    assert re.findall(r'<(?!a )\w+ [^>]*(?:src|href)="(?:https?:)?//[^"]*', html) == []
+    assert 'data-md-component="source"' not in html  # which would call the repository's API
