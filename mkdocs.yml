@@ -38,6 +38,8 @@ plugins:
           paths: [src]
           options:
             docstring_style: google
+            # tests/test_docstrings.py checks the parameters, and can see a NamedTuple's too.
+            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
             docstring_section_style: list
             extensions:
               - docs/hooks.py:
