@@ -13,8 +13,8 @@ import pytest
 
 from fedweave.deploy import Coordinator, Site
 from fedweave.deploy.coordinator.experiment import at_sites
-from fedweave.experiment.config import file
 from fedweave.deploy.protocol.manifest import Manifest
+from fedweave.experiment.config import file
 from fedweave.tabular.metadata import stored_in
 from tests.deploy import operators
 from tests.deploy.operators import (
@@ -213,7 +213,8 @@ def test_a_run_folders_manifest_and_survey_of_version_1_are_read(address):
     assert manifest.hash == hashlib.sha256(stored).hexdigest()
     assert json.loads(stored)["version"] == 1 and manifest.sources["train"].sites == [*SITES]
 
-    assert {*manifest.table.features.inputs[1].labels} == {"east", "west", "north wing", "south wing"}
+    wards = {"east", "west", "north wing", "south wing"}
+    assert {*manifest.table.features.inputs[1].labels} == wards
 
     # With the stored answers, no site is asked again: none is there to answer.
     Path("run").mkdir()

@@ -70,7 +70,8 @@ def at_sites(address, *more):
 def features_of(run):
     """With its numbers apart, since sums that are taken in another order round differently."""
     numbers, stored = [], read_weights(run)[1].get("fedweave.task", "{}")
-    return json.loads(stored, parse_float=lambda x: numbers.append(float(x))).get("features"), numbers
+    task = json.loads(stored, parse_float=lambda x: numbers.append(float(x)))
+    return task.get("features"), numbers
 
 
 def assert_same_both_ways(address, **tables):
@@ -111,7 +112,8 @@ def test_a_regression_with_a_site_held_out(address):
 def test_your_own_model_on_sampled_clients(address):
     write_messy_tables()
     Path("mine.py").write_text(OWN_MODEL)
-    model, sampler = {"function": "mine.py:model", "inputs": "columns"}, {"name": "uniform", "size": 2}
+    model = {"function": "mine.py:model", "inputs": "columns"}
+    sampler = {"name": "uniform", "size": 2}
     assert_same_both_ways(address, data={"schema": KINDS}, model=model, sampler=sampler)
 
 

@@ -9,8 +9,9 @@ from tests.experiment.runs import Killed, train
 
 def scripted(*values, name="loss"):
     """Options that give round k the k-th of these scores, known by the model that it made."""
-    by_bias = {}
-    train(rounds=len(values), callbacks=[lambda step: by_bias.update({float(step.params["b"]): step})])
+    steps = []
+    train(rounds=len(values), callbacks=[steps.append])
+    by_bias = {float(step.params["b"]): step for step in steps}
 
     def evaluate(params):
         return {name: values[by_bias[float(params["b"])].round - 1]}
@@ -105,7 +106,8 @@ def test_patience_counts_evaluations():
         result = train(callbacks=[stop], keep_best="test_loss", **options)
         assert (len(result.history), result.best_round) == (8, 4)
     assert len(train(callbacks=[early_stopping("test_loss", 3)], **options).history) == 10
-    assert len(train(callbacks=[early_stopping("test_loss", 1, mode="max")], **options).history) == 4
+    stop = early_stopping("test_loss", 1, mode="max")
+    assert len(train(callbacks=[stop], **options).history) == 4
 
 
 def test_patience_counts_on_after_a_kill(tmp_path):
@@ -116,7 +118,8 @@ def test_patience_counts_on_after_a_kill(tmp_path):
     options = scripted(1.0, 2.0, 2.0, 2.0, 2.0, 2.0) | {"out": tmp_path}
     with pytest.raises(Killed):
         train(callbacks=[kill, early_stopping("test_loss", 3)], **options)
-    assert len(train(callbacks=[early_stopping("test_loss", 3)], resume=True, **options).history) == 4
+    resumed = train(callbacks=[early_stopping("test_loss", 3)], resume=True, **options)
+    assert len(resumed.history) == 4
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from jax.extend.core import jaxprs_in_params
 
 import fedweave as fw
 from fedweave.kernels.jax.masking.padding import live_size, padded_size
-from fedweave.kernels.jax.masking.rules import RULES, Rows, Unmaskable
+from fedweave.kernels.jax.masking.rules import RULES, LiveRows, Unmaskable
 from fedweave.kernels.jax.replay import replay
 from tests.programs import assert_same
 
@@ -255,7 +255,7 @@ def trace(f):
 
 def masked(f):
     closed = trace(f)
-    return lambda live, x, y: replay(closed, [x, y], {"b": Rows(x.shape[0], live)})
+    return lambda live, x, y: replay(closed, [x, y], {"b": LiveRows(x.shape[0], live)})
 
 
 def spoiled(live, floats=np.nan, integers=(2**31 - 1, 1, -(2**31), 0)):
@@ -319,7 +319,7 @@ def test_independent_symbols():
         return (p @ q.T).mean(), (p @ q.T).max(0)
 
     shapes = [jax.ShapeDtypeStruct((n, 12), X.dtype) for n in export.symbolic_shape("m, n")]
-    rows = {"m": Rows(CAPACITY, jnp.int32(2)), "n": Rows(6, jnp.int32(5))}
+    rows = {"m": LiveRows(CAPACITY, jnp.int32(2)), "n": LiveRows(6, jnp.int32(5))}
     results = replay(jax.make_jaxpr(f)(*shapes), [spoiled(2)[1], spoiled(5)[1][:6]], rows)
     assert_live_part(results, f(X[:2], X[:5]))
 
@@ -345,7 +345,7 @@ def test_export_with_a_symbolic_capacity(names):
 def test_an_axis_is_long_enough_for_any_live_count():
     sizes = [B - 1, B * B - B, -3 % B, B - -1 % B, B - B // 2, 9 // B, jax.core.min_dim(B, 3)]
     for size, capacity in itertools.product(sizes, range(1, 9)):
-        rows = [{"b": Rows(capacity, live)} for live in range(1, capacity + 1)]
+        rows = [{"b": LiveRows(capacity, live)} for live in range(1, capacity + 1)]
         assert padded_size(size, rows[0]) >= max(1, *(live_size(size, each) for each in rows))
     with pytest.raises(Unmaskable, match="an axis of size"):
         padded_size(5 % (B - 1), rows[0])

@@ -55,7 +55,7 @@ class UserCallbacks(Callback):
     """Calls each function once for each round. For round `last`, it waits for the evaluation."""
 
     def __init__(self, functions: Iterable[Callable[[TrainingStep], Any]], last: int) -> None:
-        self._functions = list(functions) if isinstance(functions, Iterable) else [None]
+        self._functions: list[Any] = list(functions) if isinstance(functions, Iterable) else [None]
         if not all(map(callable, self._functions)):
             raise FedweaveTypeError(f"callbacks must be a list of functions, got {functions!r}.")
         self._last, self._is_waiting = last, False
@@ -69,7 +69,7 @@ class UserCallbacks(Callback):
             self._call(step)
 
     def _call(self, step: TrainingStep) -> bool:
-        answers: list[Any] = [function(step) for function in self._functions]  # type: ignore[misc]
+        answers = [function(step) for function in self._functions]
         return any(map(_is_true, answers))
 
 

@@ -162,9 +162,8 @@ def train(
             folder = stack.enter_context(files.writing(Path(out), resume, manifest, config))
         if private:
             rate = amplifying_rate(process.aggregator, sampler, seed is not None)
-            account = Account(
-                process.aggregator, rate, delta, seed is not None, folder and folder.path
-            )
+            path = folder.path if folder else None
+            account = Account(process.aggregator, rate, delta, seed is not None, path)
 
         attached: list[Callback] = [best]
 
@@ -183,7 +182,8 @@ def train(
             attach(TensorBoard(folder.path / "tensorboard", run.history))
         attach(users)
         if folder:
-            attach(ReportWriter(folder, run, account, best, held_out, warm_start, metadata, baselines))
+            shown = held_out, warm_start, metadata, baselines
+            attach(ReportWriter(folder, run, account, best, *shown))
         final = _loop(run, last, sampler, account, evaluate, every, attached)
 
     chosen, history = best.chosen(final), [*run.history[:-1], final.metrics]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, require_count
 from fedweave.experiment.callbacks import Callback, TrainingStep
@@ -65,9 +65,9 @@ class BestStep(Callback):
 
     def __init__(self, keep_best: str | tuple[str, Mode] | None) -> None:
         is_pair = isinstance(keep_best, tuple | list) and len(keep_best) == 2
-        metric, mode = keep_best if is_pair else (keep_best, None)  # type: ignore[misc]
+        pair: Any = keep_best if is_pair else (keep_best, None)
         usage = "keep_best=({}, 'max')"
-        self._monitor = None if keep_best is None else Monitor(metric, mode, usage)  # type: ignore[arg-type]
+        self._monitor = None if keep_best is None else Monitor(pair[0], pair[1], usage)
         #: The best so far. Like a checkpoint, it ignores the evaluation that only the end has.
         self.kept: TrainingStep | None = None
 

@@ -232,8 +232,8 @@ def _notes(
     sampler = experiment.sampler.summary() if experiment.sampler else ""
     aggregator = f" Aggregator: {experiment.aggregator.summary()}." if experiment.aggregator else ""
     yield f"Rounds: {experiment.rounds:,}. Sampler: {sampler}.{aggregator}"
-    if spend is not None:
-        noise = private_layer(composed).noise_multiplier
+    if spend is not None and (layer := private_layer(composed)):
+        noise = layer.noise_multiplier
         yield f"Noise multiplier: {noise:.4g}. With no round redone, it spends at most {spend}"
     if is_secure(composed) and task.train.rows is not None:
         yield "Secure sums are simulated, with their bounds and rounding: no cryptography ran."

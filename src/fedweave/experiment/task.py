@@ -81,7 +81,8 @@ def prepare(
     """
     table = _read(data, private, source)
     task = _on_features(table, data, model, require_count("seed", seed), private, partition)
-    return Task(**vars(task) | {"train": task.train.sample, "test": task.test.sample})
+    rows: dict[str, Any] = {"train": task.train.sample, "test": task.test.sample}
+    return Task(**vars(task) | rows)
 
 
 def task_of(experiment: Experiment, source: TableSource | None = None) -> Task[TableClients]:
@@ -90,9 +91,8 @@ def task_of(experiment: Experiment, source: TableSource | None = None) -> Task[T
     private = experiment.privacy is not None
     if source is None:
         part = experiment.source
-        source = _read(
-            config, private, part and part.gives(part.build(seed=seed), ClientData, "ClientData")
-        )
+        given = part.gives(part.build(seed=seed), ClientData, "ClientData") if part else None
+        source = _read(config, private, given)
     if own and experiment.inputs == "columns":
         partition = _partition(experiment, config.target or "y")
         return _on_columns(source, config, own, seed, private, partition)
@@ -168,15 +168,8 @@ def _on_features(
     defaults = models.defaults(
         features, hidden, reach(features.inputs, columns), len(train), private
     )
-    return Task(
-        train,
-        test,
-        built,
-        metadata.metadata_of(schema, features, hidden),
-        notes,
-        warnings,
-        defaults,
-    )
+    described = metadata.metadata_of(schema, features, hidden)
+    return Task(train, test, built, described, notes, warnings, defaults)
 
 
 def _on_columns(

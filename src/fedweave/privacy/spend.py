@@ -155,7 +155,7 @@ def _tree_sensitivity_squared(leaves: int, joined: int) -> int:
 
 
 def _private_layer(aggregator: "Aggregator | None") -> "PrivateAggregator":
-    if (layer := composition.private_layer(aggregator)) is None:
+    if aggregator is None or (layer := composition.private_layer(aggregator)) is None:
         raise FedweaveValueError(
             f"{aggregator!r} has no DP, and so no guarantee. Use fw.aggregators.dp, and let any "
             "wrapper of your own keep what it wraps as `.inner`."

@@ -46,7 +46,7 @@ def at_sites(
         sites.check_private(experiment.seed, builders.sampler(experiment))
     if resume and (out / MANIFEST).exists():  # Then its features are settled.
         recipe = RunFolder(out).read(MANIFEST, Manifest).table
-        features = recipe and recipe.features
+        features = recipe.features if recipe else None
         if survey := (out / SURVEY).exists():
             stored = fw.compiler.decode_value((out / SURVEY).read_bytes())
             sites.answers |= {question: stored[question] for question in dir(stored)}

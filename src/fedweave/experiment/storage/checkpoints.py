@@ -38,8 +38,9 @@ class Checkpoints:
     def save(self, checkpoint: Checkpoint) -> None:
         history = msgspec.json.encode(checkpoint.history).decode()
         value = vars(checkpoint) | {"history": history}
-        if best := value.pop("best"):
-            value["best_round"], value["best_state"] = best
+        del value["best"]
+        if checkpoint.best:
+            value["best_round"], value["best_state"] = checkpoint.best
         states = "state", "best_state"
         type_ = {k: self._state_type if k in states else fw.infer_type(v) for k, v in value.items()}
         path = self._folder / f"round-{len(checkpoint.history):08d}.fw"

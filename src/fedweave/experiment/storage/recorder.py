@@ -78,7 +78,7 @@ class Recorder(Callback):
         rounds, kept, started = self._rounds, self._best.kept, time.monotonic()
         lines = self._account.ledger.lines if self._account else 0
         arrays = () if rounds.client_states is None else rounds.client_states.to_arrays()
-        best = kept and (kept.round, kept._state)
+        best = (kept.round, kept._state) if kept else None
         self._checkpoints.save(Checkpoint(rounds.state, rounds.history, lines, arrays, best))
         self._due = started + (time.monotonic() - started) / _CHECKPOINT_SHARE
         self._saved = len(rounds.history)
