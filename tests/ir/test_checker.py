@@ -3,12 +3,12 @@ import pytest
 
 import fedweave as fw
 from fedweave.ir.checker import check
-from fedweave.ir.expressions import Block, Call, Intrinsic, Lambda, Literal, Reference, Struct
+from fedweave.ir.expressions import Block, Call, Intrinsic, Lambda, Literal, Tuple, Variable
 from fedweave.passes.normalise import normalise
 
 INT, FLOAT = fw.TensorType(int), fw.TensorType(float)
 one = Literal(np.array(1, "int32"), INT)
-x, y, real = Reference(INT), Reference(INT), Reference(FLOAT)
+x, y, real = Variable(INT), Variable(INT), Variable(FLOAT)
 
 
 def intrinsic(name, text, *options):
@@ -32,7 +32,7 @@ def test_traced_and_normalised_programs_pass():
     ("expression", "phrase"),
     [
         (Lambda(x, y), "nothing binds"),
-        (Struct((Lambda(x, x), Lambda(x, one))), "twice"),
+        (Tuple((Lambda(x, x), Lambda(x, one))), "twice"),
         (Block(((x, one), (x, one)), x), "twice"),
         (Block(((x, y), (y, one)), x), "before it is bound"),
         (Block(((x, x),), x), "before it is bound"),

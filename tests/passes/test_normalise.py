@@ -10,9 +10,9 @@ from fedweave.ir.expressions import (
     Kernel,
     Lambda,
     Literal,
-    Reference,
     Selection,
-    Struct,
+    Tuple,
+    Variable,
     walk,
 )
 from fedweave.passes.normalise import normalise
@@ -37,14 +37,14 @@ def assert_flat(expression):
             assert_flat(result)
         case Lambda(_, body):
             assert_flat(body)
-        case Struct(elements):
+        case Tuple(elements):
             for element in elements:
                 assert_flat(element)
         case Selection(source):
-            assert isinstance(source, Reference | Selection)
+            assert isinstance(source, Variable | Selection)
             assert_flat(source)
         case _:
-            assert isinstance(expression, Reference | Literal | Kernel | None)
+            assert isinstance(expression, Variable | Literal | Kernel | None)
 
 
 @settings(max_examples=40)

@@ -53,7 +53,7 @@ class ProgramPayload(NamedTuple):
     Its large blobs are arrays, which a node's workers share in the object store.
     """
 
-    content: records.Program
+    content: records.ProgramRecord
     blobs: list[Any]
     hosts: dict[str, HostFunction]
 

@@ -16,7 +16,7 @@ from fedweave.backends.columns import CohortColumn
 from fedweave.backends.context import current, using
 from fedweave.errors import FedweaveError, FedweaveTypeError, user_line
 from fedweave.executor.handles import Handle, Scheduler
-from fedweave.ir.expressions import Call, Lambda, Reference
+from fedweave.ir.expressions import Call, Lambda, Variable
 from fedweave.language.coercion import fit
 from fedweave.language.computation import Computation, Polymorphic
 from fedweave.language.decorators import federated_computation
@@ -260,7 +260,7 @@ def _accepted(value: Any, type_: Type, path: str) -> Any:
     if isinstance(type_, FunctionType):
         function = fit(value, type_, path)
         if not type_.is_equivalent_to(function.type):
-            parameter = type_.parameter and Reference(type_.parameter)
+            parameter = type_.parameter and Variable(type_.parameter)
             function = Lambda(parameter, Call(function, parameter), type_.result)
         return Computation(function)
     given = Arguments(value, type_, path)

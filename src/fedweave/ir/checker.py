@@ -8,7 +8,7 @@ from fedweave.ir.expressions import (
     Intrinsic,
     Lambda,
     Literal,
-    Reference,
+    Variable,
     signature,
     walk,
 )
@@ -21,7 +21,7 @@ def check(root: Expression) -> None:
     """Raises unless `root` is closed and well typed, and binds each variable once, before use."""
     if root.free:
         raise FedweaveTypeError("The program uses a variable that nothing binds.")
-    bound: list[Reference] = []
+    bound: list[Variable] = []
     for expression in walk(root):
         match expression:
             case Lambda(parameter, body):

@@ -22,9 +22,9 @@ from fedweave.ir.expressions import (
     Kernel,
     Lambda,
     Literal,
-    Reference,
     Selection,
-    Struct,
+    Tuple,
+    Variable,
 )
 from fedweave.types import FederatedType, StructType, Type
 
@@ -73,14 +73,14 @@ class Evaluator(abc.ABC):
         return self._evaluate(function.body, scope, location)
 
     def _evaluate(
-        self, expression: Expression, scope: dict[Reference, Any], location: Location | None
+        self, expression: Expression, scope: dict[Variable, Any], location: Location | None
     ) -> Steps:
         match expression:
-            case Reference():
+            case Variable():
                 return scope[expression]
             case Selection(source, index):
                 return self.select((yield self._evaluate(source, scope, location)), index)
-            case Struct(elements):
+            case Tuple(elements):
                 values = []
                 for element in elements:
                     values.append((yield self._evaluate(element, scope, location)))

@@ -20,9 +20,9 @@ T = TypeVar("T")
 @dataclass(frozen=True, eq=False, repr=False)
 class Expression:
     type: Type = field(init=False)
-    free: frozenset["Reference"] = field(init=False, default=frozenset())
+    free: frozenset["Variable"] = field(init=False, default=frozenset())
 
-    def _set(self, type_: Type, free: Iterable["Reference"] = ()) -> None:
+    def _set(self, type_: Type, free: Iterable["Variable"] = ()) -> None:
         self.__dict__.update(type=type_, free=frozenset(free))
 
     def derived(self, make: Callable[["Expression"], T]) -> T:
@@ -40,9 +40,7 @@ class Expression:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Reference(Expression):
-    """A variable."""
-
+class Variable(Expression):
     declared: Type
 
     def __post_init__(self) -> None:
@@ -60,7 +58,7 @@ class Literal(Expression):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Struct(Expression):
+class Tuple(Expression):
     """`layout` gives the names and the container; the elements give their own types."""
 
     elements: tuple[Expression, ...]
@@ -86,7 +84,7 @@ class Selection(Expression):
 class Lambda(Expression):
     """Its result has the type `result`, which the body's must be assignable to, if given."""
 
-    parameter: Reference | None
+    parameter: Variable | None
     body: Expression
     result: Type | None = None
 
@@ -110,7 +108,7 @@ class Call(Expression):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Block(Expression):
-    bindings: tuple[tuple[Reference, Expression], ...]
+    bindings: tuple[tuple[Variable, Expression], ...]
     result: Expression
 
     def __post_init__(self) -> None:
@@ -141,15 +139,15 @@ class Kernel(Expression):
 class Binding(NamedTuple):
     """One line of a function in call-dominant form. It reads as a step of a routine does."""
 
-    variable: Reference
+    variable: Variable
     call: Call
 
     @property
-    def inputs(self) -> frozenset[Reference]:
+    def inputs(self) -> frozenset[Variable]:
         return self.call.free
 
     @property
-    def outputs(self) -> tuple[Reference]:
+    def outputs(self) -> tuple[Variable]:
         return (self.variable,)
 
     @property
@@ -166,18 +164,18 @@ def signature(function: Expression) -> FunctionType:
     return function.type
 
 
-def block(bindings: Sequence[tuple[Reference, Expression]], result: Expression) -> Expression:
+def block(bindings: Sequence[tuple[Variable, Expression]], result: Expression) -> Expression:
     return Block(tuple(bindings), result) if bindings else result
 
 
 def select(source: Expression, index: int) -> Expression:
-    return source.elements[index] if isinstance(source, Struct) else Selection(source, index)
+    return source.elements[index] if isinstance(source, Tuple) else Selection(source, index)
 
 
 def parts(expression: Expression) -> Sequence[Expression]:
     """The expressions directly inside this one."""
     match expression:
-        case Struct(elements):
+        case Tuple(elements):
             return elements
         case Selection(source):
             return (source,)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NoReturn, Protocol
 import jax
 
 from fedweave.errors import FedweaveTypeError
-from fedweave.ir.expressions import Call, Expression, Intrinsic, Kernel, Lambda, Reference, Struct
+from fedweave.ir.expressions import Call, Expression, Intrinsic, Kernel, Lambda, Tuple, Variable
 from fedweave.kernels.jax.function import JaxFunction
 from fedweave.types import (
     CLIENTS,
@@ -72,7 +72,7 @@ class Operator(abc.ABC):
         )
 
     def __call__(self, *arguments: Expression, options: Sequence[Any] = ()) -> Call:
-        argument = Struct(arguments) if len(arguments) > 1 else next(iter(arguments), None)
+        argument = Tuple(arguments) if len(arguments) > 1 else next(iter(arguments), None)
         return Call(self.at(argument and argument.type, *options), argument)
 
     def refuse(self, role: str, expected: str, found: Any, advice: str = "") -> NoReturn:
@@ -134,5 +134,5 @@ def kernel(
 
 
 def function_of(parameter: Type, body: Callable[[Expression], Expression]) -> Lambda:
-    variable = Reference(parameter)
+    variable = Variable(parameter)
     return Lambda(variable, body(variable))

@@ -13,9 +13,9 @@ from fedweave.ir.expressions import (
     Kernel,
     Lambda,
     Literal,
-    Reference,
     Selection,
-    Struct,
+    Tuple,
+    Variable,
     parts,
     walk,
 )
@@ -58,12 +58,12 @@ class _Printer:
         match expression:
             case _ if expression in self.names:
                 yield self.names[expression]
-            case Reference():
+            case Variable():
                 yield self.name(expression, "outer")
             case Literal(value, type_):
                 small = value.size <= _SHOWN_ITEMS
                 yield _literal(value) if small else f"constant({type_})"
-            case Struct(elements, layout):
+            case Tuple(elements, layout):
                 names = layout.names if layout else [None] * len(elements)
                 labels = ("" if name is None else f"{quoted(name)}=" for name in names)
                 yield from ("<", *_listed(zip(labels, elements, strict=True)), ">")

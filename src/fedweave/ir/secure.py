@@ -15,7 +15,7 @@ import numpy as np
 from fedweave.ir import totals
 from fedweave.ir.aggregations import AGGREGATE, AggregatingOperator, result_member
 from fedweave.ir.evaluator import leaves_of
-from fedweave.ir.expressions import Block, Call, Expression, Reference, Struct, select
+from fedweave.ir.expressions import Block, Call, Expression, Tuple, Variable, select
 from fedweave.ir.operator import World, function_of, kernel
 from fedweave.ir.placements import MAP
 from fedweave.kernels.jax.symbols import tensors
@@ -91,7 +91,7 @@ class SecureSum(AggregatingOperator):
             return (numbers, held) if held else numbers
 
         checked = Call(kernel(self.parameter, check, given.type, self._unfit(member)), given)
-        variable = Reference(checked.type)
+        variable = Variable(checked.type)
         return Block(((variable, checked),), self.summed(value, variable))
 
     def _unfit(self, member: Type) -> list[str]:
@@ -104,7 +104,7 @@ class SecureSum(AggregatingOperator):
 def _given(parameters: Expression, name: str, function: Any, type_: Type, checks: Any = ()) -> Any:
     """`function(argument, parameters)` as a function of its argument alone."""
     both = kernel(name, lambda pair: function(*pair), StructType([type_, parameters.type]), checks)
-    return function_of(type_, lambda argument: Call(both, Struct((argument, parameters))))
+    return function_of(type_, lambda argument: Call(both, Tuple((argument, parameters))))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedweave.ir import totals
 from fedweave.ir.evaluator import leaves_of, nest
-from fedweave.ir.expressions import Call, Expression, Struct, select
+from fedweave.ir.expressions import Call, Expression, Tuple, select
 from fedweave.ir.operator import Operator, PerClient, World, function_of, kernel
 from fedweave.ir.placements import BROADCAST, MAP, ZIP
 from fedweave.types import (
@@ -129,16 +129,16 @@ class _FederatedSelect(Operator):
 
     def lower(self, argument: Expression) -> Expression:
         placed, max_key, table, function = (select(argument, index) for index in range(4))
-        received = ZIP(Struct((placed, BROADCAST(max_key), BROADCAST(table))))
+        received = ZIP(Tuple((placed, BROADCAST(max_key), BROADCAST(table))))
 
         def check(pair: Any) -> Any:
             keys, limit = pair
             return keys, [jnp.all((keys >= 0) & (keys < limit))]
 
         def look_up(own: Expression) -> Expression:
-            pair = Struct((select(own, 0), select(own, 1)))
+            pair = Tuple((select(own, 0), select(own, 1)))
             keys = UNSTACK(Call(kernel("check_keys", check, pair.type, [self.OUTSIDE]), pair))
-            find = function_of(_KEY, lambda key: Call(function, Struct((select(own, 2), key))))
+            find = function_of(_KEY, lambda key: Call(function, Tuple((select(own, 2), key))))
             return SEQUENCE_MAP(find, keys)
 
         return MAP(function_of(received.type.children[0], look_up), received)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from fedweave.errors import FedweaveTypeError
-from fedweave.ir.expressions import Call, Expression, Literal, Struct, select, signature
+from fedweave.ir.expressions import Call, Expression, Literal, Tuple, select, signature
 from fedweave.ir.placements import MAP, MAP_ALL_EQUAL, ZIP
 from fedweave.ir.sequences import SEQUENCE_MAP
 from fedweave.language.tracer import Symbolic, bind, has_type, trace
@@ -94,9 +94,9 @@ def convert(source: Expression, target: Type, path: str) -> Expression:
     return source
 
 
-def _struct(type_: StructType, field: Callable[[int, Type, str], Expression], path: str) -> Struct:
+def _struct(type_: StructType, field: Callable[[int, Type, str], Expression], path: str) -> Tuple:
     elements = enumerate(type_.elements)
-    return Struct(tuple(field(i, t, field_path(path, name, i)) for i, (name, t) in elements), type_)
+    return Tuple(tuple(field(i, t, field_path(path, name, i)) for i, (name, t) in elements), type_)
 
 
 def zipped(source: Expression, all_equal: bool = False) -> Expression:

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedweave.errors import FedweaveTypeError
 from fedweave.ir import aggregations, placements, secure, sequences
-from fedweave.ir.expressions import Expression, Struct, select, signature
+from fedweave.ir.expressions import Expression, Tuple, select, signature
 from fedweave.ir.operator import Operator
 from fedweave.language.coercion import adapted, fit, function, lift, name_of, symbols_in, zipped
 from fedweave.language.decorators import Function
@@ -423,7 +423,7 @@ def sequence_reduce(value: Any, zero: Any, op: Function) -> Value:
 
     sequence = _operand(value)
     if isinstance(sequence.type, FederatedType) and _is_placed(zero):
-        both = zipped(Struct((sequence, lift(zero, "zero"))))
+        both = zipped(Tuple((sequence, lift(zero, "zero"))))
         return _wherever(lambda pair: local(select(pair, 0), Value(select(pair, 1))), both)
     return _wherever(local, sequence)
 
@@ -532,5 +532,5 @@ def _bounds(given: Any, member: Type, path: str) -> Expression:
         given = containers.pack(None, own.names, list(given))
     if isinstance(member, StructType) and containers.unpack(given) is not None:
         pairs = zip(values.fields(given, member, path), member, strict=True)
-        return Struct(tuple(_bounds(part, child, path) for part, child in pairs))
+        return Tuple(tuple(_bounds(part, child, path) for part, child in pairs))
     return lift(given, path)

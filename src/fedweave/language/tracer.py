@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeGuard
 
 from fedweave.errors import FedweaveTypeError, user_line
-from fedweave.ir.expressions import Call, Expression, Lambda, Reference, block
+from fedweave.ir.expressions import Call, Expression, Lambda, Variable, block
 from fedweave.kernels.base import inside_kernel
 from fedweave.types import Type
 
@@ -39,10 +39,10 @@ def has_type(value: object) -> TypeGuard[Symbolic]:
 @dataclass
 class _Frame:
     outer: "_Frame | None"
-    variables: set[Reference]
-    bindings: list[tuple[Reference, Expression]] = field(default_factory=list)
+    variables: set[Variable]
+    bindings: list[tuple[Variable, Expression]] = field(default_factory=list)
 
-    def sees(self, variable: Reference) -> bool:
+    def sees(self, variable: Variable) -> bool:
         return variable in self.variables or (self.outer is not None and self.outer.sees(variable))
 
 
@@ -55,7 +55,7 @@ def is_tracing() -> bool:
 
 def trace(parameter: Type | None, body: Callable[..., Expression]) -> Lambda:
     """The function that `body` describes, given a variable of type `parameter`, or nothing."""
-    variables = [] if parameter is None else [Reference(parameter)]
+    variables = [] if parameter is None else [Variable(parameter)]
     frame = _Frame(_frame.get(), set(variables))
     tracing, local = _frame.set(frame), inside_kernel.set(False)
     try:
@@ -67,13 +67,13 @@ def trace(parameter: Type | None, body: Callable[..., Expression]) -> Lambda:
     return Lambda(next(iter(variables), None), block(frame.bindings, result))
 
 
-def bind(call: Call) -> Reference:
+def bind(call: Call) -> Variable:
     """A new variable for the result of `call`, which is recorded with the user's line."""
     if inside_kernel.get() and call.free:
         raise FedweaveTypeError(CLOSED_OVER)
     require_in_scope(call)
     frame = require_tracing()
-    variable = Reference(call.type)
+    variable = Variable(call.type)
     frame.variables.add(variable)
     frame.bindings.append((variable, Call(call.function, call.argument, user_line())))
     return variable

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedweave.errors import FedweaveTypeError, ill_typed
 from fedweave.ir import totals
-from fedweave.ir.expressions import Call, Expression, Kernel, Lambda, Struct, select
+from fedweave.ir.expressions import Call, Expression, Kernel, Lambda, Tuple, select
 from fedweave.ir.operator import function_of, kernel
 from fedweave.kernels.base import inside_kernel
 from fedweave.language.coercion import convert, fit, lift, mapped, zipped
@@ -178,7 +178,7 @@ def _choose(source: Expression, chosen: int | tuple[int, ...]) -> Expression:
     assert isinstance(whole, StructType)
     container = whole.container if whole.container in (tuple, list) else None
     layout = struct_of(container, [whole.names[i] for i in chosen], [whole[i] for i in chosen])
-    return Struct(tuple(select(source, index) for index in chosen), layout)
+    return Tuple(tuple(select(source, index) for index in chosen), layout)
 
 
 # These two are cached so that equal selections and sums are equal calls, which merge.
@@ -212,10 +212,10 @@ def _add(left: Expression, other: Any) -> Expression:
     elif placed and FederatedType in lift(other, path).type.kinds:
         right = convert(zipped(lift(other)), FederatedType(type_, left.type.placement), path)  # type: ignore[attr-defined]
         same = not any(leaf.per_client for leaf in (*left.type.leaves, *right.type.leaves))  # type: ignore[attr-defined]
-        return mapped(_adder(type_, _member(right.type)), zipped(Struct((left, right)), same))
+        return mapped(_adder(type_, _member(right.type)), zipped(Tuple((left, right)), same))
     else:
         right = fit(other, type_, path)
     add = _adder(type_, right.type)
     if placed:
-        return mapped(function_of(type_, lambda x: Call(add, Struct((x, right)))), left)
-    return bind(Call(add, Struct((left, right))))
+        return mapped(function_of(type_, lambda x: Call(add, Tuple((x, right)))), left)
+    return bind(Call(add, Tuple((left, right))))

@@ -20,7 +20,7 @@ from fedweave.ir.expressions import (
     Kernel,
     Lambda,
     Literal,
-    Reference,
+    Variable,
     signature,
 )
 from fedweave.ir.intrinsics import OPERATORS
@@ -90,7 +90,7 @@ def variable(leaf: Type) -> Var:
 
 @functools.lru_cache(maxsize=256)
 def _lowering(name: str, type_: FunctionType) -> Lambda | None:
-    parameter = type_.parameter and Reference(type_.parameter)
+    parameter = type_.parameter and Variable(type_.parameter)
     body = parameter and OPERATORS[name].lower(parameter)
     return body and Lambda(parameter, body)
 

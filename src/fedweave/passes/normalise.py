@@ -21,9 +21,9 @@ from fedweave.ir.expressions import (
     Kernel,
     Lambda,
     Literal,
-    Reference,
     Selection,
-    Struct,
+    Tuple,
+    Variable,
     block,
     signature,
 )
@@ -86,13 +86,13 @@ class _Normaliser(Evaluator):
             self.known[closure, argument] = result
         return result
 
-    def call(self, function: Expression, argument: Any, location: Location | None) -> Reference:
+    def call(self, function: Expression, argument: Any, location: Location | None) -> Variable:
         key = _identity(function), argument
         if key in self.known:
             return self.known[key]
         parameter = signature(function).parameter
         call = Call(function, parameter and self.written(argument, parameter, location), location)
-        variable = Reference(call.type)
+        variable = Variable(call.type)
         self.bindings.append(Binding(variable, call))
         if _is_impure(function):
             self.impure_calls += 1
@@ -104,7 +104,7 @@ class _Normaliser(Evaluator):
         if isinstance(value, tuple):
             assert isinstance(type_, StructType)
             pairs = zip(value, type_, strict=True)
-            return Struct(tuple(self.written(part, t, location) for part, t in pairs), type_)
+            return Tuple(tuple(self.written(part, t, location) for part, t in pairs), type_)
         if isinstance(value, Closure):
             if value not in self.known:
                 self.known[value] = self.function(value, signature(value.function), location)
@@ -114,7 +114,7 @@ class _Normaliser(Evaluator):
     def function(self, value: Any, type_: FunctionType, location: Location | None) -> Lambda:
         outer = self.bindings, self.known, self.impure_calls
         self.bindings, self.known = [], {}
-        parameter = type_.parameter and Reference(type_.parameter)
+        parameter = type_.parameter and Variable(type_.parameter)
         result = self.written(self.apply(value, parameter, location), type_.result, location)
         placed = FederatedType in type_.kinds
         draws = [var for var, call in self.bindings if placed and _is_impure(call.function)]

@@ -14,8 +14,8 @@ from fedweave.ir.expressions import (
     Kernel,
     Lambda,
     Literal,
-    Reference,
-    Struct,
+    Tuple,
+    Variable,
     block,
     select,
 )
@@ -69,7 +69,7 @@ def function(
     outer: Mapping[Var, Expression] = {},
 ) -> Lambda:
     """One with placements is left for `normalise` to bind its calls, and to drop the unused."""
-    variable = None if parameter is None else Reference(parameter.type)
+    variable = None if parameter is None else Variable(parameter.type)
     scope = dict(outer)
     if parameter is not None and variable is not None:
         scope.update(zip(parameter.leaves, _leaves(variable), strict=True))
@@ -86,7 +86,7 @@ def function(
             call = _aggregation(step.op, read)
         else:
             call = (_placed_call if placed else _call)(step, list(map(read, step.inputs)))
-        bindings.append((Reference(call.type), Call(call.function, call.argument, step.location)))
+        bindings.append((Variable(call.type), Call(call.function, call.argument, step.location)))
         scope.update(zip(step.outputs, _leaves(bindings[-1][0]), strict=True))
     body = block(bindings, _nested(result.type, map(read, result.leaves)))
     return Lambda(variable, body, result.type)
@@ -99,7 +99,7 @@ def _call(step: Step, inputs: list[Expression]) -> Call:
         case Reduce(body):
             width = len(step.outputs)
             op = _fold_body(body, step.inputs[0].type.children[0], inputs[1 + width :])
-            return SEQUENCE_REDUCE(inputs[0], Struct(tuple(inputs[1 : 1 + width])), op)
+            return SEQUENCE_REDUCE(inputs[0], Tuple(tuple(inputs[1 : 1 + width])), op)
         case Map(body):
             element = step.inputs[0].type.children[0]
             own = Shaped(element, body.inputs[: len(element.leaves)])
@@ -111,11 +111,11 @@ def _call(step: Step, inputs: list[Expression]) -> Call:
 def _aggregation(fold: Aggregation, read: Callable[[Var], Expression]) -> Call:
     """A fold, up to its final carry. A secure sum stays secure, and its total is folded alone."""
     value = _nested(at_clients(fold.sent_type), map(read, fold.sent))
-    zero, captured = Struct(tuple(map(read, fold.zero))), list(map(read, fold.captured))
+    zero, captured = Tuple(tuple(map(read, fold.zero))), list(map(read, fold.captured))
     accumulate = _fold_body(fold.accumulate, fold.sent_type, captured)
     if (operator := OPERATORS[fold.operator]).secure:
         total = operator(value, _nested(secure_parameters(fold).type, map(read, fold.parameters)))
-        alone = function_of(fold.sent_type, lambda own: Call(accumulate, Struct((zero, own))))
+        alone = function_of(fold.sent_type, lambda own: Call(accumulate, Tuple((zero, own))))
         return map_of(alone, total)
     carry = accumulate.type.children[1]
     merge = _fold_body(fold.merge, carry, captured)
@@ -154,14 +154,14 @@ def _at(
             return VALUE(value, options=[place.placement])
         return value if value.type.placement is place.placement else BROADCAST(value)
 
-    fields = tuple(map(moved, inputs or [Struct(())]))
-    zipped = ZIP(Struct(fields), options=[True] if place.all_equal else [])
+    fields = tuple(map(moved, inputs or [Tuple(())]))
+    zipped = ZIP(Tuple(fields), options=[True] if place.all_equal else [])
     return map_of(function_of(zipped.type.children[0], lambda own: local(_leaves(own))), zipped)
 
 
 def _leaves(whole: Expression) -> Iterator[Expression]:
     if isinstance(whole.type, FederatedType):
-        member = Reference(whole.type.member)
+        member = Variable(whole.type.member)
         yield from (map_of(Lambda(member, leaf), whole) for leaf in _leaves(member))
     elif isinstance(whole.type, StructType):
         for index in range(len(whole.type)):
@@ -175,5 +175,5 @@ def _nested(type_: Type, leaves: Iterator[Expression]) -> Expression:
         member = type_.member
         return _at(type_, [next(leaves) for _ in member.leaves], lambda own: _nested(member, own))
     if isinstance(type_, StructType):
-        return Struct(tuple([_nested(child, leaves) for child in type_]), type_)
+        return Tuple(tuple([_nested(child, leaves) for child in type_]), type_)
     return next(leaves)

@@ -16,8 +16,8 @@ from fedweave.ir.expressions import (
     Call,
     Expression,
     Lambda,
-    Reference,
-    Struct,
+    Tuple,
+    Variable,
     block,
     select,
     signature,
@@ -81,15 +81,13 @@ def split_by_intrinsics(
     groups = {name: [own for own in bindings if own.operator == name] for name in names}
     aligned = {name: _aligned(name, [call for _, call in groups[name]]) for name in names}
     layout = StructType((name + _PARAMETER, aligned[name].type) for name in names)
-    answers = Reference(
-        StructType((n + _RESULT, OPERATORS[n].rule(aligned[n].type)) for n in names)
-    )
+    answers = Variable(StructType((n + _RESULT, OPERATORS[n].rule(aligned[n].type)) for n in names))
     shares = {
         variable: _share(name, select(answers, position), index, len(group))
         for position, (name, group) in enumerate(groups.items())
         for index, (variable, _) in enumerate(group)
     }
-    before = _half(program, {}, {}, Struct(tuple(aligned.values()), layout))
+    before = _half(program, {}, {}, Tuple(tuple(aligned.values()), layout))
     after = _half(program, {"intrinsic_results": answers}, shares, result, program.result)
     return named("before", before), named("after", after)
 
@@ -122,8 +120,8 @@ def join_split(before: Computation, after: Computation) -> Computation:
 
 def _half(
     program: Lambda,
-    more: dict[str, Reference],
-    given: Mapping[Reference, Expression],
+    more: dict[str, Variable],
+    given: Mapping[Variable, Expression],
     wanted: Expression,
     type_: Type | None = None,
 ) -> Lambda:
@@ -139,9 +137,9 @@ def _half(
     return normalise(Lambda(parameter, body, type_))
 
 
-def _unpacking(fields: dict[str, Reference], body: Expression) -> tuple[Reference, Expression]:
+def _unpacking(fields: dict[str, Variable], body: Expression) -> tuple[Variable, Expression]:
     """A variable for the struct of `fields`, and `body` with each of them selected from it."""
-    whole = Reference(StructType((name, var.type) for name, var in fields.items()))
+    whole = Variable(StructType((name, var.type) for name, var in fields.items()))
     return whole, block([(var, select(whole, i)) for i, var in enumerate(fields.values())], body)
 
 
@@ -156,13 +154,13 @@ def _aligned(name: str, calls: Sequence[Call]) -> Expression:
         return [select(argument, index) for argument in arguments]
 
     if OPERATORS[name].secure:
-        return Struct((_zipped(column(0)), Struct(tuple(column(1)))))
+        return Tuple((_zipped(column(0)), Tuple(tuple(column(1)))))
     if name == AGGREGATE.name:
         carry = StructType(type_[2].parameter[0] for type_ in types)
         member = StructType(type_[0].member for type_ in types)
         accumulate = _side_by_side(column(2), carry, member)
         merge, report = _side_by_side(column(3), carry, carry), _side_by_side(column(4), carry)
-        return Struct((_zipped(column(0)), Struct(tuple(column(1))), accumulate, merge, report))
+        return Tuple((_zipped(column(0)), Tuple(tuple(column(1))), accumulate, merge, report))
     if name == MEAN.name and any(isinstance(type_, StructType) for type_ in types):
         weights = {select(a, 1) if isinstance(a.type, StructType) else None for a in arguments}
         if len(weights) > 1:
@@ -171,12 +169,12 @@ def _aligned(name: str, calls: Sequence[Call]) -> Expression:
                 "Write them with federated_sum, or use to_map_reduce_form.",
                 calls[1].location,
             )
-        return Struct((_zipped(column(0)), column(1)[0]))
+        return Tuple((_zipped(column(0)), column(1)[0]))
     return _zipped(arguments, SERVER if name == BROADCAST.name else CLIENTS)
 
 
 def _zipped(values: Sequence[Expression], placement: Any = CLIENTS) -> Expression:
-    return ZIP(Struct(tuple(values))) if values else VALUE(Struct(()), options=[placement])
+    return ZIP(Tuple(tuple(values))) if values else VALUE(Tuple(()), options=[placement])
 
 
 def _side_by_side(functions: Sequence[Expression], *tuples: Type) -> Lambda:
@@ -186,9 +184,9 @@ def _side_by_side(functions: Sequence[Expression], *tuples: Type) -> Lambda:
         def own(index: int) -> Expression:
             if len(tuples) == 1:
                 return select(argument, index)
-            return Struct(tuple(select(select(argument, side), index) for side in (0, 1)))
+            return Tuple(tuple(select(select(argument, side), index) for side in (0, 1)))
 
-        return Struct(tuple(Call(fn, own(index)) for index, fn in enumerate(functions)))
+        return Tuple(tuple(Call(fn, own(index)) for index, fn in enumerate(functions)))
 
     return function_of(tuples[0] if len(tuples) == 1 else StructType(tuples), body)
 

@@ -70,7 +70,7 @@ def encode_value(value: Any, type_spec: Any = None) -> bytes:
         else blobs.put(_member(own), leaf)
         for own, leaf in zip(type_.leaves, given.leaves, strict=True)
     ]
-    record = records.Value(write_type(type_), leaves, given.num_clients)
+    record = records.ValueRecord(write_type(type_), leaves, given.num_clients)
     return b"".join(envelope.seal(record, blobs.data).pieces)
 
 
@@ -87,7 +87,7 @@ def decode_value(data: bytes) -> Any:
         ValueError: If the bytes are damaged, or hold something else.
     """
     try:
-        _, record, stored = envelope.unseal(io.BytesIO(data), records.Value)
+        _, record, stored = envelope.unseal(io.BytesIO(data), records.ValueRecord)
         type_, blobs = read_type(record.type), Blobs(stored)
         if type_.kinds & _NO_VALUES or len(record.leaves) != len(type_.leaves):
             raise FedweaveValueError(f"it does not hold a value of type {type_}")
@@ -108,7 +108,7 @@ def _member(leaf: Type) -> Type:
     return leaf.member if isinstance(leaf, FederatedType) else leaf
 
 
-def write_type(type_: Type) -> records.Type:
+def write_type(type_: Type) -> records.TypeRecord:
     kinds: list[type] = []
 
     def note(part: Type) -> None:
@@ -119,10 +119,10 @@ def write_type(type_: Type) -> records.Type:
     ragged, sparse = (
         [n for n, kind in enumerate(kinds) if kind is own] for own in (Ragged, Sparse)
     )
-    return records.Type(str(type_), ragged, sparse)
+    return records.TypeRecord(str(type_), ragged, sparse)
 
 
-def read_type(record: records.Type) -> Type:
+def read_type(record: records.TypeRecord) -> Type:
     kinds = dict.fromkeys(record.ragged, Ragged) | dict.fromkeys(record.sparse, Sparse)
     numbers = itertools.count()
 
@@ -159,17 +159,18 @@ class Blobs:
             key = len(blob), hashlib.sha256(blob).digest()
         if key not in self._numbers:
             self._numbers[key] = self.add(blob)
-        return records.Tensor(list(array.shape), type_.dtype_name, self._numbers[key])
+        return records.TensorRecord(list(array.shape), type_.dtype_name, self._numbers[key])
 
-    def put_all(self, element: Type, elements: Any) -> records.Sequence:
-        return records.Sequence([list(map(self.put, element.leaves, each)) for each in elements])
+    def put_all(self, element: Type, elements: Any) -> records.SequenceRecord:
+        stored = [list(map(self.put, element.leaves, each)) for each in elements]
+        return records.SequenceRecord(stored)
 
     def add(self, blob: bytes) -> int:
         self.data.append(blob)
         return len(self.data) - 1
 
-    def get(self, type_: Type, record: records.Tensor | records.Sequence) -> Any:
-        if isinstance(record, records.Tensor):
+    def get(self, type_: Type, record: records.Leaf) -> Any:
+        if isinstance(record, records.TensorRecord):
             require_assignable(type_, TensorType(record.dtype, record.shape), "a tensor")
             return self.tensor(record)
         if not isinstance(type_, SequenceType):
@@ -179,7 +180,7 @@ class Blobs:
             raise FedweaveValueError(f"it has an element that is no {type_.element}")
         return [list(map(self.get, leaves, element)) for element in record.elements]
 
-    def tensor(self, record: records.Tensor) -> Array:
+    def tensor(self, record: records.TensorRecord) -> Array:
         type_, blob = TensorType(record.dtype, record.shape), item(self.data, record.blob, "blob")
         try:
             if type_.dtype == TEXT:
@@ -194,7 +195,7 @@ class Blobs:
         except (ValueError, RecursionError) as error:
             raise FedweaveValueError(f"a blob does not hold a {type_} ({error})") from None
 
-    def constant(self, record: records.Tensor) -> Array:
+    def constant(self, record: records.TensorRecord) -> Array:
         """A kernel's tensor. A large one is held once in a process, where XLA can read it."""
         array, blob = self.tensor(record), self.data[record.blob]
         if not isinstance(blob, bytes) or len(blob) < _LARGE or array.dtype == TEXT:

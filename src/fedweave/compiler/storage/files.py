@@ -139,11 +139,11 @@ def _parts(program: Program) -> tuple[Any, dict[str, Computation]]:
     return kind, {name: part for name in _PARTS[kind] if (part := getattr(program, name))}
 
 
-def record_of(program: Program, writer: Writer) -> records.Program:
+def record_of(program: Program, writer: Writer) -> records.ProgramRecord:
     """A file's header. Its blobs are the writer's."""
     kind, parts = _parts(program)
     written = {name: writer.computation(part) for name, part in parts.items()}
-    return records.Program(kind, written, writer.types, writer.kernels)
+    return records.ProgramRecord(kind, written, writer.types, writer.kernels)
 
 
 def seal(program: Program) -> envelope.Sealed:
@@ -168,12 +168,12 @@ def read(path: PathLike, hosts: Hosts) -> Loaded:
 
 
 def opened(file: BinaryIO, hosts: Hosts) -> Loaded:
-    found = envelope.unseal(file, records.Program)
+    found = envelope.unseal(file, records.ProgramRecord)
     reader = Reader(found.content, found.blobs, hosts)
     return Loaded(program_of(found.content, reader), found.hash, reader.custom_calls)
 
 
-def program_of(content: records.Program, reader: Reader) -> Program:
+def program_of(content: records.ProgramRecord, reader: Reader) -> Program:
     expected, found = set(_PARTS[content.kind]), set(content.computations)
     if not expected - {"initialize_client"} <= found <= expected:
         raise FedweaveValueError(f"it has the parts {sorted(found)}, and not {sorted(expected)}")

@@ -21,9 +21,9 @@ from fedweave.ir.expressions import (
     Kernel,
     Lambda,
     Literal,
-    Reference,
     Selection,
-    Struct,
+    Tuple,
+    Variable,
     block,
 )
 from fedweave.ir.intrinsics import OPERATORS
@@ -52,7 +52,7 @@ Hosts = Callable[[str, FunctionType], LocalFunction]
 
 
 class Reader:
-    def __init__(self, program: records.Program, blobs: list[bytes], hosts: Hosts) -> None:
+    def __init__(self, program: records.ProgramRecord, blobs: list[bytes], hosts: Hosts) -> None:
         _require(
             sum(len(record.notation) for record in program.types) <= MAX_TYPE_TEXT,
             f"its types are too large: they have over {MAX_TYPE_TEXT:,} characters",
@@ -69,9 +69,9 @@ class Reader:
             call for each in functions if isinstance(each, SavedFunction) for call in each.verify()
         }
         self._kernels = list(map(Kernel, functions))
-        self._variables: list[Reference] = []
+        self._variables: list[Variable] = []
 
-    def computation(self, record: records.Computation) -> Computation:
+    def computation(self, record: records.ComputationRecord) -> Computation:
         self._variables = []
         program = self._expression(record.body, 0)
         check(program)
@@ -83,29 +83,29 @@ class Reader:
         computation.__name__ = record.name
         return computation
 
-    def _expression(self, record: records.Expression, depth: int) -> Expression:
+    def _expression(self, record: records.ExpressionRecord, depth: int) -> Expression:
         _require(depth <= MAX_DEPTH, f"it is nested too deeply: over {MAX_DEPTH} levels")
         expression = self._node(record, depth + 1)
         self._spend(expression.type)
         return expression
 
-    def _node(self, record: records.Expression, depth: int) -> Expression:
+    def _node(self, record: records.ExpressionRecord, depth: int) -> Expression:
         match record:
-            case records.Variable(number):
+            case records.VariableRecord(number):
                 return item(self._variables, number, "variable")
-            case records.Selection(records.Variable(number), index):
+            case records.SelectionRecord(records.VariableRecord(number), index):
                 return self._selection(item(self._variables, number, "variable"), index)
-            case records.Selection(source, index):
+            case records.SelectionRecord(source, index):
                 return self._selection(self._expression(source, depth), index)
-            case records.Struct(fields):
+            case records.StructRecord(fields):
                 elements = tuple(self._expression(element, depth) for _, element in fields)
                 layout = StructType((n, e.type) for (n, _), e in zip(fields, elements, strict=True))
-                return Struct(elements, layout)
-            case records.Tensor(shape, dtype):
+                return Tuple(elements, layout)
+            case records.TensorRecord(shape, dtype):
                 return Literal(self._blobs.tensor(record), TensorType(dtype, shape))
-            case records.Kernel(number):
+            case records.KernelRecord(number):
                 return item(self._kernels, number, "kernel")
-            case records.Intrinsic():
+            case records.IntrinsicRecord():
                 return self._intrinsic(record)
         return self._function(record, depth)
 
@@ -113,24 +113,24 @@ class Reader:
         _require(isinstance(source.type, StructType), "it selects from what is no struct")
         return Selection(source, index)
 
-    def _function(self, record: records.Function, depth: int) -> Lambda:
+    def _function(self, record: records.FunctionRecord, depth: int) -> Lambda:
         type_ = self._function_type(item(self._types, record.type, "type"))
         parameter, bindings = type_.parameter and self._bind(type_.parameter), []
         for callee, given in record.calls:
             function = self._expression(callee, depth)
             self._function_type(function.type)
-            _require(not isinstance(_root(function), Struct), "it calls a function of its own")
+            _require(not isinstance(_root(function), Tuple), "it calls a function of its own")
             call = Call(function, None if given is None else self._expression(given, depth))
             bindings.append((self._bind(call.type), call))
         return Lambda(
             parameter, block(bindings, self._expression(record.result, depth)), type_.result
         )
 
-    def _bind(self, type_: Type) -> Reference:
-        self._variables.append(Reference(type_))
+    def _bind(self, type_: Type) -> Variable:
+        self._variables.append(Variable(type_))
         return self._variables[-1]
 
-    def _intrinsic(self, record: records.Intrinsic) -> Intrinsic:
+    def _intrinsic(self, record: records.IntrinsicRecord) -> Intrinsic:
         _require(record.name in OPERATORS, f"it calls {record.name[:60]!r}, which is no operator")
         operator = OPERATORS[record.name]
         _require(
@@ -148,10 +148,10 @@ class Reader:
         )
         return operator.at(parameter, *options)
 
-    def _kernel(self, record: records.StableHlo | records.Host, hosts: Hosts) -> LocalFunction:
+    def _kernel(self, record: records.AnyKernel, hosts: Hosts) -> LocalFunction:
         type_ = self._function_type(item(self._types, record.type, "type"))
         self._spend(type_)
-        if isinstance(record, records.Host):
+        if isinstance(record, records.HostRecord):
             return hosts(record.name, type_)
         return SavedFunction(
             record.name,
@@ -163,7 +163,7 @@ class Reader:
             math.inf if record.cost is None else record.cost,
         )
 
-    def _module(self, record: records.Module) -> HloModule:
+    def _module(self, record: records.ModuleRecord) -> HloModule:
         _require(record.blob not in self._codes, "two modules share their code")
         self._codes.add(record.blob)
 

@@ -1,6 +1,7 @@
 """The headers of stored programs and values, in format version 1. `docs/format.md` explains them.
 
 What is released here is read forever: change nothing without a new version and a migration.
+A record's stored tag is its class's name without `Record`, in lower case.
 """
 
 from typing import Annotated, Literal
@@ -10,15 +11,15 @@ import msgspec
 Index = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 
-class _Record(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+class _Strict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     pass
 
 
-class _Tagged(_Record, tag_field="is", tag=str.lower):
+class _Tagged(_Strict, tag_field="is", tag=lambda name: name.removesuffix("Record").lower()):
     pass
 
 
-class Type(_Record):
+class TypeRecord(_Strict):
     """`ragged` and `sparse` count the structs in `notation`, in the order in which they close."""
 
     notation: str
@@ -26,66 +27,69 @@ class Type(_Record):
     sparse: list[Index] = []
 
 
-class Tensor(_Tagged):
+class TensorRecord(_Tagged):
     shape: list[Index]
     dtype: str
     blob: Index
 
 
-class Sequence(_Tagged):
+class SequenceRecord(_Tagged):
     """The elements of a sequence, or the members of a value at the clients, each as its leaves."""
 
-    elements: "list[list[Tensor | Sequence]]"
+    elements: "list[list[Leaf]]"
 
 
-class Value(_Tagged):
-    type: Type
-    leaves: list[Tensor | Sequence]
+Leaf = TensorRecord | SequenceRecord
+
+
+class ValueRecord(_Tagged):
+    type: TypeRecord
+    leaves: list[Leaf]
     clients: Index | None = None
 
 
-class Module(_Record):
+class ModuleRecord(_Strict):
     blob: Index
-    constants: list[Tensor]
+    constants: list[TensorRecord]
     inputs: list[tuple[str, list[Index | str]]]
     outputs: list[tuple[str, list[Index | str]]]
     kept: list[Index]
     convention: Index
 
 
-class StableHlo(_Tagged):
+class StableHloRecord(_Tagged):
     name: str
     type: Index
     signature: list[list[Index | str]]
-    exact: Module
-    masked: Module | str
+    exact: ModuleRecord
+    masked: ModuleRecord | str
     checks: list[str] = []
     cost: float | None = None
 
 
-class Host(_Tagged):
+class HostRecord(_Tagged):
     name: str
     type: Index
 
 
-class Variable(_Tagged):
+class VariableRecord(_Tagged):
     number: Index
 
 
-class Selection(_Tagged):
-    source: "Expression"
+class SelectionRecord(_Tagged):
+    source: "ExpressionRecord"
     index: Index
 
 
-class Struct(_Tagged):
-    elements: "list[tuple[str | None, Expression]]"
+class StructRecord(_Tagged):
+    elements: "list[tuple[str | None, ExpressionRecord]]"
 
 
-class Kernel(_Tagged):
+class KernelRecord(_Tagged):
     number: Index
 
 
-class Intrinsic(_Tagged):
+class IntrinsicRecord(_Tagged):
     name: str
     parameter: Index | None
     placement: Literal["SERVER", "CLIENTS"] | None = None
@@ -93,28 +97,34 @@ class Intrinsic(_Tagged):
     all_equal: bool = False
 
 
-class Function(_Tagged):
+Callee = VariableRecord | SelectionRecord | KernelRecord | IntrinsicRecord
+
+
+class FunctionRecord(_Tagged):
     """Its parameter and then each call's result take the next free numbers as variables."""
 
     type: Index
-    calls: "list[tuple[Variable | Selection | Kernel | Intrinsic, Expression | None]]"
-    result: "Expression"
+    calls: "list[tuple[Callee, ExpressionRecord | None]]"
+    result: "ExpressionRecord"
 
 
-Expression = Variable | Selection | Struct | Tensor | Kernel | Intrinsic | Function
+ExpressionRecord = Callee | StructRecord | TensorRecord | FunctionRecord
 
 
-class Computation(_Record):
+class ComputationRecord(_Strict):
     """`arguments` name those of a Python call. If `spread`, they are the parameter's fields."""
 
     name: str
-    body: Function | Kernel
+    body: FunctionRecord | KernelRecord
     arguments: list[str | None]
     spread: bool
 
 
-class Program(_Tagged):
+AnyKernel = StableHloRecord | HostRecord
+
+
+class ProgramRecord(_Tagged):
     kind: Literal["computation", "iterative_process", "learning_process"]
-    computations: dict[str, Computation]
-    types: list[Type]
-    kernels: list[StableHlo | Host]
+    computations: dict[str, ComputationRecord]
+    types: list[TypeRecord]
+    kernels: list[AnyKernel]

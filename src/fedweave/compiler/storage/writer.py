@@ -14,9 +14,9 @@ from fedweave.ir.expressions import (
     Kernel,
     Lambda,
     Literal,
-    Reference,
     Selection,
-    Struct,
+    Tuple,
+    Variable,
     parts,
 )
 from fedweave.kernels.base import LocalFunction
@@ -37,40 +37,41 @@ _exported: WeakKeyDictionary[JaxFunction, SavedFunction] = WeakKeyDictionary()
 class Writer:
     def __init__(self) -> None:
         self.blobs = Blobs()
-        self.types: list[records.Type] = []
-        self.kernels: list[records.StableHlo | records.Host] = []
+        self.types: list[records.TypeRecord] = []
+        self.kernels: list[records.AnyKernel] = []
         self._types: dict[Type, int] = {}
         self._notations: dict[str, int] = {}
         self._kernels: dict[LocalFunction, int] = {}
         self._hosts: dict[str, HostFunction] = {}
-        self._variables: dict[Reference, int] = {}
+        self._variables: dict[Variable, int] = {}
         self._bound = 0
 
-    def computation(self, computation: Computation) -> records.Computation:
+    def computation(self, computation: Computation) -> records.ComputationRecord:
         program, packing = expression_of(computation, first_order=False), computation._packing
         plain_kernel = isinstance(program, Kernel) and not source_of(program)
         if program not in as_loaded and not plain_kernel:
             program = normalise(program, source_of)
         self._bound = 0
         body = self.expression(program)
-        assert isinstance(body, records.Function | records.Kernel)
+        assert isinstance(body, records.FunctionRecord | records.KernelRecord)
         spread = packing.by_position is not None
-        return records.Computation(computation.__name__, body, list(packing.names), spread)
+        return records.ComputationRecord(computation.__name__, body, list(packing.names), spread)
 
-    def expression(self, expression: Expression) -> records.Expression:
+    def expression(self, expression: Expression) -> records.ExpressionRecord:
         match expression:
-            case Reference():
-                return records.Variable(self._variables[expression])
+            case Variable():
+                return records.VariableRecord(self._variables[expression])
             case Selection(source, index):
-                return records.Selection(self.expression(source), index)
-            case Struct(elements, type=StructType(names=names)):
-                return records.Struct(list(zip(names, map(self.expression, elements), strict=True)))
+                return records.SelectionRecord(self.expression(source), index)
+            case Tuple(elements, type=StructType(names=names)):
+                fields = zip(names, map(self.expression, elements), strict=True)
+                return records.StructRecord(list(fields))
             case Literal(value, type_):
                 return self.blobs.put(type_, value)
             case Kernel(function):
-                return records.Kernel(self._kernel(function))
+                return records.KernelRecord(self._kernel(function))
             case Intrinsic(name, declared, options):
-                return records.Intrinsic(
+                return records.IntrinsicRecord(
                     name,
                     declared.parameter and self._type(declared.parameter),
                     next((o.value for o in options if isinstance(o, Placement)), None),
@@ -80,7 +81,7 @@ class Writer:
         assert isinstance(expression, Lambda)
         return self._function(expression)
 
-    def _function(self, function: Lambda) -> records.Function:
+    def _function(self, function: Lambda) -> records.FunctionRecord:
         type_, (bindings, result), calls = self._type(function.type), contents(function), []
         if function.parameter:
             self._bind(function.parameter)
@@ -88,9 +89,9 @@ class Writer:
             callee, *argument = map(self.expression, parts(call))
             calls.append((callee, next(iter(argument), None)))
             self._bind(variable)
-        return records.Function(type_, calls, self.expression(result))  # type: ignore[arg-type]
+        return records.FunctionRecord(type_, calls, self.expression(result))  # type: ignore[arg-type]
 
-    def _bind(self, variable: Reference) -> None:
+    def _bind(self, variable: Variable) -> None:
         self._variables[variable] = self._bound
         self._bound += 1
 
@@ -106,7 +107,7 @@ class Writer:
         if function not in self._kernels:
             self._kernels[function] = len(self.kernels)
             self.kernels.append(
-                records.Host(self.host_name(function), self._type(function.type))
+                records.HostRecord(self.host_name(function), self._type(function.type))
                 if isinstance(function, HostFunction)
                 else self._stablehlo(function)
             )
@@ -121,12 +122,12 @@ class Writer:
             )
         return function.name
 
-    def _stablehlo(self, function: LocalFunction) -> records.StableHlo:
+    def _stablehlo(self, function: LocalFunction) -> records.StableHloRecord:
         if isinstance(function, JaxFunction):
             function = _exported.get(function) or _exported.setdefault(function, saved(function))
         assert isinstance(function, SavedFunction)
         masked = function.masked
-        return records.StableHlo(
+        return records.StableHloRecord(
             function.name,
             self._type(function.type),
             [list(shape) for shape in function.signature],
@@ -136,8 +137,8 @@ class Writer:
             None if math.isinf(function.cost) else function.cost,
         )
 
-    def _module(self, module: HloModule) -> records.Module:
-        return records.Module(
+    def _module(self, module: HloModule) -> records.ModuleRecord:
+        return records.ModuleRecord(
             self.blobs.add(module.code),
             [self.blobs.put(TensorType(c.dtype, c.shape), c) for c in module.constants],
             list(map(_spec, module.inputs)),

@@ -33,7 +33,7 @@ class Violation(FedweaveRuntimeError):
 
 
 class Values(Record, frozen=True):
-    leaves: list[records.Tensor | records.Sequence]
+    leaves: list[records.Leaf]
     blobs: list[bytes]
 
 

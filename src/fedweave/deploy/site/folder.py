@@ -79,7 +79,7 @@ class SiteFolder:
     def kept(self, run: str, wanted: Kept) -> Values:
         try:
             with open(self._kept(run) / wanted.call, "rb") as file:
-                _, leaves, blobs = envelope.unseal(file, list[records.Tensor | records.Sequence])
+                _, leaves, blobs = envelope.unseal(file, list[records.Leaf])
         except (OSError, FedweaveError):
             raise Violation(f"This site has lost its state from the call {wanted.call}.") from None
         return Values(leaves[wanted.result : wanted.result + 1], blobs)
