@@ -59,14 +59,21 @@ class PublicNames(griffe.Extension):
         self.internal = internal
 
     def on_class(self, *, cls, **_):
-        for name, member in cls.members.items():
-            if member.is_alias:
-                continue
-            if member.is_function or "property" in member.labels:
-                if name in self.internal:
-                    member.public = False
-            elif not member.docstring:  # The class's own docstring describes its fields.
-                member.public = False
+        """Members are deleted, since a re-exported class does not keep their `public` flags."""
+        text = cls.docstring.value if cls.docstring else ""
+        if text:
+            cls.docstring.parsed  # noqa: B018  It is cached, with the types of the fields.
+        for name, member in [*cls.members.items()]:
+            if not member.is_alias and not self.is_shown(member, text):
+                cls.del_member(name)
+
+    def is_shown(self, member, class_docstring):
+        """A field is described by its class, and an override by the method that it overrides."""
+        if member.name == "__init__":  # unless users are given such objects, and never build one
+            return all(f"{each.name}:" in class_docstring for each in [*member.parameters][1:])
+        if member.is_special and member.name not in ("__call__", "__getitem__"):
+            return False
+        return member.has_docstring and member.name not in self.internal
 
     def on_package(self, *, pkg, **_):
         # Griffe takes `learning.fed_avg` for the module, though the function hides it.
