@@ -38,8 +38,13 @@ plugins:
           paths: [src]
           options:
             docstring_style: google
-            # tests/test_docstrings.py checks the parameters, and can see a NamedTuple's too.
-            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
+            docstring_options:
+              # A `Returns:` section is one paragraph, whatever its line breaks and colons.
+              returns_multiple_items: false
+              returns_named_value: false
+              # tests/test_docstrings.py checks the parameters, and can see a NamedTuple's too.
+              warn_missing_types: false
+              warn_unknown_params: false
             docstring_section_style: list
             extensions:
               - docs/hooks.py:
@@ -80,6 +85,7 @@ nav:
       - architecture.md
   - Reference:
       - glossary.md
+      - commands.md
       - API:
           - api/fedweave.md
           - api/data.md

@@ -17,7 +17,7 @@ class Cnn(nnx.Module):
         self.head = nnx.Linear(4 * width, 62, rngs=rngs)
 
     def __call__(self, pixels):
-        x = 1 - pixels.reshape(-1, 28, 28, 1)  # LEAF's paper is white, which is 1
+        x = 1 - pixels.reshape(-1, 28, 28, 1)  # LEAF's background is 1, and its ink 0
         for convolution in self.first, self.second:
             x = nnx.max_pool(nnx.relu(convolution(x)), (2, 2), (2, 2))
         return self.head(self.dropout(nnx.relu(self.hidden(x.reshape(x.shape[0], -1)))))

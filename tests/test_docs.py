@@ -17,6 +17,7 @@ import pytest
 import fedweave as fw
 from tests import needs
 from tests.deploy.operators import free_address
+from tests.release.interface import commands
 from tests.test_docstrings import INTERNAL, PUBLIC
 
 ROOT = Path(__file__).parents[1]
@@ -54,15 +55,15 @@ def run_python(page, block, namespace):
             assert printed.getvalue().strip() == expected, f"{page}:{statement.lineno}"
 
 
-def run_shell(commands):
+def run_shell(script):
     """A bare `wait` ignores its jobs' failures, so here it waits for each in turn."""
-    commands = commands.replace("\nwait\n", "\nfor job in $(jobs -p); do wait $job; done\n")
-    commands = commands.replace("127.0.0.1:7070", free_address())
+    script = script.replace("\nwait\n", "\nfor job in $(jobs -p); do wait $job; done\n")
+    script = script.replace("127.0.0.1:7070", free_address())
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     options = {"env": os.environ | {"PATH": path}, "stdin": subprocess.DEVNULL}
-    with subprocess.Popen(["bash", "-ec", commands], process_group=0, **options) as shell:
+    with subprocess.Popen(["bash", "-ec", script], process_group=0, **options) as shell:
         try:
-            assert shell.wait(600) == 0, commands
+            assert shell.wait(600) == 0, script
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(shell.pid, signal.SIGKILL)
@@ -92,11 +93,11 @@ def test_a_wrong_comment_is_caught(tmp_path):
         run_page(page)
 
 
-@pytest.mark.parametrize("commands", ["false\ntrue", "(sleep 0.5; false) &\nwait"])
-def test_a_tutorials_failing_command_is_caught(commands, tmp_path):
+@pytest.mark.parametrize("script", ["false\ntrue", "(sleep 0.5; false) &\nwait"])
+def test_a_tutorials_failing_command_is_caught(script, tmp_path):
     page = tmp_path / "tutorials/page.md"
     page.parent.mkdir()
-    page.write_text(f"```sh\n{commands}\n```\n")
+    page.write_text(f"```sh\n{script}\n```\n")
     with pytest.raises(AssertionError, match="false"):
         run_page(page)
 
@@ -136,6 +137,21 @@ def test_a_pages_links_lead_somewhere(page):
         target = page.parent / name if name else page
         assert target.exists()
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_every_command_is_listed_with_a_page_that_has_its_options():
+    listing = (ROOT / "docs/commands.md").read_text("utf-8")
+    pages = dict(re.findall(r"^\| \[`fedweave (\w+)`\]\(([\w.]+)", listing, re.MULTILINE))
+    options = {}
+    for name, parameters in commands().items():
+        for command in name.split()[2:3]:  # `identity add` counts as `identity`
+            flags = [each[0].split()[0] for each in parameters if each[1] == "keyword"]
+            options.setdefault(command, set()).update(flags)
+    assert pages.keys() == options.keys()
+    for command, page in pages.items():
+        text = (ROOT / "docs" / page).read_text("utf-8")
+        found = {flag.replace("--no-", "--") for flag in re.findall(r"--[\w-]+", text)}
+        assert {flag.replace("--no-", "--") for flag in options[command]} - found == set(), command
 
 
 def run_example(script, monkeypatch):
@@ -191,6 +207,14 @@ def test_the_reference_has_every_public_name_and_no_internal_method(site):
     assert {*exported(fw, "fw"), *PUBLIC} - listed == set()
     members = listed - {*exported(fw, "fw")}
     assert {name for name in members if name.rpartition(".")[2] in INTERNAL} == set()
+
+
+def test_the_reference_describes_every_member_that_it_lists(site):
+    entries = "".join(html for name, html in site.items() if name.startswith("api/")).split("<h3 ")
+    assert len(entries) > 50
+    empty = re.compile(r'id="([\w.]+)"((?!doc-contents).)*doc-contents[^>]*>\s*</div>', re.DOTALL)
+    assert [found[1] for entry in entries if (found := empty.match(entry))] == []
+    assert "_history" not in site["api/experiment.html"]  # from TrainingStep's constructor
 
 
 def test_the_reference_shows_a_function_and_not_its_module(site):
