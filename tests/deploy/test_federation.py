@@ -188,6 +188,25 @@ def test_mistakes_in_a_call_are_named(real):
         shares(real.cohort)
 
 
+def test_a_host_kernel_that_gives_a_bound_runs_once_and_only_at_the_coordinator(tmp_path):
+    calls = []
+
+    def widened(bound):
+        calls.append(bound)
+        return np.int32(2 * bound)
+
+    kernel = fw.python_computation(widened, "int32", result="int32", name="widened")
+
+    @fw.federated_computation(COHORT, "int32")
+    def program(cohort, bound):
+        return fw.federated_secure_sum(fw.federated_map(own_total, cohort), kernel(bound))
+
+    with federation(tmp_path, ["a", "b"]) as real:
+        real.begin(program)
+        assert real.call(program, real.cohort, 20) == total_of("ab")
+    assert calls == [20]
+
+
 def test_analytics(tmp_path):
     words = np.array(["owl", "yak", "owl", "emu", "owl", "yak", "owl"] * 2, object)
     data = fw.data.ClientData.from_arrays({"x": COLUMNS["x"], "word": words}, OWNERS)

@@ -24,7 +24,7 @@ from fedweave.ir.expressions import Expression
 from fedweave.kernels.base import Traceable
 from fedweave.passes.pipeline import plan_of
 from fedweave.passes.routines import Routine, Var
-from fedweave.passes.split import Phase, Plan, is_collection
+from fedweave.passes.split import Phase, is_collection
 from fedweave.types import FederatedType, Leaves
 
 # Adds a phase's totals and stored columns to what is held.
@@ -38,7 +38,7 @@ class Executable:
 
     def __init__(self, program: Expression) -> None:
         self.plan = plan = plan_of(program)
-        self.host, self._spent = HostRunner(), _spent(plan)
+        self.host = HostRunner()
         self.work = [ClientWork(k, phase, self.host) for k, phase in enumerate(plan.phases)]
         self._constant: dict[Routine, Leaves] = {}
         self._zeros = {var for phase in plan.phases for var in phase.zero}
@@ -53,9 +53,9 @@ class Executable:
         self.draws = [(number, var) for number, var in enumerate(graph.draws) if var in read]
 
     def walk(self, held: Held) -> Iterator[ClientWork]:
-        for work, spent in zip(self.work, self._spent, strict=True):
+        for work in self.work:
             yield work
-            for var in spent:
+            for var in work.phase.spent:
                 held.pop(var, None)
             work.tidy()
 
@@ -118,17 +118,6 @@ class Executable:
 
 def executable_of(program: Expression) -> Executable:
     return program.derived(Executable)
-
-
-def _spent(plan: Plan) -> list[set[Var]]:
-    """For each phase, what it is the last to read."""
-    later, spent = {*plan.graph.results, *plan.finish.inputs}, []
-    for phase in reversed(plan.phases):
-        read = {*phase.server.inputs, *phase.client.inputs}
-        read.update(var for step in phase.aggregations for var in step.inputs)
-        spent.append(read - later)
-        later |= read
-    return spent[::-1]
 
 
 def _collect(phase: Phase, held: Held, invocation: Invocation) -> None:

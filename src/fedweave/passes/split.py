@@ -22,7 +22,8 @@ class Phase:
 
     All folds go as one: `accumulate` takes `(*carry, *sent, *captured)` from `zero` onward, and
     `merge` takes `(*carry, *carry, *captured)`, to give `totals`. What is `stored` is kept for
-    each client: for a later phase, for a collection, or as a result.
+    each client: for a later phase, for a collection, or as a result. Nothing after this phase reads
+    what is `spent`.
     """
 
     server: Routine
@@ -34,6 +35,7 @@ class Phase:
     sent: Vars
     captured: Vars
     totals: Vars
+    spent: frozenset[Var]
 
     @property
     def stored(self) -> Vars:
@@ -120,18 +122,19 @@ def _made(steps: Sequence[Step], wanted: set[Var]) -> list[Var]:
 
 def _phase(steps: list[Step], later: set[Var]) -> Phase:
     """Also adds what the phase reads to `later`."""
-    ending = tuple(step for step in steps if step.operator)
+    ending, afterwards = tuple(step for step in steps if step.operator), frozenset(later)
     folding = side_by_side([step for step in ending if not is_collection(step)])
     fold = aggregation(folding)
     later.update(var for step in ending if is_collection(step) for var in step.inputs)
 
     at_clients = [step for step in steps if step.outputs[0].per_client]
     client = routine(at_clients, [*fold.sent, *_made(at_clients, later)])
-    later.update(client.inputs, fold.zero, fold.captured)
+    later.update(client.inputs, fold.zero, fold.captured, fold.parameters)
     at_server = [step for step in steps if not (step.outputs[0].per_client or step.operator)]
     server = routine(at_server, _made(at_server, later))
     later.update(server.inputs)
-    variables = fold.zero, fold.sent, fold.captured, folding.outputs
+    spent = frozenset([*later, *fold.sent]) - afterwards
+    variables = fold.zero, fold.sent, fold.captured, folding.outputs, spent
     return Phase(server, client, fold.accumulate, fold.merge, ending, *variables)
 
 

@@ -81,7 +81,6 @@ class Attempt:
     def _run_sites(self, clients: ClientWork, held: Held, invocation: Invocation) -> None:
         program, cohort, number = self._program, self.counted, clients.number
         cut, entropy = program.cuts[number], invocation.entropy
-        program.executable.advance(cut.parameters, held)
         self.phase = number
         self._threshold = max(self.quorum, len(cohort) // 2 + 1) if cut.secure else self.quorum
         broadcast = packed(cut.down, held)

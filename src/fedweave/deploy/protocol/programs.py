@@ -25,8 +25,7 @@ from fedweave.deploy.protocol.rings import Rings
 from fedweave.errors import FedweaveValueError
 from fedweave.kernels.base import Traceable
 from fedweave.language.computation import Computation
-from fedweave.passes.flatten import Graph
-from fedweave.passes.routines import Routine, Step, Var, Vars, needed, routine, unique
+from fedweave.passes.routines import Step, Var, Vars, needed, routine, unique
 from fedweave.passes.split import Phase, aggregation, is_secure_sum
 
 FAILED = "A kernel failed. The site's operator has the error."
@@ -38,7 +37,6 @@ class Cut:
 
     down: Vars  # what is broadcast
     constants: Vars  # the rest of what a site reads that is not its own
-    parameters: Routine  # gives the secure sums' bounds, which the server's fused steps may not
     plain: list[Step]
     secure: list[Step]
     clear: Vars  # what a site sends for the `plain` aggregations
@@ -58,7 +56,8 @@ class OfferedProgram:
         self.computation, self.explanation = loaded.program, explain(loaded.program)
         self.executable = executable_of(loaded.program._expression)
         self.graph = graph = self.executable.plan.graph
-        self.cuts = [_cut(phase, graph) for phase in self.executable.plan.phases]
+        varying = varying_of(graph)
+        self.cuts = [_cut(phase, varying) for phase in self.executable.plan.phases]
         constants = unique(var for cut in self.cuts for var in cut.constants)
         self._constants = routine(needed(graph.steps, constants), constants)
         self.inputs = tuple(var for var in graph.parameters if var.per_client)
@@ -95,17 +94,16 @@ class OfferedProgram:
         return hashlib.sha256(msgspec.msgpack.encode([earlier, common, rows])).digest()
 
 
-def _cut(phase: Phase, graph: Graph) -> Cut:
+def _cut(phase: Phase, varying: set[Var]) -> Cut:
     secure = [step for step in phase.aggregations if is_secure_sum(step)]
     plain = [step for step in phase.aggregations if not is_secure_sum(step)]
-    bounds = unique(var for step in secure for var in aggregation(step).parameters)
-    parameters = routine(needed(graph.steps, bounds, {*phase.server.inputs}), bounds)
-    read, varying = (*phase.broadcast, *_sent(phase.aggregations), *bounds), varying_of(graph)
-    down = unique(var for var in read if var in varying and not var.per_client)
-    constants = unique(var for var in read if var not in varying and not var.per_client)
+    bounds = (var for step in secure for var in aggregation(step).parameters)
+    read = unique([*phase.broadcast, *_sent(phase.aggregations), *bounds])
+    down = tuple(var for var in read if var in varying and not var.per_client)
+    constants = tuple(var for var in read if var not in varying and not var.per_client)
     kernels = (step.op for step in phase.client.all_steps() if isinstance(step.op, Traceable))
     faults = [*dict.fromkeys([FAILED, *(check.message for k in kernels for check in k.checks)])]
-    return Cut(down, constants, parameters, plain, secure, _sent(plain), _sent(secure), faults)
+    return Cut(down, constants, plain, secure, _sent(plain), _sent(secure), faults)
 
 
 def _sent(aggregations: Iterable[Step]) -> Vars:
