@@ -86,19 +86,19 @@ class Rigged(Site):
 
 
 class Federation:
-    """`told` has what each party said to its operator, and `errors` what each site raised."""
+    """`logs` has the lines that each party logged, and `errors` what each site raised."""
 
     def __init__(self, folder, names=NAMES, data=NUMBERS, **options):
         self.folder, self.names, self.local, self.options = folder, names, data, options
         self.identities, self.roster = parties(folder, names)
-        self.told, self.errors = collections.defaultdict(list), {}
+        self.logs, self.errors = collections.defaultdict(list), {}
         self.sites, self._threads = {}, {}
         self.coordinator = self.listening("127.0.0.1:0")
         self.data = self.coordinator.data(data.batch_type)
         self.cohort = self.data.batches(2)
 
     def listening(self, address):
-        options = {"deadline": PATIENCE, "tell": self.told["hub"].append} | self.options
+        options = {"deadline": PATIENCE, "tell": self.logs["hub"].append} | self.options
         return Coordinator(address, self.identities["hub"], self.roster, **options)
 
     def offer(self, *programs, rounds=1000):
@@ -108,7 +108,7 @@ class Federation:
         """New sites, as after a restart of their processes."""
         for name in names or self.names:
             own = {"approve": lambda review: True, "policy": Policy(collect=True)} | options
-            own |= {"tell": self.told[name].append, "idle": self.options.get("idle", 60)}
+            own |= {"tell": self.logs[name].append, "idle": self.options.get("idle", 60)}
             who = self.identities[name], self.roster, self.local.select([name]), self.out(name)
             self.sites[name] = Rigged(self.coordinator.address, *who, **own)
             self._run(name)
@@ -138,7 +138,7 @@ class Federation:
         assert not self._threads[name].is_alive()
         return self.errors.pop(name, None)
 
-    def mend(self):
+    def restore(self):
         """Brings back the sites that stopped, without the cost of loading their programs again."""
         for name, site in self.sites.items():
             site.trick = None
@@ -148,7 +148,7 @@ class Federation:
                 site._call = site._last = None
                 self._run(name)
         self.ready()
-        for lines in self.told.values():
+        for lines in self.logs.values():
             lines.clear()
         self.coordinator._hub._refused.clear()
         self.coordinator._reported.clear()

@@ -66,7 +66,7 @@ def shared(tmp_path_factory):
 def real(shared):
     yield shared
     shared.coordinator._quorum, shared.coordinator._deadline = 3, PATIENCE
-    shared.mend()
+    shared.restore()
 
 
 def stopping(site, when):
@@ -77,8 +77,8 @@ def test_a_quorum_goes_on_without_a_site_which_can_come_back(real):
     real.stop("b")
     assert [real.call(plain_total, real.cohort) for _ in range(2)] == [total_of("acd")] * 2
     assert real.coordinator.counted == [*"acd"]
-    assert real.told["hub"] == ["Going on without 'b': not connected"]
-    real.mend()
+    assert real.logs["hub"] == ["Going on without 'b': not connected"]
+    real.restore()
     assert real.call(plain_total, real.cohort) == total_of(NAMES)
 
 
@@ -93,7 +93,7 @@ def test_a_dropout_after_the_first_phase_restarts_the_round(real):
     stopping(real.sites["d"], lambda work: work.phase == 1)
     total, whole = real.call(shares, real.cohort)
     assert total == total_of("abc") and whole == pytest.approx(1)
-    assert "The round starts again. A site dropped out" in real.told["hub"][0]
+    assert "The round starts again. A site dropped out" in real.logs["hub"][0]
 
 
 def test_a_round_that_has_broadcast_noised_totals_is_not_redone_unasked(real):
@@ -113,7 +113,7 @@ def test_a_late_answer_counts_for_nothing_and_holds_up_no_later_round(real):
     real.sites["a"].trick, real.coordinator._deadline = slow, 1
     try:
         assert real.call(plain_total, real.cohort) == total_of("bcd")
-        assert real.told["hub"] == ["Going on without 'a': no answer by the deadline"]
+        assert real.logs["hub"] == ["Going on without 'a': no answer by the deadline"]
         real.coordinator._deadline = PATIENCE
         assert real.call(plain_total, real.cohort) == total_of("bcd")
         assert real.states()["a"] == BUSY
@@ -148,7 +148,7 @@ def test_a_site_that_is_cut_off_at_every_step_reconnects_and_gives_the_same_answ
 
     site.trick, real.coordinator._quorum = cut_once, None
     assert real.call(secure_total, real.cohort, 5000) == total_of(NAMES)
-    assert len(lost) == 5 and not real.told["hub"]
+    assert len(lost) == 5 and not real.logs["hub"]
 
 
 @pytest.mark.parametrize("step", STEPS)
@@ -179,7 +179,7 @@ def test_a_site_that_restarts_within_a_secure_round_has_the_round_redone(real):
 
     site.trick, real.coordinator._quorum = forgetful, None
     assert real.call(secure_total, real.cohort, 5000) == total_of(NAMES)
-    assert "It may have been restarted" in real.told["hub"][0]
+    assert "It may have been restarted" in real.logs["hub"][0]
 
 
 def tallied(real, store, commit=True):
@@ -197,7 +197,7 @@ def test_a_sites_state_advances_only_with_committed_rounds(real):
     site = real.sites["d"]
     site.trick = lambda request, answer: (answer(request), site.drop(True))  # once it has proposed
     assert tallied(real, store) == 3 * total_of("abc")
-    real.mend()
+    real.restore()
     assert tallied(real, store) == 4 * total_of("abc") + 3 * total_of("d")
 
     for _ in range(KEPT + 2):
@@ -284,4 +284,4 @@ def test_a_site_may_compute_for_three_times_the_idle_time_out(tmp_path):
     with federation(tmp_path, ["a", "b"], idle=idle) as real:
         real.begin(program, host={"slow": slow})
         assert real.call(program, real.cohort) == total_of("ab")
-    assert sorted(calls) == [2, 30] and not real.told["hub"]
+    assert sorted(calls) == [2, 30] and not real.logs["hub"]

@@ -240,7 +240,7 @@ def test_a_host_kernel_runs_only_where_it_is_supplied(tmp_path):
         assert "needs the host kernel 'doubled'" in real.ended("d").message
         assert real.coordinator.wait(60) == ["a", "b", "c"]
         assert real.call(program, real.cohort) == 2 * total_of("ab")
-    told = "\n".join(real.told["hub"])
-    assert "'d': refused: It needs the host kernel" in told
-    assert "'c': refused: A kernel failed" in told
-    assert "a secret" not in told and "a secret: 400" in real.told["c"][0]
+    logged = "\n".join(real.logs["hub"])
+    assert "'d': refused: It needs the host kernel" in logged
+    assert "'c': refused: A kernel failed" in logged
+    assert "a secret" not in logged and "a secret: 400" in real.logs["c"][0]

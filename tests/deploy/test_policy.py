@@ -89,6 +89,7 @@ def test_version_1_is_read():
         ("min_cohort = 0", "min_cohort"),
         ('plain = "no"', "plain"),
         ("max_upload_mb = nan", "max_upload_mb"),
+        ("plain = False", "true and false in lower case"),
     ],
 )
 def test_a_mistake_never_falls_back_on_the_defaults(tmp_path, text, said):

@@ -58,7 +58,7 @@ def shared(tmp_path_factory):
 def real(shared):
     yield shared
     shared.coordinator._quorum = 2
-    shared.mend()
+    shared.restore()
     assert shared.call(plain_total, shared.cohort) == total_of(NAMES)  # The run goes on.
 
 
@@ -94,7 +94,7 @@ def test_a_party_that_poses_as_another_or_breaks_the_protocol(real, who, hello, 
     error = greeted(real, real.identities[who], hello)
     assert error.code() == grpc.StatusCode.PERMISSION_DENIED
     assert said in error.details() and said in real.refused()
-    assert not real.told["a"] and not real.told["b"]  # Their own streams were left alone.
+    assert not real.logs["a"] and not real.logs["b"]  # Their own streams were left alone.
 
 
 def test_a_revoked_site(tmp_path):
@@ -102,7 +102,7 @@ def test_a_revoked_site(tmp_path):
         real.begin(secure_total)
         Roster(real.roster).revoke("b")
         assert real.call(secure_total, real.cohort, 400) == total_of("ac")
-        assert real.told["hub"] == ["Going on without 'b': not in the roster"]
+        assert real.logs["hub"] == ["Going on without 'b': not in the roster"]
         assert "has been revoked" in real.ended("b").message
         error = greeted(real, real.identities["b"], Hello(PROTOCOL, "b", "join"))
         assert error.code() == grpc.StatusCode.UNAVAILABLE
@@ -141,7 +141,7 @@ def test_a_wrong_or_oversized_answer(real, body, said):
     asked = []
     real.sites["c"].trick = lambda request, _: asked.append(1) or Message(request.ticket, body)
     assert real.call(plain_total, real.cohort) == total_of("ab")
-    assert said in real.refused() and said in real.told["hub"][0]
+    assert said in real.refused() and said in real.logs["hub"][0]
     assert len(asked) == 1
 
 
@@ -174,7 +174,7 @@ def work(real, computation, **changes):
 )
 def test_a_site_refuses_what_it_did_not_approve(real, computation, changes, said):
     assert said in asked(real, work(real, computation, **changes))
-    assert said in real.told["a"][0] and said in real.audit("a")[-1]["content"][0]
+    assert said in real.logs["a"][0] and said in real.audit("a")[-1]["content"][0]
 
 
 def test_a_site_refuses_another_batching_and_a_coordinator_a_seed_for_noise(real):
@@ -206,7 +206,7 @@ def test_a_refusal_does_not_describe_a_kept_value(real):
 
 def test_scoring_tells_the_coordinator_nothing(real):
     assert asked(real, Finish(b"model", work(real, plain_total, inputs=()))) == ""
-    assert "cannot be scored" in real.told["a"][0]
+    assert "cannot be scored" in real.logs["a"][0]
     assert (real.out("a") / "model.safetensors").read_bytes() == b"model"
 
 
@@ -252,7 +252,7 @@ def test_the_limit_on_rounds_outlives_a_restart(tmp_path):
             real.ready()
             assert real.call(plain_total, real.cohort) == total_of("a")
             real.stop("a")
-        real.mend()
+        real.restore()
         with pytest.raises(fw.FedweaveError, match="The 2 rounds that were approved are used up"):
             real.call(plain_total, real.cohort)
 

@@ -1,5 +1,6 @@
 """The border of a call: Python arguments to leaves, and leaves to Python results."""
 
+import contextlib
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -74,11 +75,8 @@ class Arguments:
                 require_assignable(type_, value.type_signature, path)
             self.leaves += to_leaves(value, type_.member, path)
         elif is_collection(value):
-            value = (
-                value
-                if isinstance(value, Sequence | Cohort) or hasattr(value, "shape")
-                else [*value]
-            )
+            if not (isinstance(value, Sequence | Cohort) or hasattr(value, "shape")):
+                value = [*value]  # An iterator has no length.
             self._count(len(value), path)
             self.leaves += self._columns(value, type_.member, path)
         else:
@@ -107,12 +105,9 @@ class Arguments:
             if (order := _leaf_order(value.type_signature.member, member, path)) is not None:
                 return [value._columns[index] for index in order]
         elif isinstance(member, TensorType) and is_static(member):
-            try:
-                return [
-                    values.to_tensor(value, TensorType(member.dtype, (None, *member.shape)), path)
-                ]
-            except FedweaveError:
-                pass  # One by one, the error names the client.
+            stacked = TensorType(member.dtype, (None, *member.shape))
+            with contextlib.suppress(FedweaveError):  # One by one, the error names the client.
+                return [values.to_tensor(value, stacked, path)]
         members = [to_leaves(each, member, f"{path}[{k}]") for k, each in enumerate(value)]
         return [column_of(t, [own[i] for own in members]) for i, t in enumerate(member.leaves)]
 

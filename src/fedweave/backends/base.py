@@ -13,9 +13,14 @@ from fedweave.types import Leaves
 
 @dataclass(frozen=True)
 class Invocation:
-    """One call's circumstances. `client_ids` are known if a cohort was passed.
+    """What a backend knows of one call, beside its program and its arguments.
 
-    If these clients are a stretch of a larger cohort, errors count them from `first_client`.
+    Attributes:
+        entropy: The source of the call's random bits.
+        given_clients: The number of clients, if an argument or `fw.using` gives it.
+        client_ids: Their ids, if a cohort was passed.
+        first_client: If they are part of a larger cohort, the position of the first. Errors count
+            clients from there.
     """
 
     entropy: Entropy

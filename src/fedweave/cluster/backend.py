@@ -47,7 +47,8 @@ class Ray(Backend):
         gpus: Whether each worker takes a GPU. Otherwise the workers see no accelerator.
 
     Raises:
-        FedweaveError: If Ray is not installed, or the cluster cannot be joined.
+        FedweaveError: If Ray is not installed, or the cluster cannot be joined. The first call
+            raises one if the cluster has no CPU free, or a worker cannot import Fedweave.
 
     Examples:
         >>> with fw.backends.Ray("auto") as ray, fw.using(ray):  # doctest: +SKIP

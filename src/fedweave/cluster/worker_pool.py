@@ -16,7 +16,7 @@ _START_SECONDS = 300
 # Unless it is asked to, Ray leaves a node's accelerators visible to an actor that reserves none.
 _CPU_ONLY = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1", "JAX_PLATFORMS": "cpu"}}
 
-Task = Callable[[Any], list[Any]]
+Submit = Callable[[Any], list[Any]]  # starts a task on an actor, and gives its results' references
 
 
 class WorkerPool:
@@ -35,7 +35,7 @@ class WorkerPool:
             self._actors = [self._new() for _ in range(self._size)]
         return self._actors
 
-    def run(self, tasks: Sequence[Task], step: int = 1) -> list[list[Any]]:
+    def run(self, tasks: Sequence[Submit], step: int = 1) -> list[list[Any]]:
         """References to each task's results but the first. Task `k` goes to actor `k * step`."""
         results: dict[int, list[Any]] = {}
         pending = [*range(len(tasks))]

@@ -12,19 +12,12 @@ import grpc
 from fedweave.deploy.identity.keys import TLS_NAME, Identity
 from fedweave.deploy.identity.roster import Roster
 from fedweave.deploy.protocol import messages
-from fedweave.deploy.protocol.messages import (
-    CHUNK_BYTES,
-    METHOD,
-    PROTOCOL,
-    Hello,
-    Message,
-    PiecedOffer,
-    Status,
-)
+from fedweave.deploy.protocol.messages import Hello, Message, PiecedOffer, Status
 from fedweave.deploy.protocol.offers import HOLDS, NOTHING, assembled
 from fedweave.errors import FedweaveRuntimeError, FedweaveValueError, require_number
 
 _PARTING, _SETTLING = 5, 0.25  # seconds
+_CLOSED = re.compile("handshake|SSL|certificate|Socket closed|Broken pipe|reset by peer", re.I)
 _FINAL = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION
 
 
@@ -36,7 +29,7 @@ def options(idle: float) -> list[tuple[str, int]]:
     """gRPC's own threads ping, and answer pings, so a party that is busy computing is not idle."""
     half = max(int(500 * require_number("idle", idle, "(0, 86400]")), 1)
     return [
-        ("grpc.max_receive_message_length", CHUNK_BYTES + 8),
+        ("grpc.max_receive_message_length", messages.CHUNK_BYTES + 8),
         ("grpc.keepalive_time_ms", half),
         ("grpc.keepalive_timeout_ms", half),
         ("grpc.http2.ping_timeout_ms", half),
@@ -81,7 +74,7 @@ class Connection:
     def __init__(self, channel: Any, limit: int, holds: str) -> None:
         self._outbox = queue.SimpleQueue[bytes | None]()
         chunks = (c for data in iter(self._outbox.get, None) for c in messages.chunks(data))
-        self._stream = channel.stream_stream(METHOD)(chunks, metadata=[(HOLDS, holds)])
+        self._stream = channel.stream_stream(messages.METHOD)(chunks, metadata=[(HOLDS, holds)])
         self._limit = limit
 
     def send(self, data: bytes) -> None:
@@ -115,9 +108,7 @@ class Connection:
 def _explained(details: str) -> str:
     if "Connection refused" in details:
         return "Nothing is listening there."
-    if re.search(
-        "handshake|SSL|certificate|Socket closed|Broken pipe|reset by peer", details, re.I
-    ):
+    if _CLOSED.search(details):
         return (
             "The connection closed. If it never lasts, one side's roster lacks the other's "
             f"certificate, or has revoked it. ({details})"
@@ -147,7 +138,8 @@ def dialled(
         ) as channel,
         contextlib.closing(Connection(channel, limit, holds)) as connection,
     ):
-        connection.send(messages.encode(Message("", Hello(PROTOCOL, identity.name, purpose))))
+        hello = Hello(messages.PROTOCOL, identity.name, purpose)
+        connection.send(messages.encode(Message("", hello)))
         yield connection
 
 

@@ -15,7 +15,8 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from fedweave.backends.shards.xla_routines import Elements, Stage, row
 from fedweave.types import Leaves
 
-Client = Callable[[Stage, Any], Leaves]
+RunClient = Callable[[Stage, Any], Leaves]  # gives the values of the client at a position
+AddClient = Callable[[Any, Leaves, Leaves], Leaves]  # takes a position, those values and the state
 
 
 class Unbatchable(Exception):
@@ -31,7 +32,7 @@ class Layout:
     room: int | None = None
 
 
-def side_by_side(client: Client, checks: Any, positions: jax.Array) -> tuple[Leaves, jax.Array]:
+def side_by_side(client: RunClient, checks: Any, positions: jax.Array) -> tuple[Leaves, jax.Array]:
     """The values of the clients at these positions, stacked, and the check that each one failed."""
     try:
         return jax.vmap(_lane(client, checks))(positions)
@@ -40,12 +41,7 @@ def side_by_side(client: Client, checks: Any, positions: jax.Array) -> tuple[Lea
 
 
 def fold(
-    stage: Stage,
-    count: Any,
-    client: Client,
-    add: Callable[[Any, Leaves, Leaves], Leaves],
-    zero: Leaves,
-    layout: Layout,
+    stage: Stage, count: Any, client: RunClient, add: AddClient, zero: Leaves, layout: Layout
 ) -> Leaves:
     """`add(k, client(stage, k), state)`, for each `k` below `count`."""
     one = jax.make_jaxpr(_lane(client, stage.checks))(jnp.int32(0))
@@ -65,7 +61,7 @@ def fold(
     return stage.loop(0, (count + width - 1) // width, block, zero)
 
 
-def _lane(client: Client, checks: Any) -> Callable[[Any], Any]:
+def _lane(client: RunClient, checks: Any) -> Callable[[Any], Any]:
     def lane(position: Any) -> Any:
         values = client(stage := Stage(checks), position)
         if any(isinstance(value, Elements) for value in values):

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedweave.backends.columns import Collected
 from fedweave.backends.shards import tables
-from fedweave.backends.shards.xla_routines import Stage, Staged, obstacle, traced
+from fedweave.backends.shards.xla_routines import Stage, Staged, obstacle, reduce_inputs, traced
 from fedweave.ir.sequences import stacked
 from fedweave.kernels.base import LocalFunction, Traceable
 from fedweave.kernels.jax.masking.padding import Unmaskable
@@ -39,10 +39,7 @@ class HostRunner:
             case Traceable():
                 return self._compiled(step)(*inputs)  # type: ignore[misc]
             case Reduce(body):
-                width = len(step.outputs)
-                return self._reduce(
-                    step, body, inputs[0], inputs[1 : 1 + width], inputs[1 + width :]
-                )
+                return self._reduce(step, body, inputs)
             case Map(body):
                 return [[self.run(body, [*element, *inputs[1:]]) for element in inputs[0]]]
             case Stack():
@@ -65,9 +62,8 @@ class HostRunner:
             self._staged.setdefault(step.op, Staged(function) if possible else None)
         return self._staged[step.op]
 
-    def _reduce(
-        self, step: Step, body: Routine, sequence: Any, carry: Leaves, captured: Leaves
-    ) -> Leaves:
+    def _reduce(self, step: Step, body: Routine, inputs: Leaves) -> Leaves:
+        sequence, carry, captured = reduce_inputs(step, inputs)
         loop, element = self._compiled(step), step.inputs[0].type.children[0]
         for piece in _pieces(sequence) if loop else [sequence]:
             if loop:

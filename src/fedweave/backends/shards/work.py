@@ -231,9 +231,8 @@ class ClientWork:
             own: dict[Var, Any] = {v: row(x, k) for v, x in zip(self.stacked, stacked, strict=True)}
             own |= {v: elements(t, k) for v, t in zip(self.sequences, sequences, strict=True)}
             for group, table in groups.items():
-                own.update(
-                    zip([self.ragged[i] for i in group], elements(table, k).at(k), strict=True)
-                )
+                arrays = elements(table, k).at(k)
+                own |= {self.ragged[i]: x for i, x in zip(group, arrays, strict=True)}
             own |= common
             return stage.run(phase.client, [own[var] for var in phase.client.inputs])
 
@@ -249,11 +248,10 @@ class ClientWork:
             ]
 
         empty = [jnp.zeros((layout.slots, *v.type.shape), v.type.dtype) for v in phase.stored]  # type: ignore[attr-defined]
+        zero = [*carry, *empty]
         if layout.room:
-            return blocks.fold(stage, count, client, add, [*carry, *empty], layout)
-        return stage.loop(
-            0, count, lambda k, state: add(k, client(stage, k), state), [*carry, *empty]
-        )
+            return blocks.fold(stage, count, client, add, zero, layout)
+        return stage.loop(0, count, lambda k, state: add(k, client(stage, k), state), zero)
 
     def _driven(self, shard: Shard, chunk: Array, carry: Leaves) -> _Chunked:
         phase, held, kept = self.phase, shard.held, []
@@ -281,11 +279,8 @@ def portable(leaves: Leaves) -> list[Any]:
 
 
 def _bytes(variables: Vars) -> int:
-    return sum(
-        math.prod(var.type.shape) * var.type.dtype.itemsize  # type: ignore[attr-defined]
-        for var in variables
-        if is_static(var.type)
-    )
+    types: Any = [var.type for var in variables if is_static(var.type)]
+    return sum(math.prod(each.shape) * each.dtype.itemsize for each in types)
 
 
 def _typical_bytes(sequences: Sequence[Any]) -> int:
@@ -294,11 +289,9 @@ def _typical_bytes(sequences: Sequence[Any]) -> int:
 
 
 def _rows(column: Column, chunk: Array, var: Var) -> Array:
-    return (
-        column_of(var.type, [column[k] for k in chunk])
-        if isinstance(column, list)
-        else column[chunk]
-    )
+    if isinstance(column, list):
+        return column_of(var.type, [column[k] for k in chunk])
+    return column[chunk]
 
 
 def _shared(value: Any, var: Var) -> Any:

@@ -25,19 +25,14 @@ from fedweave.passes.routines import Map, Reduce, Routine, Stack, Step, Unstack
 from fedweave.types import Leaves, SequenceType
 from fedweave.types.notation import quoted
 
-# Before JAX 0.12, XLA emits a small loop as one function, in time that can double with each
-# operation: 18 of `x*.5 + x[::-1]` take over 20 s. Without that, a turn takes 70 ns longer.
-_OPTIONS = (
-    {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
-    if jax.__version_info__ < (0, 12)
-    else {}
-)
-# XLA's usual order of work keeps all of a step's gradients alive at once.
-_FRUGAL = (
-    {"xla_cpu_enable_concurrency_optimized_scheduler": False}
-    if jax.__version_info__ < (0, 11)
-    else {}
-)
+_OPTIONS, _FRUGAL = dict[str, Any](), dict[str, Any]()
+if jax.__version_info__ < (0, 12):
+    # XLA emits a small loop as one function, in time that can double with each operation:
+    # 18 of `x*.5 + x[::-1]` take over 20 s. Without that, a turn takes 70 ns longer.
+    _OPTIONS["xla_disable_hlo_passes"] = "small-while-loop-hoisting"
+if jax.__version_info__ < (0, 11):
+    # XLA's usual order of work keeps all of a step's gradients alive at once.
+    _FRUGAL["xla_cpu_enable_concurrency_optimized_scheduler"] = False
 
 
 class Elements(NamedTuple):
@@ -77,6 +72,12 @@ def row(array: Any, index: Any) -> jax.Array:
     return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
+def reduce_inputs(step: Step, inputs: Leaves) -> tuple[Any, Leaves, Leaves]:
+    """A `Reduce`'s sequence, its zero, and what its body captures."""
+    width = len(step.outputs)
+    return inputs[0], inputs[1 : 1 + width], inputs[1 + width :]
+
+
 def obstacle(*routines: Routine) -> str | None:
     """Why these routines cannot be one XLA program, whatever their arguments, if they cannot."""
     steps = [step for routine in routines for step in routine.all_steps()]
@@ -108,13 +109,9 @@ class Stage:
     def apply(self, step: Step, inputs: Leaves) -> Leaves:
         match step.op:
             case Reduce(body):
-                width = len(step.outputs)
-                sequence, zero, captured = inputs[0], inputs[1 : 1 + width], inputs[1 + width :]
+                (start, stop, at), zero, captured = reduce_inputs(step, inputs)
                 return self.loop(
-                    sequence.start,
-                    sequence.stop,
-                    lambda j, carry: self.run(body, [*carry, *sequence.at(j), *captured]),
-                    zero,
+                    start, stop, lambda j, carry: self.run(body, [*carry, *at(j), *captured]), zero
                 )
             case Unstack():
                 [array] = inputs

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from fedweave.backends.base import Invocation
-from fedweave.backends.columns import CohortColumn, Collected
+from fedweave.backends.columns import CohortColumn
 from fedweave.backends.shards.work import ClientWork, Held
 from fedweave.deploy.coordinator.hub import READY, Accept, Hub, reasons
 from fedweave.deploy.coordinator.references import AtSites, SiteCohort
@@ -47,39 +47,39 @@ class Attempt:
     def __init__(
         self, rules: Rules, program: OfferedProgram, sites: list[str], absent: Mapping[str, str]
     ) -> None:
-        self._rules, self._program, self._sites = rules, program, sites
+        self._rules, self.program, self.sites = rules, program, sites
         self.call, self.absent, self.stage = secrets.token_hex(16), dict(absent), 0
         self.quorum, self.phase = min(rules.quorum or len(sites), len(sites)), 0
         self._about, self._threshold = rules.manifest.encode(), self.quorum
 
     @property
     def counted(self) -> list[str]:
-        return [name for name in self._sites if name not in self.absent]
+        return [name for name in self.sites if name not in self.absent]
 
     def run(self, arguments: Leaves, invocation: Invocation) -> Leaves:
-        self._call_the_roll()
-        return self._program.executable.follow(arguments, invocation, self._run_sites)
+        self._require_quorum()
+        return self.program.executable.follow(arguments, invocation, self._run_sites)
 
     def first_request(self, work: Work, name: str, held: Held) -> Work:
-        position = self._sites.index(name)
-        inputs = [_input(var, held[var], name, position) for var in self._program.inputs]
+        position = self.sites.index(name)
+        inputs = [_input(var, held[var], name, position) for var in self.program.inputs]
         return replace(work, inputs=(*inputs,), keep=(*self._rules.keep(name),))
 
     def why(self, lead: str) -> str:
         return lead + reasons(self.absent)
 
-    def _call_the_roll(self) -> None:
-        """The cohort that the sites are told of has none that is known to be away, if it can."""
+    def _require_quorum(self) -> None:
+        """Leaves out of the cohort the sites that are known to be away, if it can spare them."""
         states, known = self._rules.hub.states(self.counted), self._rules.roster.sites
         away = {name: state for name, state in states.items() if state != READY}
         spared = len(states) - len(away) >= self.quorum
         self.absent |= {name: why for name, why in away.items() if spared or name not in known}
         if (count := len(self.counted)) < self.quorum:
-            lead = f"{count} of {len(self._sites)} sites can take part, and {self.quorum} must."
+            lead = f"{count} of {len(self.sites)} sites can take part, and {self.quorum} must."
             raise FedweaveRuntimeError(self.why(lead))
 
     def _run_sites(self, clients: ClientWork, held: Held, invocation: Invocation) -> None:
-        program, cohort, number = self._program, self.counted, clients.number
+        program, cohort, number = self.program, self.counted, clients.number
         cut, entropy = program.cuts[number], invocation.entropy
         self.phase = number
         self._threshold = max(self.quorum, len(cohort) // 2 + 1) if cut.secure else self.quorum
@@ -96,7 +96,7 @@ class Attempt:
             raise Failed(self.why("A site dropped out after the first phase."))
         for result, var in enumerate(program.kept if cut is program.cuts[-1] else ()):
             kept = Kept(self.call, result)
-            held[var] = AtSites({n: None if n in self.absent else kept for n in self._sites})
+            held[var] = AtSites({n: None if n in self.absent else kept for n in self.sites})
 
     def _aggregate(self, cut: Cut, requests: Requests, held: Held) -> None:
         size, uploads = bytes_of(cut.clear), dict[str, Held]()
@@ -149,20 +149,19 @@ class Attempt:
         out = rules.hub.exchange(ticket, requests, accept, enough, rules.deadline, limit)
         self.absent |= out
         if (count := len(requests) - len(out)) < enough:
-            lead = f"{count} of {len(self._sites)} sites answered, and {enough} must."
+            lead = f"{count} of {len(self.sites)} sites answered, and {enough} must."
             raise Failed(self.why(lead))
         self.stage += 1
 
     def _fold(self, step: Step, members: list[Leaves], held: Held) -> None:
         """In the cohort's order, so the result does not depend on who answered first."""
-        fold = aggregation(step)
         if is_collection(step):
-            columns = [[member[k] for member in members] for k in range(len(fold.sent))]
-            held[step.outputs[0]] = Collected(columns, len(members))
+            held[step.outputs[0]] = members
             return
+        fold = aggregation(step)
         carry, captured = ([held[var] for var in part] for part in (fold.zero, fold.captured))
         for member in members:
-            carry = self._program.executable.host.run(fold.accumulate, [*carry, *member, *captured])  # type: ignore[assignment]
+            carry = self.program.executable.host.run(fold.accumulate, [*carry, *member, *captured])  # type: ignore[assignment]
         held.update(zip(step.outputs, carry, strict=True))
 
 

@@ -1,7 +1,6 @@
 """The backend whose clients are real sites."""
 
 import dataclasses
-import os
 import threading
 import time
 import warnings
@@ -17,7 +16,7 @@ from fedweave.backends.entropy import Entropy
 from fedweave.backends.walk import executable_of
 from fedweave.compiler.storage import files
 from fedweave.deploy.coordinator.attempts import Attempt, Failed, Rules
-from fedweave.deploy.coordinator.hub import ABSENT, BUSY, LATE, READY, Hub, reasons
+from fedweave.deploy.coordinator.hub import ABSENT, BUSY, LATE, READY, Hub, is_decided, reasons
 from fedweave.deploy.coordinator.references import AtSites, SiteCohort, SiteData
 from fedweave.deploy.identity.keys import Identity, PathLike
 from fedweave.deploy.identity.roster import Roster
@@ -100,8 +99,8 @@ class Coordinator(Backend):
         max_upload_mb: float = 1000,
         tell: Callable[[str], None] | None = None,
     ) -> None:
-        identity = Identity(identity) if isinstance(identity, str | os.PathLike) else identity
-        self.roster = Roster(roster) if isinstance(roster, str | os.PathLike) else roster
+        identity = identity if isinstance(identity, Identity) else Identity(identity)
+        self.roster = roster if isinstance(roster, Roster) else Roster(roster)
         if self.roster.coordinator.pem != identity.certificate.pem:
             raise FedweaveValueError(f"{quoted(identity.name)} is not the roster's coordinator.")
         self._quorum = None if quorum is None else require_count("quorum", quorum, 1)
@@ -117,7 +116,7 @@ class Coordinator(Backend):
         self._reported = dict[str, str]()  # why each site is out, as last logged
         self._calling = threading.Lock()  # A site has one call open.
         self._manifest: Manifest | None = None
-        self.counted = list[str]()  # the sites that the last call's result rests on
+        self.counted = list[str]()
         self._hub = Hub(address, identity, self.roster, idle)
         self.address = self._hub.address
 
@@ -170,10 +169,7 @@ class Coordinator(Backend):
         while True:
             states, left = self._hub.states(sites), deadline - time.monotonic()
             ready = [name for name, state in states.items() if state == READY]
-            decided = all(
-                s == READY or s.startswith(("refused", "not in")) for s in states.values()
-            )
-            if len(ready) >= quorum and (decided or left <= 0):
+            if len(ready) >= quorum and (all(map(is_decided, states.values())) or left <= 0):
                 return ready
             if left <= 0:
                 raise FedweaveRuntimeError(
@@ -184,11 +180,11 @@ class Coordinator(Backend):
 
     def run(self, program: Expression, arguments: Leaves, invocation: Invocation) -> Leaves:
         sites, absent = _sites_of(arguments)
-        if not sites or not executable_of(program).plan.phases:
-            if sites is None and executable_of(program).plan.phases:
-                raise FedweaveValueError(
-                    "No argument names the sites. Pass a cohort of coordinator.data(...)."
-                )
+        if (phases := executable_of(program).plan.phases) and sites is None:
+            raise FedweaveValueError(
+                "No argument names the sites. Pass a cohort of coordinator.data(...)."
+            )
+        if not (phases and sites):
             self.counted = self.counted if sites is None else []
             return self._local.run(program, arguments, invocation)
         approved = self._approved(program)
@@ -196,7 +192,8 @@ class Coordinator(Backend):
             raise FedweaveValueError("Whoever knows a seed can remove the noise. Give no seed.")
         with self._calling:
             self._hub.activity = f"calling {quoted(approved.computation.__name__)}"
-            results = self._attempted(approved, sites, absent, arguments, invocation)
+            first = Attempt(self._rules(), approved, sites, absent)
+            results = self._attempted(first, arguments, invocation)
             self._holders.update(column for column in results if isinstance(column, AtSites))
         return results
 
@@ -223,12 +220,8 @@ class Coordinator(Backend):
             raise FedweaveTypeError(f"`run` must be a name, as a string, got {run!r}.")
         offered, distinct = {}, {}
         for each in programs:
-            own = (
-                each.next
-                if isinstance(each, IterativeProcess)
-                else require_computation("A program", each)
-            )
-            sealed = files.seal(own)
+            own = each.next if isinstance(each, IterativeProcess) else each
+            sealed = files.seal(require_computation("A program", own))
             offered[own._expression] = OfferedProgram(b"".join(sealed.pieces), files.supplier(own))
             distinct[sealed.hash] = sealed.pieces
         rounds = require_count("rounds", rounds, 1)
@@ -254,22 +247,14 @@ class Coordinator(Backend):
         for name, why in out.items():
             self._log(f"{quoted(name)} did not get the model: {why}")
 
-    def _attempted(
-        self,
-        program: OfferedProgram,
-        sites: list[str],
-        absent: dict[str, str],
-        arguments: Leaves,
-        invocation: Invocation,
-    ) -> Leaves:
+    def _attempted(self, attempt: Attempt, arguments: Leaves, invocation: Invocation) -> Leaves:
         """Starts again without those who dropped out, or with them if they are needed and back."""
-        retries = _RETRIES
+        retries, absent = _RETRIES, {**attempt.absent}
         while True:
-            attempt = Attempt(self._rules(), program, sites, absent)
             try:
                 results = attempt.run(arguments, invocation)
             except Failed as failure:
-                if program.is_noisy and attempt.phase:
+                if attempt.program.is_noisy and attempt.phase:
                     raise FedweaveRuntimeError(
                         f"{failure.message}\nNoised totals may have been broadcast, so this call "
                         "has spent its privacy budget, and another would spend it again."
@@ -283,6 +268,7 @@ class Coordinator(Backend):
             else:
                 self._note(attempt)
                 return results
+            attempt = Attempt(self._rules(), attempt.program, attempt.sites, absent)
             if not invocation.entropy.is_seeded:
                 invocation = dataclasses.replace(invocation, entropy=Entropy())
 

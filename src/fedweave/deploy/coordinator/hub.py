@@ -21,7 +21,6 @@ from fedweave.deploy.identity.keys import Certificate, Identity
 from fedweave.deploy.identity.roster import Roster
 from fedweave.deploy.protocol import messages
 from fedweave.deploy.protocol.messages import (
-    METHOD,
     PROTOCOL,
     Body,
     Hello,
@@ -36,7 +35,7 @@ from fedweave.errors import FedweaveError, FedweaveValueError
 from fedweave.names import printable, quoted
 
 READY, ABSENT, LATE = "ready", "not connected", "no answer by the deadline"
-BUSY = "still working on an earlier request"
+BUSY, UNKNOWN = "still working on an earlier request", "not in the roster"
 
 _MOST_STREAMS = 4096
 _MOST_STRAYS = 100  # unasked messages in a row, before a stream is closed
@@ -46,6 +45,11 @@ _POLL = 0.5  # seconds between looks at the roster, while waiting
 _Code = grpc.StatusCode
 
 Accept = Callable[[str, Body], None]  # takes a site's answer, or raises a Violation
+
+
+def is_decided(state: str) -> bool:
+    """Whether a site in this state has approved the manifest, or never will."""
+    return state in (READY, UNKNOWN) or state.startswith("refused")
 
 
 def reasons(states: Mapping[str, str]) -> str:
@@ -78,14 +82,11 @@ class Hub:
         self._answers: dict[str, Body | Violation] = {}
         self._refused = collections.deque[str](maxlen=20)
         self._limit = _LEAST_LIMIT
-        self._server = grpc.server(
-            ThreadPoolExecutor(_MOST_STREAMS), options=transport.options(idle)
-        )
-        service, method = METHOD[1:].split("/")
-        handlers = {method: grpc.stream_stream_rpc_method_handler(self._stream)}
-        self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(service, handlers)]
-        )
+        service, method = messages.METHOD[1:].split("/")
+        methods = {method: grpc.stream_stream_rpc_method_handler(self._stream)}
+        handler = grpc.method_handlers_generic_handler(service, methods)
+        threads = ThreadPoolExecutor(_MOST_STREAMS)
+        self._server = grpc.server(threads, [handler], options=transport.options(idle))
         trust = transport.server_credentials(identity, roster)
         try:
             port = self._server.add_secure_port(transport.require_address(address), trust)
@@ -190,7 +191,7 @@ class Hub:
             link.end = _Code.PERMISSION_DENIED, "This certificate has been revoked."
             self._changed.notify_all()
         if name not in sites:
-            return "not in the roster"
+            return UNKNOWN
         if link is None:
             return ABSENT
         state = link.state if self._offer and link.offered == self._ticket else _Link.state

@@ -89,9 +89,8 @@ class Identity:
             key = serialization.load_pem_private_key(self._pem, None)
         except (ValueError, TypeError, UnsupportedAlgorithm):
             raise FedweaveValueError(f"{printable(path)} is damaged, or has a password.") from None
-        if not isinstance(key, ec.EllipticCurvePrivateKey) or (
-            key.public_key() != self.certificate._key
-        ):
+        public = self.certificate._key
+        if not isinstance(key, ec.EllipticCurvePrivateKey) or key.public_key() != public:
             raise FedweaveValueError(
                 f"{printable(path)} is not the key of the certificate beside it."
             )

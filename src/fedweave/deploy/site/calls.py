@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from fedweave.backends.arguments import Arguments
 from fedweave.backends.entropy import Entropy
@@ -73,14 +73,13 @@ class Setting:
                 raise Violation(
                     "That result of an earlier call does not fit the program."
                 ) from None
-        batching = given.batching
         if given.source not in self.data:
             raise Violation("That data is not in the manifest that this site approved.")
-        if batching not in self.manifest.sources[given.source].batchings:
+        if given.batching not in self.manifest.sources[given.source].batchings:
             raise Violation("That batching is not in the manifest that this site approved.")
         try:
             cohort = self.data[given.source].batches(
-                batching.size, batching.epochs, batching.steps, given.shuffle, batching.drop_last
+                **asdict(given.batching), shuffle=given.shuffle
             )
             return Arguments(cohort, at_clients(var.type)).leaves[0]
         except FedweaveError:

@@ -1,7 +1,6 @@
 """A site: it dials out, answers what its manifest allows, and logs all that it sends."""
 
 import hashlib
-import os
 import random
 import threading
 import time
@@ -17,12 +16,10 @@ from fedweave.backends.base import Invocation
 from fedweave.backends.compiled import Compiled
 from fedweave.backends.entropy import Entropy
 from fedweave.compiler.storage import files
-from fedweave.data import ClientData
 from fedweave.deploy import transport
 from fedweave.deploy.identity.keys import Identity, PathLike
 from fedweave.deploy.identity.roster import Roster
 from fedweave.deploy.protocol import messages
-from fedweave.deploy.protocol.manifest import Manifest
 from fedweave.deploy.protocol.messages import (
     Body,
     Finish,
@@ -37,7 +34,6 @@ from fedweave.deploy.protocol.messages import (
 )
 from fedweave.deploy.protocol.offers import NOTHING
 from fedweave.deploy.protocol.programs import FAILED, unpacked
-from fedweave.deploy.site import tables
 from fedweave.deploy.site.calls import Setting, SiteCall
 from fedweave.deploy.site.folder import SiteFolder
 from fedweave.deploy.site.policy import Policy
@@ -94,8 +90,8 @@ class Site:
         tell: Callable[[str], None] | None = None,
     ) -> None:
         self._address, self._idle = transport.require_address(address), require_number("idle", idle)
-        self._identity = Identity(identity) if isinstance(identity, str | os.PathLike) else identity
-        self._roster = Roster(roster) if isinstance(roster, str | os.PathLike) else roster
+        self._identity = identity if isinstance(identity, Identity) else Identity(identity)
+        self._roster = roster if isinstance(roster, Roster) else Roster(roster)
         known = self._roster.sites.get(name := self._identity.name)
         if known is None or known.pem != self._identity.certificate.pem:
             raise FedweaveValueError(f"{quoted(name)} is not a site in its own roster.")
@@ -209,16 +205,7 @@ class Site:
         return Ready()
 
     def _reviewed(self, offer: Offer) -> Review:
-        def data(manifest: Manifest, wanted: list[str]) -> Mapping[str, ClientData]:
-            if manifest.table is not None and not isinstance(self._data, Mapping):
-                return tables.sources(manifest.table, wanted, self._data, self._identity.name)
-            if not isinstance(self._data, Mapping | ClientData):
-                raise FedweaveValueError(
-                    "This coordinator describes no table. Join it from Python."
-                )
-            return self._data if isinstance(self._data, Mapping) else {"data": self._data}
-
-        return reviewed(offer, self._identity.name, self._policy, self._host, data)
+        return reviewed(offer, self._identity.name, self._policy, self._host, self._data)
 
     def _worked(self, request: Body) -> Body:
         if self._setting is None:

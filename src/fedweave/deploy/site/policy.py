@@ -1,9 +1,8 @@
 """What a site allows, whatever its operator is shown and approves."""
 
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -78,19 +77,17 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         Raises:
             FedweaveError: If the file is unreadable or empty, or has an unknown key or a bad value.
         """
-        where, fields = "The policy", dict[str, Any]()
+        if given is None:
+            return Policy()
+        if isinstance(given, Policy):
+            where, fields = "The policy", msgspec.structs.asdict(given)
+        else:
+            where, fields = f"The policy {printable(given)}", settings.read(Path(given))
+        if not fields:
+            raise FedweaveValueError(f"{where} is empty.")
         try:
-            if isinstance(given, Policy):
-                fields = msgspec.structs.asdict(given)
-            elif given is not None:
-                where = f"The policy {printable(given)}"
-                fields = tomllib.loads(Path(given).read_text("utf-8-sig"))
-            if not fields and given is not None:
-                raise ValueError("it is empty")
             return msgspec.convert(settings.keyed("", fields, Policy.__struct_fields__), Policy)
-        except OSError as error:
-            raise FedweaveValueError(f"{where}: {error.strerror}.") from None
-        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        except (FedweaveError, msgspec.ValidationError) as error:
             reason = error.message if isinstance(error, FedweaveError) else error
             raise FedweaveValueError(f"{where}: {printable(reason).rstrip('.')}.") from None
 
@@ -98,7 +95,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 def objections(
     policy: Policy, manifest: Manifest, programs: list[OfferedProgram], site: str
 ) -> Iterator[str]:
-    """What can be told before the first round. Each call is checked again."""
+    """Those that show before the first round. Each call is checked again."""
     own = [len(source.sites) for source in manifest.sources.values() if site in source.sites]
     if own and min(own) < policy.min_cohort:
         yield f"A cohort of {min(own)} is below this site's minimum, {policy.min_cohort}."

@@ -1,6 +1,6 @@
 """A site's check of an offer's programs, against its policy and its data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +12,11 @@ from fedweave.deploy.protocol.messages import Offer, Violation
 from fedweave.deploy.protocol.programs import OfferedProgram
 from fedweave.deploy.site.description import described
 from fedweave.deploy.site.policy import Policy, objections
-from fedweave.deploy.site.tables import as_one_client
+from fedweave.deploy.site.tables import as_one_client, sources
 from fedweave.errors import FedweaveError, FedweaveValueError
 from fedweave.kernels.base import LocalFunction
 from fedweave.names import listed, printable, quoted
 from fedweave.types import FunctionType
-
-Data = Callable[[Manifest, list[str]], Mapping[str, ClientData]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,15 +35,13 @@ class Review:
         return "\n".join(described(self.manifest, self.programs.values(), self.data))
 
 
-def reviewed(
-    offer: Offer, site: str, policy: Policy, host: Mapping[str, Any], data: Data
-) -> Review:
-    """A `Violation` may be told to the coordinator. Any other error is for the operator alone."""
+def reviewed(offer: Offer, site: str, policy: Policy, host: Mapping[str, Any], data: Any) -> Review:
+    """A `Violation` may be sent to the coordinator. Any other error is for the operator alone."""
     manifest, programs = offer.manifest, _programs(offer, host)
     if faults := [*objections(policy, manifest, programs, site)]:
         raise Violation(" ".join(["The site's policy forbids it.", *faults]))
     wanted = [name for name, source in manifest.sources.items() if site in source.sites]
-    found, own = data(manifest, wanted), {}
+    found, own = _sources(manifest, wanted, data, site), {}
     for name in wanted:
         if name not in found:
             raise FedweaveValueError(
@@ -58,6 +54,19 @@ def reviewed(
                 f"and is {own[name].batch_type}."
             )
     return Review(manifest, {program.hash: program for program in programs}, own)
+
+
+def _sources(
+    manifest: Manifest, wanted: list[str], data: Any, site: str
+) -> Mapping[str, ClientData]:
+    """The site's `data`, as `Site` takes it, by name."""
+    if isinstance(data, Mapping):
+        return data
+    if manifest.table is not None:
+        return sources(manifest.table, wanted, data, site)
+    if not isinstance(data, ClientData):
+        raise FedweaveValueError("This coordinator describes no table. Join it from Python.")
+    return {"data": data}
 
 
 def _programs(offer: Offer, host: Mapping[str, Any]) -> list[OfferedProgram]:
