@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 
 import numpy as np
 import pytest
@@ -59,3 +60,34 @@ def test_the_field_of_the_state_that_disagrees_is_named():
     step = fw.federated_computation(lambda state: state, {"n": int, "w": "float32[2]"})
     with refused(TypeError, ".w: expected float32[2], found float32"):
         fw.IterativeProcess(initialize, step)
+
+
+def test_a_process_has_no_model_aggregator_or_client_state_by_default():
+    process = fw.IterativeProcess(start, fw.federated_computation(lambda state: state, STATE))
+    assert (process.model, process.aggregator, process.initialize_client) == (None, None, None)
+    with pytest.raises(AttributeError, match="agregator"):
+        _ = process.agregator
+
+
+def test_a_subclass_that_forwards_its_attributes_keeps_its_aggregator():
+    class Wrapped(fw.IterativeProcess):
+        def __init__(self, inner):
+            self.inner = inner
+            super().__init__(inner.initialize, inner.next)
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    inner = fw.IterativeProcess(start, fw.federated_computation(lambda state: state, STATE))
+    inner.aggregator = fw.aggregators.dp(1.0, 1.0, 4)
+    assert fw.aggregators.is_private(Wrapped(inner).aggregator)
+    assert Wrapped(inner).model is None
+
+
+def test_a_subclass_may_be_a_dataclass_with_a_model():
+    @dataclasses.dataclass
+    class Own(fw.IterativeProcess):
+        model: str
+        rounds: int
+
+    assert (Own("linear", 3).model, Own("linear", 3).aggregator) == ("linear", None)

@@ -1,7 +1,7 @@
 """Processes: a state, and a computation that advances it by a round."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedweave.errors import FedweaveTypeError
 from fedweave.language.coercion import convert
@@ -45,9 +45,9 @@ class IterativeProcess:
         7
     """
 
-    initialize_client: Computation | None = None
-    model: Any = None
-    aggregator: Any = None
+    initialize_client: Computation | None
+    model: Any
+    aggregator: Any
 
     def __init__(self, initialize: Computation, next: Computation) -> None:
         self.initialize = require_computation("initialize", initialize)
@@ -62,6 +62,13 @@ class IterativeProcess:
         given = _whole_or_first(step.result, taken, lambda part: fits(taken, part))
         require_fit(taken, given, "next's state, as next gives it")
         self.state_type = taken
+
+    if not TYPE_CHECKING:  # or a type checker would accept any misspelled name
+        # Class attributes would hide those of a subclass that forwards to a process it wraps, and
+        # would be the defaults of a dataclass's fields.
+        def __getattr__(self, name: str) -> Any:
+            optional = name in IterativeProcess.__annotations__
+            return None if optional else object.__getattribute__(self, name)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.next.type_signature}>"

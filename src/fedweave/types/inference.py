@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import jax
 import numpy as np
@@ -26,13 +26,6 @@ from fedweave.types.classes import (
 from fedweave.types.composites import Composite
 
 _Parts = tuple[containers.Container, Sequence[containers.Name], Sequence[Any]]
-
-
-@runtime_checkable
-class _Typed(Protocol):
-    """What states its own type: a `Value`, a computation, a cohort, a handle or a call's result."""
-
-    type_signature: Any
 
 
 def to_type(spec: Any) -> Type:
@@ -184,8 +177,9 @@ def _inferred(value: Any, path: str) -> Type | _Parts:
         return TensorType(int)
     if isinstance(value, Placement):
         return PlacementType()
-    if isinstance(value, _Typed) and isinstance(value.type_signature, Type):
-        return value.type_signature
+    # A `Value`, a computation, a cohort, a handle or a call's result states its own type.
+    if isinstance(signature := getattr(value, "type_signature", None), Type):
+        return signature
     if (spec := tensorflow.spec_of(value)) is not None:
         return _walk(spec, _specified, path, 0)
     raise FedweaveTypeError(
