@@ -86,7 +86,7 @@ class Executor:
         """
         if containers.unpack(elements) is None:
             raise FedweaveTypeError(
-                f"create_struct takes a container of handles, found {values.describe(elements)}."
+                f"elements must be a container of handles, got {values.describe(elements)}."
             )
         return self._handle(elements, None, "elements")
 
@@ -256,7 +256,7 @@ def _selector(source: Type, key: int | str) -> Computation:
 
 
 def _accepted(value: Any, type_: Type, path: str) -> Any:
-    """A part that is no struct, checked, and safe from later changes unless it is read lazily."""
+    """One leaf of a value, checked, and safe from later changes unless it is read lazily."""
     if isinstance(type_, FunctionType):
         function = fit(value, type_, path)
         if not type_.is_equivalent_to(function.type):

@@ -51,9 +51,9 @@ class Scheduler:
 
     def later(self, type_: Type, work: Callable[..., Any], inputs: Sequence[Handle]) -> Handle:
         """A handle for `work(*values)`, given the values of `inputs`."""
-        if strangers := [source for source in inputs if source._scheduler is not self]:
+        if foreign := [source for source in inputs if source._scheduler is not self]:
             raise FedweaveValueError(
-                f"{strangers[0]} belongs to another executor. Materialize it, and pass its value."
+                f"{foreign[0]} belongs to another executor. Materialize it, and pass its value."
             )
         with self._lock:
             handle = self._new(type_)

@@ -12,14 +12,7 @@ from fedweave.kernels.base import LocalFunction, Traceable, inside_kernel
 from fedweave.kernels.jax.function import to_array
 from fedweave.language import invocation
 from fedweave.language.coercion import name_of
-from fedweave.language.parameters import (
-    Packing,
-    accepts,
-    packing_for,
-    signature_of,
-    spread,
-    takes_only_varargs,
-)
+from fedweave.language.parameters import Packing, packing_for, packing_for_call
 from fedweave.language.tracer import CLOSED_OVER, Symbolic, is_tracing, require_in_scope
 from fedweave.language.value import Value, call
 from fedweave.types import (
@@ -32,7 +25,6 @@ from fedweave.types import (
     to_type,
     values,
 )
-from fedweave.types.inference import infer_at
 
 
 class Computation(Symbolic):
@@ -129,7 +121,6 @@ class Polymorphic(Computation):
         self, fn: Callable[..., Any], make: Callable[[Packing], Computation], inlines: bool
     ) -> None:
         self._fn, self._make, self._inlines = fn, make, inlines
-        self._signature = signature_of(fn)
         self._made: dict[Any, Computation] = {}
         functools.update_wrapper(self, fn, updated=())
         self.__name__ = name_of(fn)
@@ -145,17 +136,8 @@ class Polymorphic(Computation):
 
     def _for_call(self, args: Any, kwargs: Any) -> tuple[Computation, Any, Any]:
         """The computation for these arguments, and the arguments as it takes them."""
-        name = self.__name__
-        if accepts(self._signature, len(args), list(kwargs)):
-            bound = self._signature.bind(*args, **kwargs)
-            args, kwargs = bound.args, bound.kwargs
-        elif kwargs:
-            raise FedweaveTypeError(f"{name}{self._signature} cannot take {[*kwargs]} by name.")
-        types = [infer_at(arg, f"{name}'s argument {i}") for i, arg in enumerate(args)]
-        named = {key: infer_at(arg, f"{name}'s argument {key}") for key, arg in kwargs.items()}
-        if named or (len(types) == 1 and takes_only_varargs(self._signature)):
-            return self._concrete(spread(self._fn, types, named)), args, kwargs
-        return self.for_types(*types), args, kwargs
+        packing, args, kwargs = packing_for_call(self._fn, args, kwargs)
+        return self._concrete(packing), args, kwargs
 
     def _concrete(self, packing: Packing) -> Computation:
         key = packing.parameter, packing.by_position

@@ -1,4 +1,4 @@
-"""A computation has one parameter, or none. This is how a Python function's map onto it."""
+"""A computation has one parameter, or none. This maps a Python function's parameters onto it."""
 
 import inspect
 import itertools
@@ -10,6 +10,7 @@ from fedweave.errors import FedweaveTypeError
 from fedweave.language.coercion import name_of
 from fedweave.types import Struct, StructType, StructWithPythonType, Type
 from fedweave.types.containers import Name
+from fedweave.types.inference import infer_at
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -75,16 +76,12 @@ def signature_of(fn: Callable[..., Any]) -> inspect.Signature:
         raise FedweaveTypeError(f"Expected a Python function, found {fn!r}.") from None
 
 
-def accepts(signature: inspect.Signature, count: int, names: Sequence[Any] = ()) -> bool:
+def _accepts(signature: inspect.Signature, count: int, names: Sequence[Any] = ()) -> bool:
     try:
         signature.bind(*[None] * count, **dict.fromkeys(names))
     except TypeError:
         return False
     return True
-
-
-def takes_only_varargs(signature: inspect.Signature) -> bool:
-    return not _positional(signature) and accepts(signature, 1)
 
 
 def _positional(signature: inspect.Signature) -> list[str]:
@@ -99,25 +96,44 @@ def packing_for(fn: Callable[..., Any], types: Sequence[Type]) -> Packing:
     return replace(_packing(fn, signature, types), defaults=defaults)
 
 
+def packing_for_call(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Packing, Any, Any]:
+    """How `fn` takes the types of these arguments, and the arguments as it takes them."""
+    signature, name = signature_of(fn), name_of(fn)
+    if _accepts(signature, len(args), list(kwargs)):
+        bound = signature.bind(*args, **kwargs)
+        args, kwargs = bound.args, bound.kwargs
+    elif kwargs:
+        raise FedweaveTypeError(f"{name}{signature} cannot take {[*kwargs]} by name.")
+    types = [infer_at(arg, f"{name}'s argument {i}") for i, arg in enumerate(args)]
+    named = {key: infer_at(arg, f"{name}'s argument {key}") for key, arg in kwargs.items()}
+    one_of_varargs = len(types) == 1 and not _positional(signature) and _accepts(signature, 1)
+    packing = _spread(fn, types, named) if named or one_of_varargs else packing_for(fn, types)
+    return packing, args, kwargs
+
+
 def _packing(
     fn: Callable[..., Any], signature: inspect.Signature, types: Sequence[Type]
 ) -> Packing:
     own = _positional(signature)
-    if len(types) != 1 and accepts(signature, len(types)):
-        return spread(fn, types, {}) if types else Packing(None)
+    if len(types) != 1 and _accepts(signature, len(types)):
+        return _spread(fn, types, {}) if types else Packing(None)
     keywords = [p.name for p in signature.parameters.values() if p.kind is p.KEYWORD_ONLY]
     named = dict(zip(keywords, types[len(own) :], strict=False))
-    if named and len(types) == len(own) + len(named) > 1 and accepts(signature, len(own), [*named]):
-        return spread(fn, types[: len(own)], named)
+    if (
+        named
+        and len(types) == len(own) + len(named) > 1
+        and _accepts(signature, len(own), [*named])
+    ):
+        return _spread(fn, types[: len(own)], named)
     type_ = types[0] if len(types) == 1 else StructWithPythonType(types, tuple)
-    whole = bool(types) and accepts(signature, 1)
+    whole = bool(types) and _accepts(signature, 1)
     if isinstance(type_, StructType) and types:
-        if None not in type_.names and accepts(signature, 0, type_.names):
+        if None not in type_.names and _accepts(signature, 0, type_.names):
             if not whole or (len(type_) > 1 and set(type_.names) <= set(signature.parameters)):
                 return Packing(type_, [name for name in own if name in type_.names], 0)
-        elif accepts(signature, len(type_)) and not (whole and own):
+        elif _accepts(signature, len(type_)) and not (whole and own):
             if not any(type_.names) or list(type_.names) == own:
-                return spread(fn, type_.children, {})
+                return _spread(fn, type_.children, {})
             if not own:
                 return Packing(type_, type_.names, len(type_))
     if whole:
@@ -128,7 +144,7 @@ def _packing(
     )
 
 
-def spread(fn: Callable[..., Any], args: Sequence[Type], kwargs: Mapping[str, Type]) -> Packing:
+def _spread(fn: Callable[..., Any], args: Sequence[Type], kwargs: Mapping[str, Type]) -> Packing:
     """A field for each of these arguments, named after the parameter that it goes to."""
     own = _positional(signature_of(fn))
     names: Sequence[Name] = own[: len(args)] if len(args) <= len(own) else [None] * len(args)

@@ -2,9 +2,11 @@
 
 They may also hold types, Values or tracers, so they are checked when data crosses the border of
 a call, and not when they are built.
+
+Each has `_check(path)`, which raises unless its NumPy fields agree, and `_mapped(change)`, which
+applies `change` to each array and to whether its number of rows varies.
 """
 
-import abc
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -15,19 +17,9 @@ from jax import tree_util
 from fedweave.errors import FedweaveValueError
 
 
-class Composite(abc.ABC):
-    @abc.abstractmethod
-    def _mapped(self, change: Callable[[Any, bool], Any]) -> "Composite":
-        """Applies `change` to each array, and to whether its number of rows varies."""
-
-    @abc.abstractmethod
-    def _check(self, path: str) -> None:
-        """Raises unless its fields, which are NumPy values, agree."""
-
-
 @tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Ragged(Composite):
+class Ragged:
     """An array whose rows differ in length, held as flat values and the places where rows split.
 
     It goes wherever a struct does, except into a sum, mean, minimum, maximum or `+`. Its fields
@@ -79,7 +71,7 @@ class Ragged(Composite):
 
 @tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Sparse(Composite):
+class Sparse:
     """A sparse array in coordinate (COO) form. It may be used wherever a `Ragged` may.
 
     Attributes:

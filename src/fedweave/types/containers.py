@@ -104,7 +104,7 @@ class Struct:
 
 
 def unpack(value: Any) -> tuple[Container, Sequence[Name], Sequence[Any]] | None:
-    """The container, names and children of `value`, or None if it is no container."""
+    """The container, names and children of `value`, or None if it is not a container."""
     kind = type(value)
     if kind is tuple or kind is list:
         return kind, (None,) * len(value), value
@@ -131,7 +131,7 @@ def unpack(value: Any) -> tuple[Container, Sequence[Name], Sequence[Any]] | None
 
 
 def contents(value: Any) -> Iterator[Any]:
-    """Everything in `value` that is no container."""
+    """Everything in `value` that is not a container."""
     pending, seen = [value], {}
     while pending:
         if (parts := unpack(item := pending.pop())) is None:

@@ -23,7 +23,7 @@ from fedweave.types.classes import (
     Type,
     struct_of,
 )
-from fedweave.types.composites import Composite
+from fedweave.types.composites import Ragged, Sparse
 
 _Parts = tuple[containers.Container, Sequence[containers.Name], Sequence[Any]]
 
@@ -160,7 +160,7 @@ def _is_named(spec: Any) -> bool:
 
 
 def _inferred(value: Any, path: str) -> Type | _Parts:
-    if isinstance(value, Composite):
+    if isinstance(value, Ragged | Sparse):
         value = value._mapped(lambda field, varies: _stand_in(field, varies, path))
     if (parts := containers.unpack(value)) is not None:
         return parts

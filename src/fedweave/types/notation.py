@@ -4,7 +4,7 @@
     atom    = dtype [ "[" size,... "]" ] | "<" [name "="] type,... ">" | "(" [type] "->" type ")"
             | "{" type "}" "@" placement | "placement" | label
 
-A name that is no identifier, and a label that is no capitalised one, is quoted as in JSON.
+A name that is not an identifier, and a label that is not a capitalised one, is quoted as in JSON.
 """
 
 import json

@@ -88,6 +88,6 @@ def decoded(value: Any) -> Any:
     """A `tf.string` tensor as an array of `str`, and anything else as it is."""
     if not (tf := owner(value)) or not isinstance(value, tf.Tensor) or value.dtype != tf.string:
         return value
-    # Bytes that are no UTF-8 survive, to be encoded again.
+    # Bytes that are not UTF-8 survive, to be encoded again.
     items = [item.decode(errors="surrogateescape") for item in np.asarray(value.numpy(), "O").flat]
     return np.array(items, object).reshape(value.shape)

@@ -68,7 +68,7 @@ def field_order(names: Sequence[Name], type_: StructType) -> Sequence[int] | Non
 
 
 def flatten(value: Any, type_: Type, path: str, leaf: Callable[[Any, Any, str], Any]) -> list[Any]:
-    """What `leaf(value, type, path)` gives for each part of `value` that is no struct.
+    """What `leaf(value, type, path)` gives for each part of `value` that is not a struct.
 
     A `Ragged` or a `Sparse` is checked here, if that gives NumPy arrays.
     """
@@ -118,7 +118,7 @@ def to_tensor(value: Any, type_: TensorType, path: str) -> Array:
             f"{path}: expected data, found a JAX tracer. Of the computations, only a "
             "jax_computation can be called under jax.jit, jax.grad and the like."
         ) from None
-    except FedweaveError:  # a Value, which says why it is no array
+    except FedweaveError:  # a Value, which says why it is not an array
         raise
     except (TypeError, ValueError):
         array = None
