@@ -4,14 +4,7 @@ The outer aggregator acts on a client's value first, so `clipped(1.0, secure(8.0
 value and then sums the values securely. `|x|` is the L2 norm over all of a value's arrays.
 """
 
-from fedweave.aggregators.base import (
-    Aggregator,
-    BoundedAggregator,
-    WrappingAggregator,
-    is_private,
-    is_secure,
-    side_sum,
-)
+from fedweave.aggregators.base import Aggregator, BoundedAggregator, WrappingAggregator, side_sum
 from fedweave.aggregators.clipping import adaptive_clipped, clipped
 from fedweave.aggregators.dp import dp
 from fedweave.aggregators.dp_adaptive import dp_adaptive
@@ -24,6 +17,7 @@ from fedweave.aggregators.secure import secure
 from fedweave.aggregators.top_k import top_k
 from fedweave.aggregators.trimming import median, trimmed_mean
 from fedweave.aggregators.zeroing import adaptive_zeroed, zeroed
+from fedweave.privacy.composition import is_private, is_secure
 
 __all__ = [
     "Aggregator",

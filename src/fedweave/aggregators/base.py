@@ -1,4 +1,4 @@
-"""What an aggregator must have, what it may have, and what can be asked of composed aggregators.
+"""What an aggregator must have, what it may have, and how it protects sums beside its own.
 
 The protocols are structural, so a user's aggregator need not inherit from them. Each optional
 member is in a protocol of its own, since `Aggregator`'s two methods make a whole aggregator.
@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Protocol, cast, runtime_checkable
 import fedweave as fw
 from fedweave.aggregators import fixed_point
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
-from fedweave.privacy.composition import ends_in_secure_sum, private_layer
+from fedweave.privacy.composition import is_private, is_secure, private_layer
 
 Aggregated = tuple[fw.Value, fw.Value, dict[str, fw.Value]]
 
@@ -19,9 +19,11 @@ class Aggregator(Protocol):
     """Turns the clients' values and weights into one estimate of their weighted mean.
 
     Any object with these two methods is an aggregator. Both are called while a federated
-    computation is traced. Two further members are optional. One that wraps another keeps it as
-    `inner`: see `WrappingAggregator`. One that may be used inside differential privacy has
-    `bounded_sum`: see `BoundedAggregator`.
+    computation is traced. Three further members are optional:
+
+    - `inner`, if it wraps another aggregator. See `WrappingAggregator`.
+    - `bounded_sum`, if it may be used inside differential privacy. See `BoundedAggregator`.
+    - `secure = True`, if the server sees only secure sums. `side_sum` then uses one too.
 
     Examples:
         >>> class Maximum:
@@ -159,35 +161,6 @@ def require_bounded(layer: Aggregator) -> BoundedAggregator:
             "quantised, top_k, finite, clipped and zeroed."
         )
     return cast(BoundedAggregator, layer)
-
-
-def is_private(aggregator: Aggregator | None) -> bool:
-    """Tells whether an aggregator, or any that it wraps, adds differential privacy.
-
-    Args:
-        aggregator: Any aggregator, or None.
-
-    Returns:
-        True if `dp`, `dp_adaptive` or `dp_ftrl` is found by following `.inner`.
-
-    Examples:
-        >>> private = fw.aggregators.dp(clip=1.0, noise_multiplier=1.0, clients_per_round=100)
-        >>> fw.aggregators.is_private(fw.aggregators.zeroed(10.0, private))
-        True
-    """
-    return private_layer(aggregator) is not None
-
-
-def is_secure(aggregator: Aggregator | None) -> bool:
-    """Tells whether an aggregator, or any that it wraps, uses secure aggregation.
-
-    Args:
-        aggregator: Any aggregator, or None.
-
-    Returns:
-        True if `secure` is found by following `.inner`.
-    """
-    return ends_in_secure_sum(aggregator)
 
 
 def side_sum(aggregator: Aggregator | None, value: Any) -> fw.Value | None:

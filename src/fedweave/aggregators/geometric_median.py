@@ -8,9 +8,10 @@ import jax.numpy as jnp
 
 import fedweave as fw
 from fedweave.aggregators import base, vectors
-from fedweave.aggregators.base import Aggregated, Aggregator, WrappingAggregator, is_private
+from fedweave.aggregators.base import Aggregated, Aggregator, WrappingAggregator
 from fedweave.aggregators.mean import or_mean
 from fedweave.errors import FedweaveValueError, require_count, require_number
+from fedweave.privacy.composition import is_private
 
 
 def geometric_median(

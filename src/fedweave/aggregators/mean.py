@@ -33,8 +33,8 @@ def mean() -> Aggregator:
     return Mean()
 
 
-def or_mean(inner: Aggregator | None) -> Aggregator:
-    return Mean() if inner is None else require_aggregator("inner", inner)
+def or_mean(given: Aggregator | None, name: str = "inner") -> Aggregator:
+    return Mean() if given is None else require_aggregator(name, given)
 
 
 @dataclass(frozen=True)

@@ -21,13 +21,13 @@ import numpy as np
 
 import fedweave as fw
 from fedweave.aggregators import fixed_point, vectors
-from fedweave.aggregators.base import Aggregator, PrivateAggregator, is_secure, require_bounded
+from fedweave.aggregators.base import Aggregator, PrivateAggregator, require_bounded
 from fedweave.aggregators.quantile import MOST, require_norm
 from fedweave.aggregators.secure import Secure
 from fedweave.errors import FedweaveValueError, require_number
 from fedweave.language.tracer import require_tracing
 from fedweave.privacy import gaussian_noise
-from fedweave.privacy.composition import layers
+from fedweave.privacy.composition import is_secure, layers
 from fedweave.types import values
 
 # The traces in progress in which a layer has spent its budget for metrics, by both their ids.

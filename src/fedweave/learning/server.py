@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import optax
 
 import fedweave as fw
-from fedweave.aggregators import Aggregator, finite, is_private, mean, side_sum
-from fedweave.aggregators.base import require_aggregator
+from fedweave.aggregators import Aggregator, finite, is_private, side_sum
 from fedweave.aggregators.lossy import Update
+from fedweave.aggregators.mean import or_mean
 from fedweave.aggregators.vectors import is_finite, kept_if
 from fedweave.errors import FedweaveValueError
 from fedweave.language.learning_process import LearningProcess
@@ -129,8 +129,7 @@ class Server:
         server_optimizer = optax.sgd(1.0) if server_optimizer is None else server_optimizer
         self._optimizer = optimizers.checked("server_optimizer", server_optimizer)
         self._scheduled = optimizers.scheduled("server_schedule", server_schedule)
-        aggregator = mean() if aggregator is None else require_aggregator("aggregator", aggregator)
-        self._aggregator = finite(aggregator)
+        self._aggregator = finite(or_mean(aggregator, "aggregator"))
         self.is_private = is_private(self._aggregator)
         if weighting not in (None, "examples", "uniform"):
             raise FedweaveValueError(

@@ -42,8 +42,32 @@ def tree_period(aggregator: "Aggregator | None") -> int | None:
     return getattr(private_layer(aggregator), "restart_every", None)
 
 
-def ends_in_secure_sum(aggregator: "Aggregator | None") -> bool:
-    """Whether any layer is a `SecureAggregator`."""
+def is_private(aggregator: "Aggregator | None") -> bool:
+    """Tells whether an aggregator, or any that it wraps, adds differential privacy.
+
+    Args:
+        aggregator: Any aggregator, or None.
+
+    Returns:
+        True if `dp`, `dp_adaptive` or `dp_ftrl` is found by following `.inner`.
+
+    Examples:
+        >>> private = fw.aggregators.dp(clip=1.0, noise_multiplier=1.0, clients_per_round=100)
+        >>> fw.aggregators.is_private(fw.aggregators.zeroed(10.0, private))
+        True
+    """
+    return private_layer(aggregator) is not None
+
+
+def is_secure(aggregator: "Aggregator | None") -> bool:
+    """Tells whether an aggregator, or any that it wraps, uses secure aggregation.
+
+    Args:
+        aggregator: Any aggregator, or None.
+
+    Returns:
+        True if `secure` is found by following `.inner`.
+    """
     return any(getattr(layer, "secure", False) is True for layer in layers(aggregator))
 
 

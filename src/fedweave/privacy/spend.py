@@ -83,7 +83,7 @@ def spent(
     """
     layer, terms = _private_layer(aggregator), (delta, rounds, sampling_rate, participations)
     epsilon, method = _account(layer, layer.noise_multiplier, *terms)
-    hidden = composition.ends_in_secure_sum(layer)
+    hidden = composition.is_secure(layer)
     sees = "only the sum of the clipped values" if hidden else "each clipped value"
     trusted = f"the coordinator, which adds the noise and sees {sees}"
     return Spend(epsilon, float(delta), "one whole client", trusted, method, simulated)
