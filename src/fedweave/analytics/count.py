@@ -1,7 +1,6 @@
 """How many values are present, and how many are missing."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -27,7 +26,7 @@ def count(
         A statistic that gives `{column: count}`. A count is exact, but under DP it is a float with
             Gaussian noise of `noise_stddev`.
     """
-    return _counting("count", lambda x: ~jnp.isnan(x), batch_type, columns, protection)
+    return _counting(batch_type, columns, resolved(protection), of_missing=False)
 
 
 def missing(
@@ -44,20 +43,15 @@ def missing(
         A statistic that gives `{column: count}`. A count is exact, but under DP it is a float with
             Gaussian noise of `noise_stddev`.
     """
-    return _counting("missing", jnp.isnan, batch_type, columns, protection)
+    return _counting(batch_type, columns, resolved(protection), of_missing=True)
 
 
-def _counting(
-    name: str,
-    counted: Callable[[jax.Array], jax.Array],
-    batch_type: Any,
-    names: Names,
-    protection: Protection | None,
-) -> Statistic:
+def _counting(batch_type: Any, names: Names, protection: Protection, of_missing: bool) -> Statistic:
     columns = Columns(batch_type, names, (NUMBERS, STRINGS))
 
     def terms(batch: Batch) -> jax.Array:
-        return counted(columns.matrix(batch)).sum(axis=0)
+        absent = jnp.isnan(columns.matrix(batch))
+        return (absent if of_missing else ~absent).sum(axis=0)
 
-    sums = Sums(columns, resolved(protection), terms, math.sqrt(columns.width))
-    return sums.statistic(name, columns.split)
+    sums = Sums(columns, protection, terms, math.sqrt(columns.width))
+    return sums.statistic("missing" if of_missing else "count", columns.split)

@@ -7,7 +7,7 @@ column's range onto [-1, 1], and sums the powers of that.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from fedweave.analytics.protection import Protection
 from fedweave.analytics.statistic import Statistic
 from fedweave.analytics.sums import Sums
 from fedweave.errors import require_count
+
+Spread = Literal["variance", "covariance"] | None
 
 
 class Moments(NamedTuple):
@@ -39,23 +41,21 @@ class _Centred(NamedTuple):
 
 
 class Estimator:
-    """`spread` is None, "variance", or "covariance", which reads only the complete rows."""
+    """The `spread` "covariance" reads only the complete rows."""
 
-    def __init__(self, columns: Columns, spread: str | None, ddof: int = 0) -> None:
-        self._columns, self._spread = columns, spread
+    def __init__(self, columns: Columns, protection: Protection, spread: Spread, ddof: int) -> None:
+        self._columns, self._protection, self._spread = columns, protection, spread
         self._ddof, self._joint = require_count("ddof", ddof), spread == "covariance"
 
-    def statistic(
-        self, name: str, protection: Protection, report: Callable[[Moments], Any]
-    ) -> Statistic:
+    def statistic(self, name: str, report: Callable[[Moments], Any]) -> Statistic:
         """The statistic that gives `report(moments)`."""
-        if not protection.plain:
-            return self._protected(name, protection, report)
+        if not self._protection.plain:
+            return self._protected(name, report)
 
         def body(cohort: fw.Value) -> fw.Value:
             return fw.federated_map(lambda moments: report(moments), self.plain(cohort))
 
-        return Statistic(name, self._columns, body, protection)
+        return Statistic(name, self._columns, body, self._protection)
 
     def plain(self, cohort: fw.Value) -> fw.Value:
         """The `Moments`, at the server."""
@@ -106,10 +106,8 @@ class Estimator:
             spread = jnp.where(defined, total.squares / (count - self._ddof), jnp.nan)
         return Moments(count, total.missing, mean, spread)
 
-    def _protected(
-        self, name: str, protection: Protection, report: Callable[[Moments], Any]
-    ) -> Statistic:
-        low, high = protection.ends(self._columns)
+    def _protected(self, name: str, report: Callable[[Moments], Any]) -> Statistic:
+        low, high = self._protection.ends(self._columns)
         centre, radius, width = low / 2 + high / 2, (high - low) / 2, self._columns.width
 
         def terms(batch: Batch) -> dict[str, Any]:
@@ -121,7 +119,7 @@ class Estimator:
 
         def finished(sums: dict[str, Any]) -> Any:
             # Noise may take a count below 1. Only an exact one can show that there is no answer.
-            count, exact, spread = sums["count"], not protection.budget, None
+            count, exact, spread = sums["count"], not self._protection.budget, None
             z = jnp.clip(sums["values"] / jnp.maximum(count, 1), -1, 1)
             mean = jnp.where(exact & (count == 0), jnp.nan, centre + radius * z)
             if self._spread:
@@ -133,7 +131,7 @@ class Estimator:
 
         # A value is counted as present or as missing, and never as both.
         largest = 1 + width + width**2 if self._joint else width * (3 if self._spread else 2)
-        sums = Sums(self._columns, protection, terms, math.sqrt(largest), ranged=True)
+        sums = Sums(self._columns, self._protection, terms, math.sqrt(largest), ranged=True)
         return sums.statistic(name, finished)
 
     def _feasible(self, spread: jax.Array) -> jax.Array:

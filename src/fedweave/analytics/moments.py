@@ -33,9 +33,8 @@ def mean(
         40.0
     """
     chosen = Columns(batch_type, columns)
-    return Estimator(chosen, None).statistic(
-        "mean", resolved(protection), lambda moments: chosen.split(moments.mean)
-    )
+    estimator = Estimator(chosen, resolved(protection), spread=None, ddof=0)
+    return estimator.statistic("mean", lambda moments: chosen.split(moments.mean))
 
 
 def variance(
@@ -58,9 +57,8 @@ def variance(
         A statistic that gives `{column: variance}`. With at most `ddof` values, a variance is NaN.
     """
     chosen = Columns(batch_type, columns)
-    return Estimator(chosen, "variance", ddof).statistic(
-        "variance", resolved(protection), lambda moments: chosen.split(moments.spread)
-    )
+    estimator = Estimator(chosen, resolved(protection), "variance", ddof)
+    return estimator.statistic("variance", lambda moments: chosen.split(moments.spread))
 
 
 def covariance(
@@ -81,6 +79,5 @@ def covariance(
         A statistic that gives one matrix, in the order of `columns`. A column of vectors counts as
             one for each element. With at most `ddof` rows and no DP, the entries are NaN.
     """
-    return Estimator(Columns(batch_type, columns), "covariance", ddof).statistic(
-        "covariance", resolved(protection), lambda moments: moments.spread
-    )
+    estimator = Estimator(Columns(batch_type, columns), resolved(protection), "covariance", ddof)
+    return estimator.statistic("covariance", lambda moments: moments.spread)

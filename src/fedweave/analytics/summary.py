@@ -37,7 +37,7 @@ def summary(
     """
     chosen, protection = Columns(batch_type, columns, (NUMBERS, STRINGS)), resolved(protection)
     numeric = [name for name in chosen.types if name not in chosen.text]
-    estimator = Estimator(chosen, "variance", ddof)
+    estimator = Estimator(chosen, protection, "variance", ddof)
 
     def report(moments: Moments) -> dict[str, dict[str, Any]]:
         count, missing, mean, variance = map(chosen.split, moments)
@@ -47,7 +47,7 @@ def summary(
         return table
 
     if not (protection.plain and numeric):
-        return estimator.statistic("summary", protection, report)
+        return estimator.statistic("summary", report)
 
     def with_extremes(moments: Moments, ends: dict[str, Any]) -> dict[str, Any]:
         return {name: row | ends.get(name, {}) for name, row in report(moments).items()}
