@@ -141,11 +141,16 @@ class Model:
             A model whose parameters and state are dicts by dotted names.
         """
         extras.require("flax", "Model.from_flax")
-        from fedweave.learning.frameworks.flax_model import adapted
+        from flax import linen
+
+        from fedweave.learning.frameworks.flax_linen import Linen
+        from fedweave.learning.frameworks.flax_nnx import Nnx
         from fedweave.learning.frameworks.traced import TracedModel
 
         functions = ModelFunctions("module", loss, batch_type, metrics, predict)
-        return TracedModel(adapted(module, variables, functions), functions, frozen)
+        if isinstance(module, linen.Module):
+            return TracedModel(Linen(module, variables, functions), functions, frozen)
+        return TracedModel(Nnx(module, variables), functions, frozen)
 
     @staticmethod
     def from_keras(

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from fedweave.errors import FedweaveTypeError
 from fedweave.learning.frameworks.flax_trees import arrays_of, dotted, with_arrays
 from fedweave.learning.frameworks.traced import Arrays, TracedModule, Use
 
@@ -13,7 +14,11 @@ from fedweave.learning.frameworks.traced import Arrays, TracedModule, Use
 class Nnx(TracedModule):
     """A shared parameter is one array, under its first name. The graph keeps it tied."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, variables: Any) -> None:
+        if not isinstance(module, nnx.Module):
+            raise FedweaveTypeError(f"Expected an nnx.Module or a linen.Module, found {module!r}.")
+        if variables is not None:
+            raise FedweaveTypeError("variables= is for Linen. An NNX module holds its own.")
         self._original = module
         self._graph, state = nnx.split(module)
         self._state = with_arrays(state, {})

@@ -11,12 +11,12 @@ import torch
 import fedweave as fw
 from fedweave.kernels.fingerprints import Fingerprint, digest, settings_of
 from fedweave.learning.frameworks.torch.batches import BatchConverter
-from fedweave.learning.frameworks.torch.rehearsal import rehearse
+from fedweave.learning.frameworks.torch.dry_runs import dry_run
 from fedweave.learning.frameworks.torch.replicas import Replicas
 from fedweave.learning.functions import Function
 from fedweave.types import values
 
-_REHEARSALS = 3  # which must agree, since a function may have a generator or a counter of its own
+_DRY_RUNS = 3  # which must agree, since a function may have a generator or a counter of its own
 
 
 def of_model(
@@ -72,10 +72,10 @@ def _trace(
         with torch.no_grad():  # The code may branch on the weights, and the initial ones may vary.
             for tensor in (replica.trained | replica.buffers).values():
                 tensor.fill_(0.01)
-        return rehearse(function, replica, batches, training).digest
+        return dry_run(function, replica, batches, training).digest
 
     try:
-        found = {once() for _ in range(_REHEARSALS)}
+        found = {once() for _ in range(_DRY_RUNS)}
     except Exception:  # It need not take a dummy batch.
         return None
     return found.pop() if len(found) == 1 else None

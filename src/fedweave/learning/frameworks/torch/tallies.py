@@ -14,7 +14,7 @@ from fedweave.errors import FedweaveTypeError, Location
 from fedweave.learning import losses
 from fedweave.learning.frameworks.torch import guards
 from fedweave.learning.frameworks.torch.batches import BatchConverter
-from fedweave.learning.frameworks.torch.rehearsal import rehearse
+from fedweave.learning.frameworks.torch.dry_runs import dry_run
 from fedweave.learning.frameworks.torch.replicas import Replica, Replicas
 from fedweave.learning.frameworks.torch.tensors import array_of
 from fedweave.learning.functions import Function, ModelFunctions
@@ -37,11 +37,11 @@ class Tallies:
         self._measures = {name: given.tallied[name] for name in metrics}
         self._pooled = {n: jax.jit(m.tally) for n, m in metrics.items() if isinstance(m, Metric)}
         self._failures: dict[str, str] = {}
-        self.draws = False  # in training, as far as the rehearsals show
-        rehearsed = functools.partial(self._rehearsed, replicas.fresh())
+        self.draws = False  # in training, as far as the dry runs show
+        tried = functools.partial(self._tried, replicas.fresh())
         forms: dict[str, Any] = {}
         for name, function in given.tallied.items():
-            found = rehearsed(name, function)
+            found = tried(name, function)
             if name in self._pooled:
                 forms[name] = jax.eval_shape(self._pooled[name], jax.tree.map(array_of, found))
             elif name == "loss":
@@ -50,7 +50,7 @@ class Tallies:
             else:
                 forms |= _forms({name: found})
         if given.predict:
-            rehearsed("predict", given.predict)
+            tried("predict", given.predict)
         self._forms, self.type = forms, fw.to_type(forms | {"num_examples": "int32"})
 
     def empty(self) -> Tally:
@@ -116,9 +116,9 @@ class Tallies:
             else:
                 tally[name] = old + more.item()
 
-    def _rehearsed(self, replica: Replica, name: str, function: Function) -> Any:
+    def _tried(self, replica: Replica, name: str, function: Function) -> Any:
         try:
-            seen = rehearse(function, replica, self._batches, training=name == "loss")
+            seen = dry_run(function, replica, self._batches, training=name == "loss")
         except Exception as error:
             if name in self._pooled:
                 raise

@@ -21,19 +21,19 @@ from fedweave.learning.frameworks.torch.streams import Streams
 from fedweave.learning.functions import Function
 
 
-class Rehearsal(NamedTuple):
+class DryRun(NamedTuple):
     result: Any
     digest: str  # of the operations that made the result, and their settings
     strays: dict[str, bool]  # tensors read only in the original, and whether a gradient would flow
     draws: bool  # from PyTorch's generator
 
 
-def rehearse(
+def dry_run(
     function: Function, replica: Replica, batches: BatchConverter, training: bool
-) -> Rehearsal:
+) -> DryRun:
     """Raises what `function` raises."""
 
-    def work() -> Rehearsal:
+    def work() -> DryRun:
         before = torch.get_rng_state()
         replica.set_training(None)
         replica.set_training(training)
@@ -42,7 +42,7 @@ def rehearse(
             with _Record(replica) as record:
                 result = function(replica.module, batch)
         draws = not torch.equal(before, torch.get_rng_state())
-        return Rehearsal(result, digest(record.described(result)), record.strays(), draws)
+        return DryRun(result, digest(record.described(result)), record.strays(), draws)
 
     return Streams(replica.device, draws=True).run(work, np.zeros(2, np.uint32))
 
