@@ -197,7 +197,7 @@ class ClientData:
             FedweaveError: An id is not one of `client_ids`.
         """
         if isinstance(ids, str) or not isinstance(ids, Iterable):
-            raise FedweaveTypeError(f"select takes a list of client ids, found {ids!r}.")
+            raise FedweaveTypeError(f"ids must be a list of client ids, got {ids!r}.")
         chosen = self._store.find(ids)
         if not (present := self._present[chosen]).all():
             name = self._store.ids[chosen[present.argmin()]]

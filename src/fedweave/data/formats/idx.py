@@ -13,15 +13,8 @@ import numpy as np
 
 from fedweave.data.client_data import ClientData
 from fedweave.data.formats import npz
-from fedweave.data.formats.conventions import (
-    SOLE_CLIENT,
-    UNSPLIT,
-    Dtypes,
-    Splits,
-    entries,
-    reading,
-    split_names,
-)
+from fedweave.data.formats.conventions import SOLE_CLIENT, UNSPLIT, Dtypes, Splits, split_names
+from fedweave.data.paths import entries, reading
 from fedweave.data.store import PIECE_BYTES
 from fedweave.errors import FedweaveValueError
 from fedweave.types import Array, values

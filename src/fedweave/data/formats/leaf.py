@@ -18,15 +18,8 @@ import numpy as np
 from fedweave.data import store
 from fedweave.data.assembly import Chunk, assemble
 from fedweave.data.client_data import ClientData
-from fedweave.data.formats.conventions import (
-    UNSPLIT,
-    Dtypes,
-    Splits,
-    entries,
-    reading,
-    split_in,
-    split_names,
-)
+from fedweave.data.formats.conventions import UNSPLIT, Dtypes, Splits, split_in, split_names
+from fedweave.data.paths import entries, reading
 from fedweave.errors import FedweaveValueError
 from fedweave.files import writing_temporary_files
 from fedweave.types import TEXT, Array, TensorType

@@ -13,14 +13,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from fedweave.data.client_data import ClientData
-from fedweave.data.formats.conventions import (
-    SOLE_CLIENT,
-    UNSPLIT,
-    Dtypes,
-    Splits,
-    reading,
-    split_in,
-)
+from fedweave.data.formats.conventions import SOLE_CLIENT, UNSPLIT, Dtypes, Splits, split_in
+from fedweave.data.paths import reading
 from fedweave.errors import FedweaveValueError
 from fedweave.types import Array, values
 

@@ -11,15 +11,8 @@ from fedweave import extras
 from fedweave.data import store
 from fedweave.data.assembly import Chunk, assemble
 from fedweave.data.client_data import ClientData
-from fedweave.data.formats.conventions import (
-    UNSPLIT,
-    Dtypes,
-    Splits,
-    entries,
-    reading,
-    split_in,
-    split_names,
-)
+from fedweave.data.formats.conventions import UNSPLIT, Dtypes, Splits, split_in, split_names
+from fedweave.data.paths import entries, reading
 from fedweave.errors import FedweaveValueError
 from fedweave.types import Array
 

@@ -16,7 +16,8 @@ from pathlib import Path
 from fedweave.data.assembly import Chunk, assemble
 from fedweave.data.client_data import ClientData
 from fedweave.data.formats import tf_examples
-from fedweave.data.formats.conventions import Dtypes, Splits, reading
+from fedweave.data.formats.conventions import Dtypes, Splits
+from fedweave.data.paths import reading
 from fedweave.errors import FedweaveValueError
 
 _SUFFIXES = (".sqlite", ".sqlite3", ".db")

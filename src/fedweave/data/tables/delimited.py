@@ -21,9 +21,11 @@ class Delimited:
         self.path, self.where, self._encoding = path, printable(path), hints.encoding
         with contextlib.closing(lines_of(path, hints.encoding)) as lines:
             head = list(itertools.islice(lines, HEAD_ROWS))
-        told = re.fullmatch(r'"?sep=([^"\n])"?\s*', head[0]) if head else None  # as in Excel
-        self.separator = hints.separator or (told[1] if told else _separator(head, hints.expected))
-        self._told = bool(told)
+        sep_line = re.fullmatch(r'"?sep=([^"\n])"?\s*', head[0]) if head else None  # as in Excel
+        self.separator = hints.separator or (
+            sep_line[1] if sep_line else _separator(head, hints.expected)
+        )
+        self._has_sep_line = bool(sep_line)
         with contextlib.closing(self._records()) as records:
             rows = list(itertools.islice(records, HEAD_ROWS))
         self.header = find_header(rows, hints, self.where)
@@ -48,7 +50,7 @@ class Delimited:
                     raise FedweaveValueError(
                         f"{self.where}, line {line}: a quote opens here and never closes."
                     )
-                yield Row(line, [] if self._told and line == 1 else cells)
+                yield Row(line, [] if self._has_sep_line and line == 1 else cells)
                 line = reader.line_num + 1
 
 

@@ -1,4 +1,4 @@
-"""Refuses a file whose last row is no record, but a total, a mean or a note."""
+"""Refuses a file whose last row is not a record, but a total, a mean or a note."""
 
 import numpy as np
 

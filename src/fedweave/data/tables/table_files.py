@@ -8,7 +8,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from fedweave.data.formats.conventions import entries
+from fedweave.data.paths import entries
 from fedweave.data.tables.delimited import Delimited
 from fedweave.data.tables.headers import Hints
 from fedweave.data.tables.json_lines import JsonLines
