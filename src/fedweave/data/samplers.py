@@ -54,7 +54,7 @@ class Sampler(abc.ABC):
     def __call__(self, client_ids: Sequence[str], round: int) -> list[str]:
         if isinstance(client_ids, str) or not isinstance(client_ids, Sequence | np.ndarray):
             raise FedweaveTypeError(
-                f"client_ids must be a list such as data.client_ids, got {reprlib.repr(client_ids)}."
+                f"Expected a list such as data.client_ids, got {reprlib.repr(client_ids)}."
             )
         return self._choose(client_ids, require_count("round", round))
 

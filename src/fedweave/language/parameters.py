@@ -76,7 +76,7 @@ def signature_of(fn: Callable[..., Any]) -> inspect.Signature:
         raise FedweaveTypeError(f"Expected a Python function, found {fn!r}.") from None
 
 
-def _accepts(signature: inspect.Signature, count: int, names: Sequence[Any] = ()) -> bool:
+def _binds(signature: inspect.Signature, count: int, names: Sequence[Any] = ()) -> bool:
     try:
         signature.bind(*[None] * count, **dict.fromkeys(names))
     except TypeError:
@@ -99,14 +99,14 @@ def packing_for(fn: Callable[..., Any], types: Sequence[Type]) -> Packing:
 def packing_for_call(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Packing, Any, Any]:
     """How `fn` takes the types of these arguments, and the arguments as it takes them."""
     signature, name = signature_of(fn), name_of(fn)
-    if _accepts(signature, len(args), list(kwargs)):
+    if _binds(signature, len(args), list(kwargs)):
         bound = signature.bind(*args, **kwargs)
         args, kwargs = bound.args, bound.kwargs
     elif kwargs:
         raise FedweaveTypeError(f"{name}{signature} cannot take {[*kwargs]} by name.")
     types = [infer_at(arg, f"{name}'s argument {i}") for i, arg in enumerate(args)]
     named = {key: infer_at(arg, f"{name}'s argument {key}") for key, arg in kwargs.items()}
-    one_of_varargs = len(types) == 1 and not _positional(signature) and _accepts(signature, 1)
+    one_of_varargs = len(types) == 1 and not _positional(signature) and _binds(signature, 1)
     packing = _spread(fn, types, named) if named or one_of_varargs else packing_for(fn, types)
     return packing, args, kwargs
 
@@ -115,23 +115,19 @@ def _packing(
     fn: Callable[..., Any], signature: inspect.Signature, types: Sequence[Type]
 ) -> Packing:
     own = _positional(signature)
-    if len(types) != 1 and _accepts(signature, len(types)):
+    if len(types) != 1 and _binds(signature, len(types)):
         return _spread(fn, types, {}) if types else Packing(None)
     keywords = [p.name for p in signature.parameters.values() if p.kind is p.KEYWORD_ONLY]
     named = dict(zip(keywords, types[len(own) :], strict=False))
-    if (
-        named
-        and len(types) == len(own) + len(named) > 1
-        and _accepts(signature, len(own), [*named])
-    ):
+    if named and len(types) == len(own) + len(named) > 1 and _binds(signature, len(own), [*named]):
         return _spread(fn, types[: len(own)], named)
     type_ = types[0] if len(types) == 1 else StructWithPythonType(types, tuple)
-    whole = bool(types) and _accepts(signature, 1)
+    whole = bool(types) and _binds(signature, 1)
     if isinstance(type_, StructType) and types:
-        if None not in type_.names and _accepts(signature, 0, type_.names):
+        if None not in type_.names and _binds(signature, 0, type_.names):
             if not whole or (len(type_) > 1 and set(type_.names) <= set(signature.parameters)):
                 return Packing(type_, [name for name in own if name in type_.names], 0)
-        elif _accepts(signature, len(type_)) and not (whole and own):
+        elif _binds(signature, len(type_)) and not (whole and own):
             if not any(type_.names) or list(type_.names) == own:
                 return _spread(fn, type_.children, {})
             if not own:

@@ -1,14 +1,14 @@
 """Recognises the formats in which federated data sets are published, and loads one split."""
 
-import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from fedweave.data.client_data import ClientData
 from fedweave.data.formats import idx, leaf, npz, tff_hdf5, tff_sqlite
-from fedweave.data.formats.conventions import UNSPLIT, Dtypes
+from fedweave.data.formats.conventions import UNSPLIT
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
 
 # Each has `holds(path)`, and `opened(path)`, a context that gives its splits.
@@ -16,10 +16,20 @@ _FORMATS = (leaf, tff_sqlite, tff_hdf5, idx, npz)
 _TAKE_CLIENT = (idx, npz)
 
 
-def reader_for(path: str | os.PathLike[str]) -> Callable[..., ClientData] | None:
+def reader_for(path: Path) -> Callable[..., ClientData] | None:
     """`reader(split=None, client=None, dtypes=None)`, or None for any other kind of file."""
-    format_ = _format_of(Path(path))
-    return functools.partial(_load, format_, Path(path)) if format_ else None
+    if not (format_ := _format_of(path)):
+        return None
+
+    def read(split: str | None = None, client: str | None = None, dtypes: Any = None) -> ClientData:
+        if not isinstance(dtypes, Mapping | None):
+            raise FedweaveTypeError(f"dtypes must map {path}'s columns to dtypes, got {dtypes!r}.")
+        if client is not None and format_ not in _TAKE_CLIENT:
+            raise FedweaveValueError(f"{path} names its own clients. Leave out client={client!r}.")
+        with format_.opened(path, *([] if client is None else [client])) as splits:
+            return splits[_chosen_split(path, sorted(splits), split)](dtypes or {})
+
+    return read
 
 
 def splits_of(path: str | os.PathLike[str]) -> list[str]:
@@ -41,22 +51,10 @@ def _format_of(path: Path) -> ModuleType | None:
     return next((format_ for format_ in _FORMATS if format_.holds(path)), None)
 
 
-def _load(
-    format_: ModuleType,
-    path: Path,
-    split: str | None = None,
-    client: str | None = None,
-    dtypes: Dtypes | None = None,
-) -> ClientData:
-    if not isinstance(dtypes, Mapping | None):
-        raise FedweaveTypeError(f"dtypes must map {path}'s columns to dtypes, got {dtypes!r}.")
-    if client is not None and format_ not in _TAKE_CLIENT:
-        raise FedweaveValueError(f"{path} names its own clients. Leave out client={client!r}.")
-    with format_.opened(path, *([] if client is None else [client])) as splits:
-        names = sorted(splits)
-        chosen = split if split is not None else names[0] if len(names) == 1 else "train"
-        if chosen in names:
-            return splits[chosen](dtypes or {})
-        if names == [UNSPLIT]:
-            raise FedweaveValueError(f"{path} has no splits. Leave out split={split!r}.")
-        raise FedweaveValueError(f"{path} has no split {chosen!r}. Give one of {names} as split.")
+def _chosen_split(path: Path, names: list[str], split: str | None) -> str:
+    chosen = split if split is not None else names[0] if len(names) == 1 else "train"
+    if chosen in names:
+        return chosen
+    if names == [UNSPLIT]:
+        raise FedweaveValueError(f"{path} has no splits. Leave out split={split!r}.")
+    raise FedweaveValueError(f"{path} has no split {chosen!r}. Give one of {names} as split.")

@@ -7,8 +7,7 @@ parameters and the state are dicts by dotted names.
 
 import abc
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +21,7 @@ from fedweave.learning.weights import Choice, chosen
 Arrays = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(NamedTuple):
     """A user's function, with all that it takes but the module."""
 
     fn: Function
