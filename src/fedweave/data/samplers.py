@@ -119,7 +119,7 @@ def dropouts(rate: float, inner: _Function | None = None, seed: int | None = Non
 
     Returns:
         The sampler. It keeps the `sampling_rate` and `secret` of `inner`: dropouts add no privacy,
-        since who dropped out may be known.
+            since who dropped out may be known.
     """
     inner = everyone() if inner is None else as_sampler(inner)
     return _Dropouts(require_number("rate", rate, "[0, 1)"), inner, _checked(seed))

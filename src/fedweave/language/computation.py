@@ -62,7 +62,7 @@ class Computation(Symbolic):
 
         Returns:
             The computation that the decorator would have given. One whose types were declared
-            returns itself.
+                returns itself.
 
         Raises:
             FedweaveError: It cannot take arguments of these types.

@@ -150,7 +150,7 @@ def federated_client_index() -> Value:
 
     Returns:
         0 at the first client, 1 at the second, and so on. It does not identify a client from one
-        round to the next.
+            round to the next.
     """
     return _call(placements.CLIENT_INDEX)
 

@@ -21,11 +21,9 @@ class Delimited:
         self.path, self.where, self._encoding = path, printable(path), hints.encoding
         with contextlib.closing(lines_of(path, hints.encoding)) as lines:
             head = list(itertools.islice(lines, HEAD_ROWS))
-        stated = re.fullmatch(r'"?sep=([^"\n])"?\s*', head[0]) if head else None  # as in Excel
-        self.separator = hints.separator or (
-            stated[1] if stated else _separator(head, hints.expected)
-        )
-        self._has_sep_line = bool(stated)
+        sep = re.fullmatch(r'"?sep=([^"\n])"?\s*', head[0]) if head else None  # as in Excel
+        self.separator = hints.separator or (sep[1] if sep else _separator(head, hints.expected))
+        self._has_sep_line = bool(sep)
         with contextlib.closing(self._records()) as records:
             rows = list(itertools.islice(records, HEAD_ROWS))
         self.header = find_header(rows, hints, self.where)

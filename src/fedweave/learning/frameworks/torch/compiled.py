@@ -95,7 +95,6 @@ class _Exported(TracedModule):
     def __init__(self, tensors: ModuleTensors, functions: ModelFunctions) -> None:
         self._tensors, self._batch_type, self._loss = tensors, functions.batch_type, functions.loss
         self._names = {id(fn): name for name, fn in functions.named}
-        self._columns: Any = functions.batch_type.leaves
         self._constants = Constants()
         self._programs: dict[Any, ExportedCall] = {}
         self.trainable, self.others = tensors.params(), dict(tensors.state())
@@ -135,6 +134,10 @@ class _Exported(TracedModule):
                 Location.of(self._loss),
             )
         return unused
+
+    @property
+    def _columns(self) -> Any:
+        return self._batch_type.leaves
 
     def _program(self, fn: Function, train: bool, shapes: Any) -> ExportedCall:
         if (key := (id(fn), train, shapes)) not in self._programs:
