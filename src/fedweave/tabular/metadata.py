@@ -13,11 +13,11 @@ VERSION = 1
 KEY = "fedweave.task"
 
 
-class _Versioned(msgspec.Struct, frozen=True):
+class _MetadataVersion(msgspec.Struct, frozen=True):
     version: int
 
 
-class Stored(_Versioned, frozen=True, forbid_unknown_fields=True):
+class Stored(_MetadataVersion, frozen=True, forbid_unknown_fields=True):
     schema: Schema
     features: Features
     hidden: tuple[int, ...]
@@ -45,7 +45,7 @@ def stored_in(metadata: Mapping[str, str], where: str) -> Stored | None:
     if KEY not in metadata:
         return None
     try:
-        if (found := msgspec.json.decode(metadata[KEY], type=_Versioned).version) != VERSION:
+        if (found := msgspec.json.decode(metadata[KEY], type=_MetadataVersion).version) != VERSION:
             raise FedweaveValueError(
                 f"The features of {where} have version {found}, and this release reads {VERSION}. "
                 "Upgrade Fedweave."

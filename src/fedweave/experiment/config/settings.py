@@ -41,7 +41,7 @@ _HINTS = {
 }
 
 
-class _Typed(str):
+class _OverrideText(str):
     """Text from an override. As a path, it starts at the current folder, and not at the file."""
 
 
@@ -99,7 +99,7 @@ def _put(table: Any, path: list[str], value: Any) -> Table:
 def _marked(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _marked(item) for key, item in value.items()}
-    return _Typed(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
+    return _OverrideText(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
 
 
 def dotted(where: str, key: str) -> str:
@@ -214,7 +214,7 @@ def _text(value: Any) -> str:
 def located(key: str, given: Any, folder: Path) -> str:
     """The absolute path of a file or folder that exists."""
     text = typed(key, given, str)
-    start = Path.cwd() if isinstance(given, _Typed) else folder
+    start = Path.cwd() if isinstance(given, _OverrideText) else folder
     for spelling in text, text.replace("\\", "/"):
         path = start / os.path.expanduser(spelling)
         if text and os.path.exists(path):

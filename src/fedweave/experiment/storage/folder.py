@@ -33,11 +33,11 @@ _LOCK, _PARTIAL = ".lock", ".*.partial"
 _Record = TypeVar("_Record")
 
 
-class _Versioned(msgspec.Struct):
+class _RunFormat(msgspec.Struct):
     format: int
 
 
-class RunManifest(_Versioned):
+class RunManifest(_RunFormat):
     """What a resumed run must share with the first; its code only under equal `software`."""
 
     settings: dict[str, Any]
@@ -113,7 +113,7 @@ class RunFolder:
         self.path = Path(path)
         if not (self.path / MANIFEST).is_file():
             raise FedweaveValueError(f"{self.path} is no run folder: it has no {MANIFEST}.")
-        if (found := self.read(MANIFEST, _Versioned).format) != FORMAT:
+        if (found := self.read(MANIFEST, _RunFormat).format) != FORMAT:
             raise FedweaveValueError(
                 f"{self.path} has format version {found}, and this release reads {FORMAT}. "
                 "Upgrade Fedweave."
