@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from fedweave.experiment.storage.weights import read_weights
-from fedweave.tabular import selection
+from fedweave.tabular import survey
 from tests.deploy import operators
 from tests.deploy.operators import command, in_thread, join, lines_of, serve, statuses
 
@@ -129,7 +129,7 @@ def test_a_label_that_one_site_capitalises_is_one_class(address):
 def test_a_run_whose_spellings_were_kept_apart_resumes_with_its_own_features(address, monkeypatch):
     """As the first release left it."""
     with monkeypatch.context() as patch:
-        patch.setattr(selection, "_respelled", lambda facts, *_: facts)
+        patch.setattr(survey, "_merged_spellings", lambda found, declared: found)
         at_sites(address, operators.write_experiment(data=spellings()), "--out=run", "--rounds=1")
     first = features_of("run")
     at_sites(address, "run", "--resume", "--rounds=2")

@@ -2,12 +2,14 @@
 
 import datetime
 import json
+import weakref
 
 import numpy as np
 import pytest
 
 import fedweave as fw
 from fedweave.experiment.task import DataConfig, ModelConfig, prepare
+from fedweave.tabular import selection, sources
 from fedweave.tabular.features import Classes, Quantity
 from fedweave.tabular.inputs import Known
 from fedweave.tabular.metadata import KEY
@@ -184,6 +186,30 @@ def test_a_private_task_tells_nothing_of_the_rows(table, tmp_path):
     assert not {*first.train} & {*first.test}
     doses = np.concatenate([side.column("x")[:, 0] for side in (first.train, first.test)])
     assert doses.max() == pytest.approx(3**0.5)  # 7.25 is clipped to the declared 6
+
+
+def test_a_private_task_finds_an_arrays_declaration_however_it_is_capitalised():
+    rows = fw.data.ClientData.from_arrays({"seen": [1.0, 2.0], "y": [0.5, 1.5]}, ["a", "b"])
+    data = DataConfig(ranges={"SEEN": PUBLIC["ranges"]["seen"], "y": (0, 2)})
+    task = prepare(data, ModelConfig(), seed=0, private=True, source=rows)
+    assert json.loads(task.metadata[KEY])["schema"]["columns"]["seen"]["kind"] == "date"
+
+
+def test_the_table_as_it_was_read_is_freed_before_the_survey(table, monkeypatch):
+    read, surveyed, stores, alive = sources.read, selection.surveyed, [], []
+
+    def reading(*arguments):
+        stores.append(weakref.ref((rows := read(*arguments))._store))
+        return rows
+
+    def surveying(*arguments):
+        alive.extend(store() is not None for store in stores)
+        return surveyed(*arguments)
+
+    monkeypatch.setattr(sources, "read", reading)
+    monkeypatch.setattr(selection, "surveyed", surveying)
+    task_of(table)
+    assert alive == [False]
 
 
 def test_a_private_task_shows_what_to_declare_and_no_value(table):

@@ -20,10 +20,9 @@ from fedweave.experiment.config.parts import Part
 from fedweave.names import Names, listed
 from fedweave.tabular import metadata, models, selection, sources
 from fedweave.tabular.columns import left_out, text_columns, usable_columns, with_target
-from fedweave.tabular.declarations import require_declared_kinds
-from fedweave.tabular.features import Features
+from fedweave.tabular.declarations import require_declared, require_declared_kinds
 from fedweave.tabular.holdout import hold_out
-from fedweave.tabular.inputs import reach
+from fedweave.tabular.inputs import Known, reach
 from fedweave.tabular.leaks import leaks
 from fedweave.tabular.models import Defaults, ModelConfig
 from fedweave.tabular.recipe import INPUTS, WITH_TARGET, TableRecipe
@@ -42,7 +41,17 @@ Partition = Callable[[ClientData], ClientData]
 
 @dataclasses.dataclass(frozen=True)
 class Task(Generic[_Data]):
-    """`train` and `test` have the columns `x` and `y`. `metadata` describes `model`, no other."""
+    """Data that is ready to train on, and a model for it.
+
+    Attributes:
+        train: The clients that train. For a built-in model they have the columns `x` and `y`.
+        test: The held-out rows, with the same columns.
+        model: The model, with its initial parameters.
+        metadata: Text to store with the weights of `model`, and of no other model.
+        notes: What was inferred or left out, as sentences for the user.
+        warnings: What the user should look into, such as a column that leaks the target.
+        defaults: The settings under which `model` trains well.
+    """
 
     train: _Data
     test: _Data
@@ -60,7 +69,6 @@ class TableSource:
     clients: TableClients
     declared: Schema
     answers: dict[str, Any] | None  # to the survey, so far. None forbids one.
-    features: Features | None = None  # that an earlier start of the run settled
     test: ClientData | None = None  # that came with the data
     is_file: bool = True  # and not what a function gave
 
@@ -74,13 +82,22 @@ def prepare(
     partition: Partition | None = None,
     source: ClientData | None = None,
 ) -> Task[ClientData]:
-    """A built-in model's task on local data. `source` stands in for the rows of `data.path`.
+    """Reads a table, holds out test rows, fits the features and builds a built-in model.
 
-    `partition` gives the training rows new clients. If `private`, the features, the notes and the
-    defaults depend only on what is declared.
+    Args:
+        data: The table and its columns' roles, as in an experiment's `[data]`.
+        model: The built-in model, as in an experiment's `[model]`.
+        seed: Decides the split and the initial parameters.
+        private: Whether the features, the notes and the defaults may depend only on what is
+            declared, as differential privacy needs.
+        partition: A function that gives the training rows new clients.
+        source: Rows to use in place of those at `data.path`.
+
+    Returns:
+        The task, whose parts go to `fw.experiment.train`.
     """
-    table = _read(data, private, source)
-    task = _on_features(table, data, model, require_count("seed", seed), private, partition)
+    seed = require_count("seed", seed)
+    task = _on_features(_read(data, private, source), data, model, seed, private, partition)
     rows: dict[str, Any] = {"train": task.train.sample, "test": task.test.sample}
     return Task(**vars(task) | rows)
 
@@ -89,16 +106,17 @@ def task_of(experiment: Experiment, source: TableSource | None = None) -> Task[T
     """With no `source`, the experiment's data is read here."""
     config, seed, own = experiment.data, experiment.public_seed, experiment.own_model
     private = experiment.privacy is not None
-    if source is None:
+
+    def table() -> TableSource:
         part = experiment.source
         given = part.gives(part.build(seed=seed), ClientData, "ClientData") if part else None
-        source = _read(config, private, given)
+        return source or _read(config, private, given)
+
     if own and experiment.inputs == "columns":
         partition = _partition(experiment, config.target or "y")
-        return _on_columns(source, config, own, seed, private, partition)
-    task = _on_features(
-        source, config, experiment.model, seed, private, _partition(experiment, "y")
-    )
+        return _on_columns(table(), config, own, seed, private, partition)
+    partition = _partition(experiment, "y")
+    task = _on_features(table(), config, experiment.model, seed, private, partition)
     if own is None:
         return task
     model = _own_model(own, task.train, seed, outputs=len(task.model.params["layers"][-1]["b"]))
@@ -133,20 +151,16 @@ def _on_features(
     schema = agreed_schema(clients.sample, declared, names)
     recipe = TableRecipe(schema, target, labels, group, None, seed, names, None)
     if answers is None:
-        selection.require_public(clients.sample, columns, config, model)
+        require_declared(clients.sample, columns, config, model.task)
 
     # The rows to train on, and to test on.
     for rows, allowed in [(clients.rows, labels), (source.test, ())]:
         notes += left_out(rows, target, allowed) if rows and not private else []
-    train, test, recipe = hold_out(
-        clients.prepare(recipe, WITH_TARGET),
-        source.test and with_target(source.test, target),
-        recipe,
-        config,
-        private=private,
-        partitioned=partition is not None,
-        notes=notes,
-    )
+    clients = clients.prepare(recipe, WITH_TARGET)
+    given = source.test and with_target(source.test, target)
+    train, test, recipe = hold_out(clients, given, recipe, config, private, bool(partition), notes)
+    is_benchmark = source.is_file and clients.schema is None
+    del source, clients  # The table as it was read is freed before the survey makes its own copy.
     if train.is_empty and not private:
         raise FedweaveValueError("No row is left to train on. Hold out less.")
 
@@ -154,10 +168,8 @@ def _on_features(
     if answers is not None:
         has_classes = bool(config.positive) or model.task == "classification"
         columns = selection.surveyed(train, recipe, columns, has_classes, answers)
-    is_benchmark = source.is_file and clients.schema is None
     features = selection.fitted(columns, config, model, is_benchmark, notes)
-    features = source.features or features
-    schema = declared if private else train.schema or _schema_of(train.sample, declared)
+    schema = (None if private else train.schema) or _schema_of(train.sample, columns, declared)
     recipe = msgspec.structs.replace(recipe, features=features)
     train, test = train.prepare(recipe, INPUTS), test.prepare(recipe, INPUTS)
     warnings = list(leaks(features, train.rows)) if train.rows and not private else []
@@ -188,15 +200,8 @@ def _on_columns(
     group = group_of(Names(names, "The data"), config)
     schema = agreed_schema(clients.sample, source.declared, names)
     recipe = TableRecipe(schema, None, (), group, None, seed, names, None)
-    train, test, recipe = hold_out(
-        clients,
-        source.test,
-        recipe,
-        config,
-        private=private,
-        partitioned=partition is not None,
-        notes=notes,
-    )
+    given = source.test
+    train, test, recipe = hold_out(clients, given, recipe, config, private, bool(partition), notes)
     train, test = _partitioned(train, test, partition, private)
     # Text stays only in a simulation's arrays, which a model in PyTorch may read.
     if (source.is_file and schema) or clients.rows is None:
@@ -240,10 +245,11 @@ def _own_model(
     return part.gives(built, fw.learning.Model, "a fw.learning.Model")
 
 
-def _schema_of(data: ClientData, declared: Schema) -> Schema:
-    """How a table would be read to give these arrays."""
-    text = text_columns(data)
+def _schema_of(sample: ClientData, columns: list[Known], declared: Schema) -> Schema:
+    """How to read these columns from a table, by their declarations or else by their dtypes."""
+    text = text_columns(sample)
     found = {
-        name: Column("category" if name in text else "number") for name in usable_columns(data)
+        each.name: each.declared or Column("category" if each.name in text else "number")
+        for each in columns
     }
-    return Schema(found | declared.columns)
+    return Schema(found, declared.header)

@@ -1,13 +1,13 @@
 """What a private run must declare, since it may learn nothing from the data without noise."""
 
 import datetime
-from collections.abc import Collection, Iterable
 
 import msgspec
 
-from fedweave.data import Column, Schema
+from fedweave.data import ClientData, Column, Schema
 from fedweave.errors import FedweaveValueError
 from fedweave.names import Names, listed
+from fedweave.tabular.columns import text_columns
 from fedweave.tabular.inputs import Known
 from fedweave.tabular.sources import DataConfig
 
@@ -43,10 +43,16 @@ def require_declared_kinds(read: Schema | None, declared: Schema) -> None:
         )
 
 
-def require_declared(columns: Iterable[Known], labelled: Collection[str]) -> None:
-    """Shows what to write, with no value from the data. The `labelled` columns need labels."""
+def require_declared(
+    sample: ClientData, columns: list[Known], config: DataConfig, task: str | None
+) -> None:
+    """Raises unless the features can be chosen with no survey. The last column is the target.
+
+    The message shows what to write, with no value from the data.
+    """
+    labelled = text_columns(sample) + ([columns[-1].name] if task == "classification" else [])
     ranges, labels = [], []
-    for known in columns:
+    for known in columns[:-1] if config.positive else columns:
         key = Schema({known.name: Column()}).to_toml().splitlines()[-1].rpartition(" = ")[0]
         if known.name in labelled and not known.labels:
             labels.append(f'{key} = {{ labels = ["A", "B", ...] }}')

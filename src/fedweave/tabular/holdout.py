@@ -18,7 +18,6 @@ def hold_out(
     given: ClientData | None,
     recipe: TableRecipe,
     config: DataConfig,
-    *,
     private: bool,
     partitioned: bool,
     notes: list[str],

@@ -1,6 +1,7 @@
 """What federated analytics tells of each column. The server sees no row, only these statistics."""
 
 import math
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -11,6 +12,8 @@ import numpy as np
 import fedweave as fw
 from fedweave.clients import LocalClients, Request, TableClients
 from fedweave.data import ClientData
+from fedweave.data.tables.spellings import by_frequency, commonest_spellings
+from fedweave.names import folded
 from fedweave.tabular.columns import text_columns, usable_columns
 from fedweave.tabular.recipe import LABELS, NUMBERS, TableRecipe
 from fedweave.types import Array
@@ -52,7 +55,8 @@ class Survey:
 
     No program may depend on an answer, since sites approve them all before the first runs. So
     `labelled` names beforehand every column whose labels may be counted. A question that is in
-    `answers` is not asked again, and each new answer is added to it.
+    `answers` is not asked again, and each new answer is added to it. So a resumed run that gives
+    its answers back gets the features that it had.
     """
 
     def __init__(
@@ -104,7 +108,11 @@ class Survey:
             if not self._requested:
                 self._numbers.request(map(self._question, views), _ATTEMPTS * len(views))
                 self._requested = True
-            self._answers[view] = self._clients.run(*self._question(view))
+            answer = self._clients.run(*self._question(view))
+            if view != NUMBERS and (schema := self._clients.schema):
+                column = schema.columns[view.removeprefix(LABELS)]
+                answer = {"labels": _merged_spellings(answer["labels"], column.labels)}
+            self._answers[view] = answer
         return self._answers[view]
 
     def _question(self, view: str) -> Request:
@@ -125,6 +133,22 @@ def facts_of(data: ClientData) -> dict[str, Facts]:
     """Of every usable column."""
     recipe = TableRecipe(None, None, (), None, None, 0, [*usable_columns(data)], None)
     return Survey(LocalClients(data), recipe, (), {}).facts()
+
+
+def _merged_spellings(found: Any, declared: Collection[str]) -> Any:
+    """Clients that read their tables apart may spell one label differently, as `Yes` and `yes`.
+
+    They are merged as they are within one table, unless two such spellings are `declared`.
+    """
+    if len({*map(folded, declared)}) < len({*declared}):
+        return found
+    counts = dict(zip(found["strings"], found["counts"].tolist(), strict=True))
+    names, merged = commonest_spellings(counts), Counter[str]()
+    for label, count in counts.items():
+        merged[names[folded(label)]] += count
+    strings = np.array(by_frequency(merged), object)
+    totals = np.array([merged[label] for label in strings], np.int64)
+    return {"strings": strings, "counts": totals, "complete": found["complete"]}
 
 
 @lru_cache(maxsize=8)

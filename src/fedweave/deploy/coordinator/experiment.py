@@ -6,7 +6,6 @@ from pathlib import Path
 import fedweave as fw
 from fedweave.deploy.coordinator.backend import Coordinator
 from fedweave.deploy.coordinator.tables import MANIFEST, SURVEY, SiteTables, sample_of
-from fedweave.deploy.protocol.manifest import Manifest
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment import runner
 from fedweave.experiment.config import builders
@@ -14,7 +13,7 @@ from fedweave.experiment.config.file import Experiment
 from fedweave.experiment.loop import Result
 from fedweave.experiment.runner import ReadyExperiment
 from fedweave.experiment.scores import Scorer
-from fedweave.experiment.storage.folder import MODEL, RunFolder
+from fedweave.experiment.storage.folder import MODEL
 from fedweave.experiment.task import TableSource
 from fedweave.tabular.roles import declared_schema
 
@@ -41,18 +40,15 @@ def at_sites(
         )
     declared = declared_schema(experiment.data, private := experiment.privacy is not None)
     sample = sample_of(experiment.data, declared)
-    sites, features = SiteTables(coordinator, sample, out.resolve().name, wait, log), None
+    sites = SiteTables(coordinator, sample, out.resolve().name, wait, log)
     if private:
         sites.check_private(experiment.seed, builders.sampler(experiment))
-    if resume and (out / MANIFEST).exists():  # Then its features are settled.
-        recipe = RunFolder(out).read(MANIFEST, Manifest).table
-        features = recipe.features if recipe else None
-        if survey := (out / SURVEY).exists():
-            stored = fw.compiler.decode_value((out / SURVEY).read_bytes())
-            sites.answers |= {question: stored[question] for question in dir(stored)}
-    source = TableSource(
-        sites, declared, answers=sites.answers if survey else None, features=features
-    )
+    if resume and (out / MANIFEST).exists():  # Its features are settled, one way or the other.
+        survey = (out / SURVEY).exists()
+    if resume and (out / SURVEY).exists():
+        stored = fw.compiler.decode_value((out / SURVEY).read_bytes())
+        sites.answers |= {question: stored[question] for question in dir(stored)}
+    source = TableSource(sites, declared, sites.answers if survey else None)
     return runner.planned(experiment, out if resume else None, source)
 
 
