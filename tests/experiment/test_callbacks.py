@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 import fedweave as fw
+from fedweave.data import samplers
 from fedweave.experiment import early_stopping
 from fedweave.experiment.storage.folder import RunFolder
-from tests.experiment.runs import Killed, train
+from tests.experiment.runs import Killed, dying, train
 
 
 def scripted(*values, name="loss"):
@@ -62,7 +63,7 @@ def test_only_true_stops_a_run(answer, rounds):
     assert len(train(rounds=3, callbacks=[lambda step: answer]).history) == rounds
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit, ZeroDivisionError])
 def test_an_interrupted_run_has_its_model_and_its_report(error, tmp_path):
     def interrupt(step):
         if step.round == 4:
@@ -73,6 +74,29 @@ def test_an_interrupted_run_has_its_model_and_its_report(error, tmp_path):
     assert_model_of_round(4, saved(tmp_path))
     assert "was stopped, after 4 rounds" in (tmp_path / "report.html").read_text()
     assert train(out=tmp_path, resume=True).history == train().history
+
+
+@pytest.mark.parametrize(("keep_best", "kept"), [(None, 3), ("test_loss", 2)])
+def test_a_resumed_run_that_is_interrupted_at_once_has_its_model_and_report(
+    keep_best, kept, tmp_path
+):
+    def interrupting(ids, number):
+        raise KeyboardInterrupt
+
+    options = scripted(2.0, 1.0, 3.0) | {"out": tmp_path, "keep_best": keep_best}
+    train(sampler=dying(0, samplers.uniform(4, 0)), **options)
+    (tmp_path / "model.safetensors").unlink()  # as a kill would have left it
+    with pytest.raises(KeyboardInterrupt):
+        train(sampler=interrupting, resume=True, **options | {"rounds": 5})
+    assert_model_of_round(kept, saved(tmp_path))
+    assert "was stopped, after 3 rounds" in (tmp_path / "report.html").read_text()
+
+
+def test_a_callback_that_changes_its_metrics_changes_nothing_else():
+    options = scripted(3.0, 2.0, 1.0) | {"keep_best": "test_loss"}
+    callbacks = [lambda step: step.metrics.clear(), early_stopping("test_loss")]
+    result = train(callbacks=callbacks, **options)
+    assert (result.history, result.best_round) == (train(**options).history, 3)
 
 
 @pytest.mark.parametrize(

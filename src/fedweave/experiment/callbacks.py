@@ -1,7 +1,7 @@
-"""What the training loop tells of each round, and to whom."""
+"""Callbacks of the training loop, and the step that they are given after each round."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +18,7 @@ class TrainingStep:
 
     Attributes:
         round: The round's number, from 1.
-        metrics: Its row of the history. It has the `test_` metrics if the round was evaluated.
+        metrics: A copy of its row of the history, with the `test_` metrics if it was evaluated.
     """
 
     round: int
@@ -35,7 +35,7 @@ class TrainingStep:
 
 
 class Callback:
-    """Hangs off the training loop. However the run ends, `close` is called."""
+    """Hangs off the training loop."""
 
     def on_round(self, step: TrainingStep) -> bool | None:
         """True stops the run."""
@@ -46,9 +46,6 @@ class Callback:
 
     def on_error(self, step: TrainingStep) -> None:
         """The run was interrupted, or has failed. `step` is the last round that was completed."""
-
-    def close(self) -> None:
-        pass
 
 
 class UserCallbacks(Callback):
@@ -69,7 +66,7 @@ class UserCallbacks(Callback):
             self._call(step)
 
     def _call(self, step: TrainingStep) -> bool:
-        answers = [function(step) for function in self._functions]
+        answers = [call(replace(step, metrics=dict(step.metrics))) for call in self._functions]
         return any(map(_is_true, answers))
 
 

@@ -5,9 +5,9 @@ whenever a run is killed, the ledger holds at least what was released. A checkpo
 evaluation that only a run's end gets, so a run that is extended equals one that never stopped.
 """
 
-import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ from fedweave.experiment.rounds import Evaluate, LocalBatching, Rounds
 from fedweave.experiment.storage import folder as files
 from fedweave.experiment.storage import manifests
 from fedweave.experiment.storage.accounts import Account, amplifying_rate
-from fedweave.experiment.storage.recorder import Recorder
+from fedweave.experiment.storage.recorder import RunRecorder
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def train(
     # A round that fails, or is cut off by a restart, counts against a site's limit too.
     clients.request(requests, last + last // 10 + 10)
 
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         folder = account = None
         if out is not None:
             settings = manifests.loop_settings(run, sampler, every, delta, keep_best)
@@ -162,28 +162,22 @@ def train(
             folder = stack.enter_context(files.writing(Path(out), resume, manifest, config))
         if private:
             rate = amplifying_rate(process.aggregator, sampler, seed is not None)
-            path = folder.path if folder else None
-            account = Account(process.aggregator, rate, delta, seed is not None, path)
+            account = Account(process.aggregator, rate, delta, seed is not None, folder)
 
         attached: list[Callback] = [best]
-
-        def attach(callback: Callback) -> None:
-            attached.append(callback)
-            stack.callback(callback.close)
-
         if folder:
             clients.record(folder.path)
-            attach(recorder := Recorder(folder, run, last, account, best, metadata))
+            attached.append(recorder := RunRecorder(folder, run, last, account, best, metadata))
             recorder.begin(warm_start)
             folder.write_config(config)
         if progress:
-            attach(ProgressBar(len(run.history), last))
+            attached.append(stack.enter_context(closing(ProgressBar(len(run.history), last))))
         if folder and tensorboard:
-            attach(TensorBoard(folder.path / "tensorboard", run.history))
-        attach(users)
+            attached.append(stack.enter_context(closing(TensorBoard(folder.path, run.history))))
+        attached.append(users)
         if folder:
             shown = held_out, warm_start, metadata, baselines
-            attach(ReportWriter(folder, run, account, best, *shown))
+            attached.append(ReportWriter(folder, run, account, best, *shown))
         final = _loop(run, last, sampler, account, evaluate, every, attached)
 
     chosen, history = best.chosen(final), [*run.history[:-1], final.metrics]
@@ -201,13 +195,12 @@ def _loop(
     callbacks: list[Callback],
 ) -> TrainingStep:
     """Runs the rounds that are left, and gives the last with its evaluation."""
-    divergence, step = Divergence(run.process, run.clients.rows), None
+    divergence = Divergence(run.process, run.clients.rows)
 
     def step_of(row: Row, has_all_metrics: bool) -> TrainingStep:
-        return TrainingStep(
-            row["round"], dict(row), has_all_metrics, run.history, run.process, run.state
-        )
+        return TrainingStep(row["round"], row, has_all_metrics, run.history, run.process, run.state)
 
+    step = step_of(run.history[-1], False) if run.history else None
     try:
         for number in range(len(run.history) + 1, last + 1):
             cohort = sampler(run.clients.client_ids, number)
@@ -232,9 +225,9 @@ def _loop(
         for callback in callbacks:
             callback.on_end(step)
         return step
-    except (Exception, KeyboardInterrupt):
+    except (Exception, KeyboardInterrupt, SystemExit):
         for callback in callbacks if step else ():
-            with contextlib.suppress(Exception):  # The first error is the one to show.
+            with suppress(Exception):  # The first error is the one to show.
                 callback.on_error(step)  # type: ignore[arg-type]
         raise
 

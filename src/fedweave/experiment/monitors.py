@@ -1,5 +1,6 @@
 """Callbacks that watch one metric: to keep the best model, and to stop when it stops improving."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any, Literal
@@ -16,7 +17,7 @@ _MODES |= dict.fromkeys(["accuracy", "acc", "auc", "r2", "f1", "precision", "rec
 
 
 class Monitor:
-    """Follows a metric through a run's history. A value that is not finite is no improvement."""
+    """One metric, and the direction in which it improves."""
 
     def __init__(self, metric: str, mode: Mode | None, usage: str) -> None:
         """`usage` shows how to give a mode, with `{}` for the metric."""
@@ -33,31 +34,20 @@ class Monitor:
                 f"as in {usage.format(quoted(metric))}."
             )
         self.metric, self._sign = metric, 1 if known == "min" else -1
-        self._history: list[Row] | None = None
 
-    def follow(self, step: TrainingStep) -> None:
-        """Reads the rows that are new. In a new or resumed run, that is all of them."""
-        if step._history is not self._history:
-            self._history, self._read = step._history, 0
-            self.best: Row | None = None
-            self.stale = 0  # how many values have come since the best
+    def require_in(self, step: TrainingStep) -> None:
+        """Raises if the metric is no number, or is missing where it is due."""
         value, is_due = step.metrics.get(self.metric, ()), step._has_all_metrics
         if (is_due or self.metric in step.metrics) and not isinstance(value, int | float | None):
             numbers = [name for name, x in step.metrics.items() if isinstance(x, int | float)]
             raise FedweaveValueError(
                 f"The run has no number called {quoted(self.metric)}. It has {listed(numbers)}."
             )
-        for row in step._history[self._read :]:
-            if self.improves(row):
-                self.best, self.stale = row, 0
-            else:
-                self.stale += self.metric in row
-        self._read = len(step._history)
 
-    def improves(self, row: Row) -> bool:
-        if not isinstance(value := row.get(self.metric), int | float):
-            return False
-        return self.best is None or self._sign * (value - self.best[self.metric]) < 0
+    def cost(self, row: Row) -> float:
+        """Lower is better. A value that is missing, or not finite, is the worst."""
+        value = row.get(self.metric)
+        return self._sign * value if isinstance(value, int | float) else math.inf
 
 
 class BestStep(Callback):
@@ -72,18 +62,20 @@ class BestStep(Callback):
         self.kept: TrainingStep | None = None
 
     def on_round(self, step: TrainingStep) -> None:
-        if self._monitor:
-            self._monitor.follow(step)
-            if self._monitor.best is step._history[-1]:
-                self.kept = step
+        self.on_end(step)
+        if self._is_best(step):
+            self.kept = step
 
     def on_end(self, step: TrainingStep) -> None:
         if self._monitor:
-            self._monitor.follow(step)
+            self._monitor.require_in(step)
 
     def chosen(self, last: TrainingStep) -> TrainingStep:
-        is_better = self._monitor and self._monitor.improves(last.metrics)
-        return last if is_better else self.kept or last
+        return last if self._is_best(last) else self.kept or last
+
+    def _is_best(self, step: TrainingStep) -> bool:
+        monitor, best = self._monitor, self.kept.metrics if self.kept else {}
+        return monitor is not None and monitor.cost(step.metrics) < monitor.cost(best)
 
 
 def early_stopping(
@@ -116,9 +108,17 @@ def early_stopping(
     """
     monitor = Monitor(metric, mode, "early_stopping({}, mode='max')")
     patience = require_count("patience", patience, 1)
+    history: list[Row] = []
+    read, best, stale = 0, math.inf, 0
 
     def has_stalled(step: TrainingStep) -> bool:
-        monitor.follow(step)
-        return metric in step.metrics and monitor.stale >= patience
+        nonlocal history, read, best, stale
+        monitor.require_in(step)
+        if step._history is not history:  # a new run, or a resumed one
+            history, read, best, stale = step._history, 0, math.inf, 0
+        for cost in [monitor.cost(row) for row in history[read:] if metric in row]:
+            best, stale = (cost, 0) if cost < best else (best, stale + 1)
+        read = len(history)
+        return metric in step.metrics and stale >= patience
 
     return has_stalled

@@ -38,7 +38,8 @@ class ProgressBar(Callback):
 class TensorBoard(Callback):
     """Starts the events afresh from `history`, so that a redone round is plotted once."""
 
-    def __init__(self, folder: Path, history: list[Row]) -> None:
+    def __init__(self, run: Path, history: list[Row]) -> None:
+        folder = run / "tensorboard"
         for old in folder.glob("events.out.tfevents.*"):
             old.unlink()
         self._writer, self._written = tensorboard_writer()(str(folder)), set[tuple[str, int]]()

@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import fedweave as fw
@@ -23,10 +22,10 @@ def amplifying_rate(aggregator: Any, sampler: Sampler, seeded: bool) -> float | 
 
 class Account:
     def __init__(
-        self, aggregator: Any, rate: float | None, delta: float, seeded: bool, folder: Path | None
+        self, aggregator: Any, rate: float | None, delta: float, seeded: bool, run: RunFolder | None
     ) -> None:
         self._aggregator, self._rate, self._delta, self._seeded = aggregator, rate, delta, seeded
-        self._path = folder and folder / LEDGER
+        self._path = run.path / LEDGER if run else None
         self.ledger = Ledger(self._path, replays=seeded)
 
     @classmethod
@@ -41,7 +40,7 @@ class Account:
             twin = fw.aggregators.dp_ftrl(1.0, noise, 1, inner, restart_every=period)
         seeded = terms.get("seed") is not None
         rate = _amplifying(twin, terms.get("sampling_rate"), terms.get("secret_cohorts") or seeded)
-        return cls(twin, rate, terms.get("delta", math.nan), seeded, folder.path)
+        return cls(twin, rate, terms.get("delta", math.nan), seeded, folder)
 
     def require_lines(self, count: int) -> None:
         if self.ledger.lines < count:
@@ -62,7 +61,7 @@ class Account:
         replaying = self._seeded and not self.ledger.restarts
         attempts = self.ledger.participations[: by_round if replaying else None]
         joined = attempts[-1] if attempts else 0
-        if _is_tree(self._aggregator):
+        if tree_period(self._aggregator) is not None:
             # After a restart, the tree's unfinished nodes release earlier rounds with new noise.
             joined *= 1 + self.ledger.restarts
         return fw.privacy.spent(
@@ -85,11 +84,7 @@ class Account:
 
 
 def _amplifying(aggregator: Any, rate: float | None, secret: bool) -> float | None:
-    return rate if secret and not _is_tree(aggregator) else None
-
-
-def _is_tree(aggregator: Any) -> bool:
-    return tree_period(aggregator) is not None
+    return rate if secret and tree_period(aggregator) is None else None
 
 
 def _digest(cohort: Sequence[str]) -> str:

@@ -20,7 +20,7 @@ from fedweave.files import append
 _CHECKPOINT_SHARE = 0.1  # of a run's time, at most, unless each round must be kept
 
 
-class Recorder(Callback):
+class RunRecorder(Callback):
     """Records `rounds`, which will end at round `last`."""
 
     def __init__(
