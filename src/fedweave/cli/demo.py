@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from fedweave.cli.options import Out
-from fedweave.cli.runs import conduct
+from fedweave.cli import options
+from fedweave.cli.runs import simulate
 from fedweave.cli.terminal import say
 
 EXPERIMENT = {
@@ -23,11 +23,11 @@ EXPERIMENT = {
 
 
 def demo(
-    out: Out = None,
+    out: options.Out = None,
     seed: Annotated[
         int, typer.Option(metavar="N", min=0, help="Seeds the split, the model and the sampling.")
     ] = 0,
 ) -> None:
     """Train on handwritten digits with federated averaging."""
     say("Learning to read handwritten digits, with federated averaging.")
-    conduct(EXPERIMENT, [("seed", seed)], out, False, "demo")
+    simulate(EXPERIMENT, [("seed", seed)], out, False, "demo")

@@ -1,38 +1,28 @@
 """`fedweave evaluate`: a run's model, scored on other rows."""
 
-from fedweave.cli.options import (
-    Columns,
-    Data,
-    Encoding,
-    Json,
-    Run,
-    SchemaFile,
-    Separator,
-    Sheet,
-    Split,
-    column_names,
-)
+from fedweave.cli import options
 from fedweave.cli.terminal import say
 
 
 def evaluate(
-    run: Run,
-    data: Data,
-    columns: Columns = None,
-    schema: SchemaFile = None,
-    separator: Separator = None,
-    sheet: Sheet = None,
-    encoding: Encoding = None,
-    split: Split = None,
-    as_json: Json = False,
+    run: options.Run,
+    data: options.Data,
+    columns: options.Columns = None,
+    schema: options.SchemaFile = None,
+    separator: options.Separator = None,
+    sheet: options.Sheet = None,
+    encoding: options.Encoding = None,
+    split: options.Split = None,
+    as_json: options.Json = False,
 ) -> None:
     """Evaluate a run's model on labelled data."""
     import json
 
     from fedweave.experiment import predictor
 
-    options = {"separator": separator, "sheet": sheet, "encoding": encoding, "split": split}
-    metrics = predictor.evaluate(run, data, columns=column_names(columns), schema=schema, **options)
+    reading = {"separator": separator, "sheet": sheet, "encoding": encoding, "split": split}
+    names = options.column_names(columns)
+    metrics = predictor.evaluate(run, data, columns=names, schema=schema, **reading)
     if as_json:
         say(json.dumps(metrics))
         return

@@ -6,17 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedweave.cli.options import (
-    Client,
-    Columns,
-    Data,
-    Drop,
-    Encoding,
-    SchemaFile,
-    Separator,
-    Sheet,
-    column_names,
-)
+from fedweave.cli import options
 from fedweave.cli.terminal import show
 from fedweave.names import listed, printable, quoted
 
@@ -25,19 +15,19 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    data: Data,
-    client: Client = None,
-    columns: Columns = None,
-    schema: SchemaFile = None,
-    drop: Drop = None,
-    separator: Separator = None,
-    sheet: Sheet = None,
-    encoding: Encoding = None,
+    data: options.Data,
+    client: options.Client = None,
+    columns: options.Columns = None,
+    schema: options.SchemaFile = None,
+    drop: options.Drop = None,
+    separator: options.Separator = None,
+    sheet: options.Sheet = None,
+    encoding: options.Encoding = None,
     toml: Annotated[bool, typer.Option("--toml", help="Print only the schema.")] = False,
 ) -> None:
     """Show a table's clients and columns, and infer its schema."""
-    options = {"schema": schema, "separator": separator, "sheet": sheet, "encoding": encoding}
-    loaded = load_exactly(data, client, columns, drop, options)
+    reading = {"schema": schema, "separator": separator, "sheet": sheet, "encoding": encoding}
+    loaded = load_exactly(data, client, columns, drop, reading)
     if not toml:
         show("\n".join(_clients(loaded)) + "\n")
     if loaded.schema is None:
@@ -54,16 +44,15 @@ def load_exactly(
     client: str | None,
     columns: str | None,
     drop: list[str] | None,
-    options: dict[str, Any],
+    reading: dict[str, Any],
 ) -> "ClientData":
     """A table's numbers stay in float64, since they are to be shown, and not trained on."""
     from fedweave.data import load
     from fedweave.tabular.sources import is_table
 
     dtypes = "float64" if is_table(data) else None
-    return load(
-        data, client, columns=column_names(columns), drop=drop or (), dtypes=dtypes, **options
-    )
+    names = options.column_names(columns)
+    return load(data, client, columns=names, drop=drop or (), dtypes=dtypes, **reading)
 
 
 def _clients(data: "ClientData") -> Iterator[str]:

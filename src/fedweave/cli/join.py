@@ -7,26 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from fedweave.cli.options import (
-    IDENTITY,
-    ROSTER,
-    Address,
-    Columns,
-    Encoding,
-    IdentityFolder,
-    Idle,
-    RosterFile,
-    SchemaFile,
-    Separator,
-    Sheet,
-    column_names,
-)
+from fedweave.cli import options
 from fedweave.cli.terminal import say, show, warn
 from fedweave.errors import FedweaveValueError
 
 
 def join(
-    address: Address,
+    address: options.Address,
     data: Annotated[Path, typer.Option(metavar="TABLE", help="This site's data.")],
     check: Annotated[
         bool, typer.Option("--check", help="Only check the manifest against data and policy.")
@@ -34,8 +21,8 @@ def join(
     out: Annotated[
         Path, typer.Option(metavar="DIR", help="For the audit log, the state, and the final model.")
     ] = Path("site"),
-    identity: IdentityFolder = IDENTITY,
-    roster: RosterFile = ROSTER,
+    identity: options.IdentityFolder = options.IDENTITY,
+    roster: options.RosterFile = options.ROSTER,
     policy: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A TOML file of what this site allows.")
     ] = None,
@@ -51,12 +38,12 @@ def join(
     patience: Annotated[
         float, typer.Option(metavar="SECONDS", min=0, help="How long to keep trying to connect.")
     ] = 3600,
-    idle: Idle = 60,
-    columns: Columns = None,
-    schema: SchemaFile = None,
-    separator: Separator = None,
-    sheet: Sheet = None,
-    encoding: Encoding = None,
+    idle: options.Idle = 60,
+    columns: options.Columns = None,
+    schema: options.SchemaFile = None,
+    separator: options.Separator = None,
+    sheet: options.Sheet = None,
+    encoding: options.Encoding = None,
 ) -> None:
     """Take part in a coordinator's run, with data that stays here."""
     from fedweave.deploy import Site
@@ -76,9 +63,9 @@ def join(
         raise FedweaveValueError(f"There is no {data}.")
     with (code := OwnCode(Path.cwd())).blaming():
         kernels = host and _kernels(code.function("--host", host)[1]())
-    file = File(data, column_names(columns), schema, separator, sheet, encoding)
-    options: dict[str, Any] = {"policy": policy, "host": kernels, "idle": idle, "tell": warn}
-    site = Site(address, identity, roster, file, out, approve=approved, **options)
+    file = File(data, options.column_names(columns), schema, separator, sheet, encoding)
+    terms: dict[str, Any] = {"policy": policy, "host": kernels, "idle": idle, "tell": warn}
+    site = Site(address, identity, roster, file, out, approve=approved, **terms)
     if check:
         show(f"{site.check()}\n\nThe file fits, and the policy allows it.")
         return
@@ -91,8 +78,10 @@ def _kernels(given: Any) -> Mapping[str, Any]:
     """A learning process gives its evaluation's too, since `serve` offers both."""
     from fedweave.compiler.storage.files import host_kernels
     from fedweave.experiment.scores import evaluation_of
+    from fedweave.language.process import IterativeProcess
 
     if isinstance(given, Mapping):
         return given
-    scoring = host_kernels(evaluation_of(given)[0]) if getattr(given, "model", None) else {}
+    has_model = isinstance(given, IterativeProcess) and given.model is not None
+    scoring = host_kernels(evaluation_of(given)[0]) if has_model else {}
     return scoring | host_kernels(given)

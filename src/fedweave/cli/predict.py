@@ -9,16 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedweave.cli.options import (
-    Columns,
-    Encoding,
-    Run,
-    SchemaFile,
-    Separator,
-    Sheet,
-    Split,
-    column_names,
-)
+from fedweave.cli import options
 from fedweave.errors import FedweaveValueError
 from fedweave.files import write_new, writing_to
 
@@ -28,23 +19,24 @@ _OBEYED = re.compile("[\0-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # by a ter
 
 
 def predict(
-    run: Run,
+    run: options.Run,
     table: Annotated[Path, typer.Argument(metavar="TABLE", help="The rows to predict for.")],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="A new CSV file.")] = None,
-    columns: Columns = None,
-    schema: SchemaFile = None,
-    separator: Separator = None,
-    sheet: Sheet = None,
-    encoding: Encoding = None,
-    split: Split = None,
+    columns: options.Columns = None,
+    schema: options.SchemaFile = None,
+    separator: options.Separator = None,
+    sheet: options.Sheet = None,
+    encoding: options.Encoding = None,
+    split: options.Split = None,
 ) -> None:
     """Write a run's prediction for each row of a table, as CSV."""
     from fedweave.experiment import predictor
 
     if out is not None and out.exists():
         raise FedweaveValueError(f"{out} exists already. Choose another --out.")
-    options = {"separator": separator, "sheet": sheet, "encoding": encoding, "split": split}
-    found = predictor.predict(run, table, columns=column_names(columns), schema=schema, **options)
+    reading = {"separator": separator, "sheet": sheet, "encoding": encoding, "split": split}
+    names = options.column_names(columns)
+    found = predictor.predict(run, table, columns=names, schema=schema, **reading)
     if out is None:
         with writing_to("standard output"):
             sys.stdout.writelines(_lines(found, sys.stdout.encoding or "utf-8"))

@@ -1,4 +1,4 @@
-"""What `demo`, `train` and `serve` share: a run's source and folder, and what is told of it."""
+"""What `demo`, `train` and `serve` share: a run's source and folder, and what is printed of it."""
 
 import contextlib
 import itertools
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from fedweave.cli.terminal import plain_messages, say, warn
+from fedweave.cli.terminal import say, warn
 
 if TYPE_CHECKING:
     from fedweave.experiment.runner import ReadyExperiment
@@ -34,35 +34,34 @@ def overrides_of(flags: Mapping[str, Any], assignments: Sequence[str] | None) ->
     return [*given, *map(settings.override, assignments or ())]
 
 
-def conduct(source: Any, overrides: Overrides, out: Path | None, resume: bool, name: str) -> None:
-    """Simulates an experiment, and tells of it. A new folder is called after `name`."""
+def simulate(source: Any, overrides: Overrides, out: Path | None, resume: bool, name: str) -> None:
+    """Runs an experiment, and prints its notes and outcome. A new folder is named after `name`."""
     started = time.perf_counter()
     from fedweave.experiment import runner
     from fedweave.experiment.config import file
     from fedweave.experiment.storage import folder
 
-    with plain_messages():
-        out = runner.destination(source, out, resume)
-        plan = runner.planned(file.read(source, overrides), out if resume else None)
-        introduce(plan)
-        with new_folder(name) if out is None else contextlib.nullcontext(out) as path:
-            say(f"Run folder: {path}")
-            try:
-                result = plan.train(path, resume)
-            except KeyboardInterrupt:
-                if (path / folder.MANIFEST).exists():
-                    again = shlex.quote(str(path))
-                    say(f"Stopped. To go on, run: fedweave train {again} --resume", sys.stderr)
-                raise typer.Exit(130) from None
-    for line in plan.outcome(result):
+    out = runner.destination(source, out, resume)
+    ready = runner.planned(file.read(source, overrides), out if resume else None)
+    show_notes(ready)
+    with new_folder(name) if out is None else contextlib.nullcontext(out) as path:
+        say(f"Run folder: {path}")
+        try:
+            result = ready.train(path, resume)
+        except KeyboardInterrupt:
+            if (path / folder.MANIFEST).exists():
+                again = shlex.quote(str(path))
+                say(f"Stopped. To go on, run: fedweave train {again} --resume", sys.stderr)
+            raise typer.Exit(130) from None
+    for line in ready.outcome(result):
         say(line)
     say(f"Done in {time.perf_counter() - started:.1f} s. Report: {path / folder.REPORT}")
 
 
-def introduce(plan: "ReadyExperiment") -> None:
-    for note in plan.notes:
+def show_notes(ready: "ReadyExperiment") -> None:
+    for note in ready.notes:
         say(note)
-    for warning in plan.warnings:
+    for warning in ready.warnings:
         warn(warning)
 
 

@@ -8,21 +8,9 @@ from typing import Annotated
 
 import typer
 
-from fedweave.cli.options import (
-    IDENTITY,
-    ROSTER,
-    Address,
-    Assignments,
-    IdentityFolder,
-    Idle,
-    Json,
-    Out,
-    Resume,
-    RosterFile,
-    Rounds,
-)
-from fedweave.cli.runs import introduce, new_folder, overrides_of, source_of
-from fedweave.cli.terminal import plain_messages, say, warn
+from fedweave.cli import options
+from fedweave.cli.runs import new_folder, overrides_of, show_notes, source_of
+from fedweave.cli.terminal import say, warn
 
 
 def serve(
@@ -33,11 +21,11 @@ def serve(
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="0.0.0.0 admits other machines.")
     ] = "127.0.0.1:7070",
-    identity: IdentityFolder = IDENTITY,
-    roster: RosterFile = ROSTER,
-    out: Out = None,
-    resume: Resume = False,
-    rounds: Rounds = None,
+    identity: options.IdentityFolder = options.IDENTITY,
+    roster: options.RosterFile = options.ROSTER,
+    out: options.Out = None,
+    resume: options.Resume = False,
+    rounds: options.Rounds = None,
     quorum: Annotated[
         int | None,
         typer.Option(metavar="N", min=1, help="Sites that a round needs. By default, all."),
@@ -46,12 +34,12 @@ def serve(
         float, typer.Option(metavar="SECONDS", min=0, help="For the sites to join and approve.")
     ] = 3600,
     deadline: Annotated[float, typer.Option(metavar="SECONDS", help="For each answer.")] = 600,
-    idle: Idle = 60,
+    idle: options.Idle = 60,
     survey: Annotated[
         bool,
         typer.Option(help="Fit features to the sites' statistics, and not only to declarations."),
     ] = True,
-    assignments: Assignments = None,
+    assignments: options.Assignments = None,
 ) -> None:
     """Run an experiment at the roster's sites."""
     from fedweave.deploy import Coordinator
@@ -62,7 +50,7 @@ def serve(
 
     name, source = source.absolute().stem, source_of(source)
     overrides = overrides_of({"rounds": rounds}, assignments)
-    with plain_messages(), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         out = runner.destination(source, out, resume)
         experiment = file.read(source, overrides, for_sites=True)
         coordinator = stack.enter_context(
@@ -79,7 +67,7 @@ def serve(
             ready = at_sites(
                 experiment, coordinator, out, resume=resume, wait=wait, survey=survey, log=say
             )
-            introduce(ready)
+            show_notes(ready)
             result = ready.train(out, resume)
             hand_out(ready, result, coordinator, out)
         except BaseException:
@@ -95,10 +83,10 @@ def serve(
 
 
 def status(
-    address: Address,
-    identity: IdentityFolder = IDENTITY,
-    roster: RosterFile = ROSTER,
-    as_json: Json = False,
+    address: options.Address,
+    identity: options.IdentityFolder = options.IDENTITY,
+    roster: options.RosterFile = options.ROSTER,
+    as_json: options.Json = False,
 ) -> None:
     """Ask a running coordinator what it is doing, and which sites it has."""
     import msgspec

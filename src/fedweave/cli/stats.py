@@ -3,18 +3,8 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from fedweave.cli import options
 from fedweave.cli.inspect import load_exactly
-from fedweave.cli.options import (
-    Client,
-    Columns,
-    Data,
-    Drop,
-    Encoding,
-    Json,
-    SchemaFile,
-    Separator,
-    Sheet,
-)
 from fedweave.cli.terminal import show
 from fedweave.names import printable, quoted
 
@@ -26,23 +16,23 @@ _SHOWN = ("count", "missing", "mean", "std", "min", "max")
 
 
 def stats(
-    data: Data,
-    client: Client = None,
-    columns: Columns = None,
-    schema: SchemaFile = None,
-    drop: Drop = None,
-    separator: Separator = None,
-    sheet: Sheet = None,
-    encoding: Encoding = None,
-    as_json: Json = False,
+    data: options.Data,
+    client: options.Client = None,
+    columns: options.Columns = None,
+    schema: options.SchemaFile = None,
+    drop: options.Drop = None,
+    separator: options.Separator = None,
+    sheet: options.Sheet = None,
+    encoding: options.Encoding = None,
+    as_json: options.Json = False,
 ) -> None:
     """Show summary statistics of each column, over all clients."""
     import json
 
     from fedweave.tabular.survey import facts_of
 
-    options = {"schema": schema, "separator": separator, "sheet": sheet, "encoding": encoding}
-    loaded = load_exactly(data, client, columns, drop, options)
+    reading = {"schema": schema, "separator": separator, "sheet": sheet, "encoding": encoding}
+    loaded = load_exactly(data, client, columns, drop, reading)
     kinds = {name: c.kind for name, c in loaded.schema.columns.items()} if loaded.schema else {}
     facts = facts_of(loaded)
     table = {name: _entry(found, kinds.get(name) == "date") for name, found in facts.items()}
