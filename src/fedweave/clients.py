@@ -47,14 +47,8 @@ class Clients(abc.ABC):
     def select(self, ids: Iterable[Any]) -> Self: ...
 
     @abc.abstractmethod
-    def batches(
-        self,
-        size: int,
-        epochs: int = 1,
-        steps: int | None = None,
-        shuffle: int | None = None,
-        drop_last: bool = False,
-    ) -> Cohort: ...
+    def batches(self, *how: Any, **options: Any) -> Cohort:
+        """A cohort of these clients. The arguments are those of `ClientData.batches`."""
 
     @abc.abstractmethod
     def client_states(self, process: Any) -> Any:

@@ -29,6 +29,7 @@ def test_it_trains_evaluates_and_writes_a_run_folder(tmp_path, capsys):
     assert "40/40" in capsys.readouterr().err
     events = EventAccumulator(str(tmp_path / "run/tensorboard"), {"tensors": 0}).Reload()
     assert [event.step for event in events.Tensors("loss")] == list(range(1, 41))
+    assert [event.step for event in events.Tensors("test_loss")] == [*range(3, 40, 3), 40]
 
 
 def test_a_seed_decides_everything():

@@ -54,9 +54,8 @@ class Divergence:
             found += islice(_culprits(others, recount), wanted) if recount else ()
         self._named += found
         self._searching = len(found) == unexplained
-        who = f"{count} of its {len(cohort)} clients" + f", among them {listed(found)}" * bool(
-            found
-        )
+        among = f", among them {listed(found)}" if found else ""
+        who = f"{count} of its {len(cohort)} clients{among}"
         if len(found) == count:
             who = f"the client{'s' * (count > 1)} {listed(found)}"
         warnings.warn(

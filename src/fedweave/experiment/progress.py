@@ -42,24 +42,24 @@ class TensorBoard(Callback):
         folder = run / "tensorboard"
         for old in folder.glob("events.out.tfevents.*"):
             old.unlink()
-        self._writer, self._written = tensorboard_writer()(str(folder)), set[tuple[str, int]]()
+        self._writer = tensorboard_writer()(str(folder))
         for row in history:
-            self._write(row)
+            self._write(row["round"], row)
 
     def on_round(self, step: TrainingStep) -> None:
-        self._write(step.metrics)
+        self._write(step.round, step.metrics)
 
-    on_end = on_round
+    def on_end(self, step: TrainingStep) -> None:
+        written = step._history[-1]
+        self._write(step.round, {k: v for k, v in step.metrics.items() if k not in written})
 
     def close(self) -> None:
         self._writer.close()
 
-    def _write(self, row: Row) -> None:
+    def _write(self, number: int, row: Row) -> None:
         for name, value in row.items():
-            is_new = name != "round" and (name, row["round"]) not in self._written
-            if is_new and isinstance(value, int | float):
-                self._written.add((name, row["round"]))
-                self._writer.add_scalar(name, float(value), step=row["round"])
+            if name != "round" and isinstance(value, int | float):
+                self._writer.add_scalar(name, float(value), step=number)
 
 
 def tensorboard_writer() -> Any:

@@ -56,13 +56,13 @@ def run(
         3
     """
     path = destination(experiment, out, resume)
-    plan = planned(file.read(experiment, (overrides or {}).items()), path if resume else None)
-    for line in plan.notes if progress else ():
+    ready = planned(file.read(experiment, (overrides or {}).items()), path if resume else None)
+    for line in ready.notes if progress else ():
         print(printable(line), file=sys.stderr)
-    for line in plan.warnings:
+    for line in ready.warnings:
         warnings.warn(printable(line), stacklevel=2)
-    result = plan.train(path, resume, progress)
-    for line in plan.outcome(result) if progress else ():
+    result = ready.train(path, resume, progress)
+    for line in ready.outcome(result) if progress else ():
         print(printable(line), file=sys.stderr)
     return result
 
@@ -150,10 +150,10 @@ def planned(
         composed = builders.aggregator(experiment, ids)
         process = builders.process(experiment, task.model, composed, len(ids))
         spend = builders.forecast(experiment, composed, ids) if experiment.privacy else None
-    notes = [*task.notes, *_notes(experiment, task, composed, spend)]
-    return ReadyExperiment(
-        experiment, task, process, notes, [*task.warnings, *_warnings(experiment, task, spend)]
-    )
+    ready = ReadyExperiment(experiment, task, process, [*task.notes], [*task.warnings])
+    ready.notes.extend(_notes(ready, spend))
+    ready.warnings.extend(_warnings(ready, spend))
+    return ready
 
 
 def _continued(experiment: Experiment, resumed: Path | None) -> Experiment:
@@ -175,8 +175,7 @@ def _settled(experiment: Experiment, defaults: Defaults, clients: int) -> Experi
         budget = msgspec.structs.replace(budget, rounds=None)
     training = msgspec.structs.replace(given, batch_size=given.batch_size or defaults.batch_size)
     if given.epochs is None and given.steps is None:
-        epochs = None if defaults.steps else defaults.epochs
-        training = msgspec.structs.replace(training, epochs=epochs, steps=defaults.steps)
+        training = msgspec.structs.replace(training, epochs=defaults.epochs, steps=defaults.steps)
     return dataclasses.replace(
         experiment,
         rounds=rounds,
@@ -210,12 +209,8 @@ def _with_optimizers(experiment: Experiment, defaults: Defaults) -> Part:
     return dataclasses.replace(algorithm, arguments=arguments)
 
 
-def _notes(
-    experiment: Experiment,
-    task: Task[TableClients],
-    composed: Any,
-    spend: "fw.privacy.Spend | None",
-) -> Iterator[str]:
+def _notes(ready: ReadyExperiment, spend: "fw.privacy.Spend | None") -> Iterator[str]:
+    experiment, task, composed = ready.experiment, ready.task, ready.process.aggregator
     if task.train.rows is None or task.test.rows is None:
         if untrained := sorted({*task.test} - {*task.train}):
             yield f"Testing at {listed(untrained)}, which will not train."
@@ -239,10 +234,8 @@ def _notes(
         yield "Secure sums are simulated, with their bounds and rounding: no cryptography ran."
 
 
-def _warnings(
-    experiment: Experiment, task: Task[TableClients], spend: "fw.privacy.Spend | None"
-) -> Iterator[str]:
-    budget = experiment.budget
+def _warnings(ready: ReadyExperiment, spend: "fw.privacy.Spend | None") -> Iterator[str]:
+    experiment, task, budget = ready.experiment, ready.task, ready.experiment.budget
     if task.test.is_empty:
         yield "No row is held out, so the model is not tested. Raise data.test."
     if spend is None and len(task.train) == 1:

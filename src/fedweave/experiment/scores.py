@@ -14,9 +14,7 @@ from fedweave.experiment.history import row_of
 _HEADLINES = ("accuracy", "r2", "auc")
 
 # So that a sweep over one process compiles its evaluation once.
-_traced: weakref.WeakKeyDictionary[Any, dict[Any, tuple[fw.Computation, bool]]] = (
-    weakref.WeakKeyDictionary()
-)
+_traced = weakref.WeakKeyDictionary[Any, dict[Any, tuple[fw.Computation, bool]]]()
 
 
 @dataclass(frozen=True)
@@ -40,16 +38,18 @@ class Scorer:
         return [row_of(each[metric])["value"] for each in clients.run(evaluation, *arguments)]
 
     def request(self, clients: Clients) -> Request:
-        """Batches of only a few times training's size are known to fit in memory."""
-        rows = min(8 * self.training_batch_size, 256)
-        return self._evaluation(clients, False)[0], clients.batches(rows)
+        return self._evaluation(clients, False)[0], self._cohort(clients)
 
     def call(
         self, params: Any, clients: Clients, per_client: bool = False
     ) -> tuple[fw.Computation, list[Any]]:
         evaluation, is_personal = self._evaluation(clients, per_client)
         own = [self.client_states.get(clients.client_ids)] if is_personal else []
-        return evaluation, [params, self.request(clients)[1], *own]
+        return evaluation, [params, self._cohort(clients), *own]
+
+    def _cohort(self, clients: Clients) -> Any:
+        """Batches of only a few times training's size are known to fit in memory."""
+        return clients.batches(min(8 * self.training_batch_size, 256))
 
     def _evaluation(self, clients: Clients, per_client: bool) -> tuple[fw.Computation, bool]:
         # Scores are exact even under DP. Where rows are hidden, they are as secure as the rounds.

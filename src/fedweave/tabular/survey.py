@@ -98,9 +98,7 @@ class Survey:
                 found = _counted_cheaply(self._recipe.view(LABELS + name, rows), facts)["labels"]
         if not found["complete"] or len(found["strings"]) > MOST_DISTINCT:
             return facts
-        return replace(
-            facts, labels=dict(zip(found["strings"], found["counts"].tolist(), strict=True))
-        )
+        return replace(facts, labels=_counts_in(found))
 
     def _answer(self, view: str) -> Any:
         if view not in self._answers:
@@ -135,6 +133,10 @@ def facts_of(data: ClientData) -> dict[str, Facts]:
     return Survey(LocalClients(data), recipe, (), {}).facts()
 
 
+def _counts_in(found: Any) -> dict[str, int]:
+    return dict(zip(found["strings"], found["counts"].tolist(), strict=True))
+
+
 def _merged_spellings(found: Any, declared: Collection[str]) -> Any:
     """Clients that read their tables apart may spell one label differently, as `Yes` and `yes`.
 
@@ -142,7 +144,7 @@ def _merged_spellings(found: Any, declared: Collection[str]) -> Any:
     """
     if len({*map(folded, declared)}) < len({*declared}):
         return found
-    counts = dict(zip(found["strings"], found["counts"].tolist(), strict=True))
+    counts = _counts_in(found)
     names, merged = commonest_spellings(counts), Counter[str]()
     for label, count in counts.items():
         merged[names[folded(label)]] += count

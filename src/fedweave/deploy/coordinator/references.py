@@ -79,12 +79,11 @@ class SiteData(Clients):
     def request(self, requests: Iterable[Request], calls: int) -> None:
         """Whoever holds the coordinator makes the offer."""
         for program, _ in requests:
-            if isinstance(program, IterativeProcess):
-                self._coordinator._approved(program.next._expression)
-            else:
+            if not isinstance(program, IterativeProcess):
                 raise FedweaveTypeError(
                     "Sites run only what they approved. Give evaluate=, which calls that."
                 )
+            self._coordinator._approved(program.next._expression)
 
     def check_private(self, seed: int | None, sampler: Sampler) -> None:
         if seed is not None:
@@ -153,7 +152,8 @@ class SiteStates:
 
     def put(self, ids: Iterable[Any], states: Any) -> None:
         """A site that dropped out of the round keeps the state that it had."""
-        names, columns = distinct(ids), getattr(states, "_columns", [None])
+        names = distinct(ids)
+        columns = states._columns if isinstance(states, ClientValues) else [None]
         if names and not all(isinstance(c, AtSites) and [*c.entries] == names for c in columns):
             raise FedweaveTypeError("Put a round's states under the ids that they were got with.")
         for name in names:
@@ -162,9 +162,8 @@ class SiteStates:
                 self._history[name] = [*self._history.get(name, [])[-KEPT:], state]
 
     def calls(self, site: str) -> list[str]:
-        return [
-            e.call for state in self._history.get(site, []) for e in state if isinstance(e, Kept)
-        ]
+        entries = (entry for state in self._history.get(site, []) for entry in state)
+        return [entry.call for entry in entries if isinstance(entry, Kept)]
 
     def to_arrays(self) -> dict[str, Array]:
         def spelled(entry: Any) -> Any:

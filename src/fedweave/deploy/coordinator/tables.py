@@ -93,11 +93,8 @@ def sample_of(config: DataConfig, declared: Schema) -> ClientData:
             f"The coordinator has no file at data.path, so data.schema must give the kind of "
             f"{which}. `fedweave inspect TABLE --toml` drafts a schema, at any one site."
         )
-    cells = {
-        n: np.array(["a"], object) if c.kind == "category" else np.zeros(1)
-        for n, c in found.items()
-    }
     numbers = {name: "float64" for name, column in found.items() if column.kind != "category"}
+    cells = {name: np.zeros(1) if name in numbers else np.array(["a"], object) for name in found}
     sample = ClientData.from_arrays(cells, ["sample"], numbers)
     sample.schema = Schema(found, declared.header)
     return sample

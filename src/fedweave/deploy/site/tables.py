@@ -1,7 +1,6 @@
 """A site's own file, as the sources that `fedweave serve` asks for."""
 
 import dataclasses
-import os
 from collections.abc import Collection
 from typing import Any
 
@@ -58,31 +57,22 @@ def _read(table: TableRecipe, file: File) -> ClientData:
         agreed, own = table.schema or Schema(), Schema.of(file.schema)
         names = Names(list(own.columns), "")
         columns = {n: c for n, c in agreed.columns.items() if names.get(n) is None} | own.columns
-        options: dict[str, Any] = {
-            "separator": file.separator,
-            "sheet": file.sheet,
-            "encoding": file.encoding,
-        }
-        schema = Schema(columns, own.header or agreed.header)
-        path = os.fspath(file.path) if isinstance(file.path, os.PathLike) else file.path
         rows = load(
-            path,
-            schema=schema,
+            file.path,
+            schema=Schema(columns, own.header or agreed.header),
             columns=file.columns,
             keep=table.columns,
             dtypes="float64",
-            **options,
+            separator=file.separator,
+            sheet=file.sheet,
+            encoding=file.encoding,
         )
-    found = Names(list(usable_columns(rows)), "The site's data")
-    spelled = {
-        name: found.names[found.find(name, "which the manifest names")] for name in table.columns
-    }
-    used = (
-        {each.column for each in (*table.features.inputs, table.features.target)}
-        if table.features
-        else set()
-    )
-    if not {*used, *filter(None, [table.target, table.group])} <= spelled.keys():
+    types, why = usable_columns(rows), "which the manifest names"
+    found = Names(list(types), "The site's data")
+    spelled = {name: found.names[found.find(name, why)] for name in table.columns}
+    encodings = (*table.features.inputs, table.features.target) if table.features else ()
+    used = {each.column for each in encodings} | {*filter(None, [table.target, table.group])}
+    if not used <= spelled.keys():
         raise FedweaveValueError("The manifest uses a column that it does not list.")
-    dtypes = {name: usable_columns(rows)[own].dtype for name, own in spelled.items()}
+    dtypes = {name: types[own].dtype for name, own in spelled.items()}
     return rows.map(lambda batch: {name: batch[own] for name, own in spelled.items()}, dtypes)

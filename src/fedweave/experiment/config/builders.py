@@ -49,7 +49,7 @@ def sampler(experiment: Experiment) -> Sampler:
 
 def _sampler_seed(experiment: Experiment, part: Part) -> int | None:
     """Only Poisson cohorts gain by being secret. Others, known ahead, can be calibrated for."""
-    poisson = any(layer.name == "poisson" for layer in part.nest())
+    poisson = any(layer.name == "poisson" for layer in part.layers())
     return experiment.seed if poisson else experiment.public_seed
 
 
@@ -88,7 +88,7 @@ def _terms(
     if rate is not None or part is None or part.name == "everyone":
         return terms
     # Cohorts that cannot be foreseen may hold one client in every round.
-    if _sampler_seed(experiment, part) is None or any(layer.is_own for layer in part.nest()):
+    if _sampler_seed(experiment, part) is None or any(layer.is_own for layer in part.layers()):
         return terms
     joined = Counter(client for number in range(rounds) for client in chooser(ids, number + 1))
     return terms | {"participations": max(joined.values(), default=0)}

@@ -148,9 +148,7 @@ def _parsed(tables: Table, reader: PartReader) -> Experiment:
 
     source, data = _data(top.get("data", {}), reader)
     own_model, inputs, model = _model(top.get("model", {}), reader)
-    privacy, budget = (
-        _privacy(top["privacy"], reader) if "privacy" in top else (None, PrivacyConfig())
-    )
+    privacy, budget = _privacy(top.get("privacy"), reader)
     if budget.secure and "aggregator" in top:
         raise FedweaveValueError(
             "privacy.secure and [aggregator] both say what stands inside DP. Leave out "
@@ -233,11 +231,12 @@ def _with_function(
     return reader.part(key, given, kind, beside=fields), _among(key, given, fields)
 
 
-def _privacy(given: Any, reader: PartReader) -> tuple[Part, PrivacyConfig]:
-    part = reader.part("privacy", given, kinds.PRIVACY, "dp", PrivacyConfig.__struct_fields__)
-    budget = _struct(
-        "privacy", _among("privacy", given, PrivacyConfig.__struct_fields__), PrivacyConfig
-    )
+def _privacy(given: Any, reader: PartReader) -> tuple[Part | None, PrivacyConfig]:
+    if given is None:
+        return None, PrivacyConfig()
+    fields = PrivacyConfig.__struct_fields__
+    part = reader.part("privacy", given, kinds.PRIVACY, "dp", fields)
+    budget = _struct("privacy", _among("privacy", given, fields), PrivacyConfig)
     require_number("privacy.delta", budget.delta, "(0, 1)")
     _count("privacy.rounds", budget.rounds, 1)
     noisy = "noise_multiplier" in part.arguments

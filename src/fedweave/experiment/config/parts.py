@@ -13,17 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from fedweave.errors import FedweaveError, FedweaveTypeError, FedweaveValueError, adopted
-from fedweave.experiment.config import settings
-from fedweave.experiment.config.kinds import (
-    AGGREGATOR,
-    ALGORITHM,
-    OPTIMIZER,
-    PRIVACY,
-    SCHEDULE,
-    Function,
-    Kind,
-    declares,
-)
+from fedweave.experiment.config import kinds, settings
+from fedweave.experiment.config.kinds import Function, Kind, declares
 from fedweave.experiment.config.own_code import OwnCode, is_reference
 from fedweave.experiment.config.settings import Table, dotted, shown
 from fedweave.names import printable
@@ -61,10 +52,11 @@ class Part:
         )
         return self.name.rpartition(":")[2] + (f"({listing})" if listing else "")
 
-    def nest(self) -> Iterator["Part"]:
+    def layers(self) -> Iterator["Part"]:
+        """Itself, and the parts among its arguments, at any depth."""
         yield self
         for argument in self.arguments.values():
-            yield from argument.nest() if isinstance(argument, Part) else ()
+            yield from argument.layers() if isinstance(argument, Part) else ()
 
     def table(self) -> Table:
         arguments = {k: v.table() if isinstance(v, Part) else v for k, v in self.arguments.items()}
@@ -77,9 +69,7 @@ class Part:
             arguments[name] = value.build(**offers) if isinstance(value, Part) else value
         if self.is_own and self.kind.direct:
             return functools.partial(self.function, **arguments)
-        if self.is_own:
-            return self.function(*leading, **arguments)
-        with under(self.key):
+        with contextlib.nullcontext() if self.is_own else under(self.key):
             return self.function(*leading, **arguments)
 
     def gives(self, built: Any, expected: Any, words: str) -> Any:
@@ -145,13 +135,13 @@ class PartReader:
     def _argument(self, key: str, value: Any, hint: Any, kind: Kind) -> Any:
         if key.endswith(".inner"):
             return self.part(key, value, kind)
-        if key.endswith("_schedule") and kind is ALGORITHM:
-            return self.part(key, value, SCHEDULE)
-        if key.endswith("_optimizer") and kind is ALGORITHM:
+        if key.endswith("_schedule") and kind is kinds.ALGORITHM:
+            return self.part(key, value, kinds.SCHEDULE)
+        if key.endswith("_optimizer") and kind is kinds.ALGORITHM:
             nameless = isinstance(value, Mapping) and not _head(key, value)
             if nameless and key.rpartition(".")[2] in kind.defaulted:
                 return dict(value)  # It amends the default, which depends on the data.
-            return self.part(key, value, OPTIMIZER)
+            return self.part(key, value, kinds.OPTIMIZER)
         if key.endswith((".path", "_path")):
             return settings.located(key, value, self.folder)
         value = settings.typed(key, value, hint)
@@ -172,7 +162,7 @@ class PartReader:
             raise FedweaveValueError(
                 f"{key}.name is missing. {settings.suggestion('', kind.names)}"
             )
-        if kind is AGGREGATOR and settings.match(given, PRIVACY.names):
+        if kind is kinds.AGGREGATOR and settings.match(given, kinds.PRIVACY.names):
             raise FedweaveValueError(f"{key}: {shown(given)} belongs in the table [privacy].")
         name = settings.named(f"{key}.name", given, kind.names)
         return name, kind.names[name]

@@ -17,8 +17,8 @@ from fedweave.data import ClientData
 from fedweave.experiment import scores
 from fedweave.experiment.report import heterogeneity
 from fedweave.experiment.rounds import LocalBatching, Rounds
-from fedweave.experiment.storage import details
-from fedweave.experiment.storage.details import Alone, Baselines, shortened
+from fedweave.experiment.storage import summaries
+from fedweave.experiment.storage.summaries import Alone, Baselines, shortened
 
 
 def measure_baselines(
@@ -43,7 +43,7 @@ def measure_baselines(
     cohort = max(sum(row["clients"] for row in history) / len(history), 1)
     pooled = score(trained(*_pooled(data, federated.batching, cohort, len(history))))
     alone, deadline = [], math.inf
-    for client in heterogeneity.drawn(data, details.MOST_ALONE):
+    for client in heterogeneity.drawn(data, summaries.MOST_ALONE):
         params = trained(data.select([client]), federated.batching)
         alone.append(found := Alone(shortened(client), len(data[client]), score(params)))
         if client in test and len(test[client]):

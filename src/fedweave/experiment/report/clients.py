@@ -7,7 +7,7 @@ import numpy as np
 
 from fedweave.experiment.report import plots
 from fedweave.experiment.report.markup import Html, counted, joined, named, note, number, table, tag
-from fedweave.experiment.storage.details import Baselines, Skew, Spread, TargetSummary
+from fedweave.experiment.storage.summaries import Baselines, Skew, Spread, TargetSummary
 
 _MOST_NAMED = 24
 _QUARTILES = ("Least", "Lower quartile", "Median", "Upper quartile", "Greatest")
@@ -34,9 +34,9 @@ def baselines(found: Baselines) -> Html:
         ),
         table(head, each),
         note(
-            "Each baseline is this run's own process with a single client, from the same first "
-            "weights and for as many rounds. A lone client trains in every round. The pooled one "
-            "takes as many of everyone's rows in a round as a cohort did. No setting was tuned "
+            "Each baseline is this run's own process with a single client, from the same initial "
+            "parameters and for as many rounds. A lone client trains in every round. The pooled "
+            "one takes as many of everyone's rows in a round as a cohort did. No setting was tuned "
             "for them, and each was trained once, so a small difference may be chance."
         ),
     ]
@@ -46,7 +46,7 @@ def baselines(found: Baselines) -> Html:
 def spread(found: Spread) -> Html:
     rows = "held-out" if found.held_out else "training"
     finite = [score for _, score in found.scores if score is not None]
-    text = f"{_metric(found.metric)}, for the final model on each client's {rows} rows. "
+    text = f"{_metric(found.metric)}, for the saved model on each client's {rows} rows. "
     parts = [tag("p", text, _drawn(found.scores, found.clients))]
     if len(found.scores) <= _MOST_NAMED:
         ranked = sorted(found.scores, key=lambda pair: (pair[1] is None, pair[1]))

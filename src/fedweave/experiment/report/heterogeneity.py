@@ -11,8 +11,8 @@ from fedweave.clients import LocalClients
 from fedweave.data import ClientData
 from fedweave.experiment import scores
 from fedweave.experiment.rounds import Rounds
-from fedweave.experiment.storage import details
-from fedweave.experiment.storage.details import Skew, Spread, TargetSummary, shortened
+from fedweave.experiment.storage import summaries
+from fedweave.experiment.storage.summaries import Skew, Spread, TargetSummary, shortened
 from fedweave.tabular.features import Classes, Quantity
 from fedweave.types import Array, TensorType
 
@@ -31,9 +31,10 @@ def skew(data: ClientData, encoding: Quantity | Classes | None = None) -> Skew |
     if not len(data):
         return None
     sizes = np.sort(data.sizes)[::-1]
-    ranks = np.linspace(0, len(sizes) - 1, min(len(sizes), details.MOST_RANKS)).round().astype(int)
+    count = min(len(sizes), summaries.MOST_RANKS)
+    ranks = np.linspace(0, len(sizes) - 1, count).round().astype(int)
     found = Skew(len(sizes), int(sizes.sum()), sizes[ranks].tolist())
-    ids = sorted(drawn(data, details.MOST_TARGETS), key=lambda id_: (-len(data[id_]), id_))
+    ids = sorted(drawn(data, summaries.MOST_TARGETS), key=lambda id_: (-len(data[id_]), id_))
     columns = [_target(data, id_) for id_ in ids]
     if encoding is not None:
         found.target, columns = shortened(encoding.column), [_decoded(y, encoding) for y in columns]
@@ -54,7 +55,7 @@ def spread(
 ) -> Spread | None:
     """Clients are drawn at random, twice as many each time, until they have taken `seconds`."""
     data = train if test is None else test
-    if not (ids := drawn(data, details.MOST_SCORED)):
+    if not (ids := drawn(data, summaries.MOST_SCORED)):
         return None
     metric, params = scores.headline(rounds.process.model.metrics), rounds.params
     found: list[Any] = []
@@ -101,8 +102,8 @@ def _shares(columns: list[Array]) -> tuple[list[str] | None, list[list[float]]]:
     total: Counter[Any] = Counter()
     for count in counts:
         total.update(count)
-    rest = len(total) > details.MOST_LABELS
-    labels = sorted(label for label, _ in total.most_common(details.MOST_LABELS - rest))
+    rest = len(total) > summaries.MOST_LABELS
+    labels = sorted(label for label, _ in total.most_common(summaries.MOST_LABELS - rest))
     rows = [[count[label] for label in labels] for count in counts]
     shares = [
         [round(n / max(len(y), 1), 4) for n in row + [len(y) - sum(row)] * rest]

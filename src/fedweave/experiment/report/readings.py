@@ -7,14 +7,8 @@ from typing import Any
 
 from fedweave.experiment.history import Row
 from fedweave.experiment.storage.accounts import Account
-from fedweave.experiment.storage.details import Details
-from fedweave.experiment.storage.folder import (
-    Privacy,
-    RunFolder,
-    RunManifest,
-    Summary,
-    flattened,
-)
+from fedweave.experiment.storage.folder import RunFolder, RunManifest, flattened
+from fedweave.experiment.storage.summaries import Details, Privacy, Summary
 
 Curve = list[tuple[float, float | None]]
 

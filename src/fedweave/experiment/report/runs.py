@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fedweave.experiment.report import plots
 from fedweave.experiment.report.markup import Html, joined, named, note, number, table, tag
 from fedweave.experiment.report.readings import Reading
-from fedweave.experiment.storage.details import shortened
+from fedweave.experiment.storage.summaries import shortened
 
 _MOST_PLOTS = 8
 _MOST_METRICS = 60
@@ -104,9 +104,7 @@ def configuration(runs: Sequence[Reading]) -> Html:
 def _kept(run: Reading) -> Html | None:
     if not (run.summary and (best := run.summary.best_round)):
         return None
-    said = (
-        f" saved the model of round {best:,}, which was its best. Scores of clients are for that."
-    )
+    said = f" saved the model of round {best:,}, its best. The clients' scores are for that model."
     return tag("p", named(run.name), said)
 
 

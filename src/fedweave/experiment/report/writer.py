@@ -22,8 +22,8 @@ from fedweave.experiment.report import heterogeneity, write_report
 from fedweave.experiment.report.baselines import measure_baselines
 from fedweave.experiment.rounds import Rounds
 from fedweave.experiment.storage.accounts import Account
-from fedweave.experiment.storage.details import Details, shortened
-from fedweave.experiment.storage.folder import REPORT, RunFolder, Summary
+from fedweave.experiment.storage.folder import REPORT, RunFolder
+from fedweave.experiment.storage.summaries import Details, Summary, shortened
 from fedweave.tabular.metadata import stored_in
 
 _LEAST_SECONDS = 3.0  # for each measurement, or a quick run would have time for only one client

@@ -10,8 +10,9 @@ import fedweave as fw
 from fedweave.data.samplers import Sampler
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment.history import Row
-from fedweave.experiment.storage.folder import LEDGER, Privacy, RunFolder
+from fedweave.experiment.storage.folder import LEDGER, RunFolder
 from fedweave.experiment.storage.ledger import Ledger
+from fedweave.experiment.storage.summaries import Privacy
 from fedweave.privacy.composition import tree_period
 
 

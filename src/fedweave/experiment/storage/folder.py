@@ -16,18 +16,14 @@ import msgspec
 
 from fedweave.errors import FedweaveRuntimeError, FedweaveTypeError, FedweaveValueError, adopted
 from fedweave.experiment.history import Row
-from fedweave.experiment.storage.details import Details
+from fedweave.experiment.storage.summaries import Summary
 from fedweave.files import write_atomically
 from fedweave.kernels.fingerprints import Fingerprint
 
 FORMAT = 1
 MANIFEST, CONFIG, METRICS, SUMMARY = "run.json", "config.toml", "metrics.jsonl", "summary.json"
-MODEL, REPORT, LEDGER, CHECKPOINTS = (
-    "model.safetensors",
-    "report.html",
-    "ledger.jsonl",
-    "checkpoints",
-)
+MODEL, REPORT = "model.safetensors", "report.html"
+LEDGER, CHECKPOINTS = "ledger.jsonl", "checkpoints"
 
 _LOCK, _PARTIAL = ".lock", ".*.partial"
 _Record = TypeVar("_Record")
@@ -72,9 +68,8 @@ class RunManifest(_RunFormat):
 
     def doubts_about(self, first: "RunManifest") -> list[str]:
         """What has changed around the host kernels' code, and may or may not matter."""
-        return sorted(
-            {x for new, old in self._kernels_beside(first) for x in new.doubts_about(old)}
-        )
+        doubts = {x for new, old in self._kernels_beside(first) for x in new.doubts_about(old)}
+        return sorted(doubts)
 
     def _kernels_beside(self, first: "RunManifest") -> list[tuple[Fingerprint, Fingerprint]]:
         return [(self.kernels[n], old) for n, old in first.kernels.items() if n in self.kernels]
@@ -82,28 +77,6 @@ class RunManifest(_RunFormat):
 
 def _value(setting: Any) -> str:
     return "not set" if setting is None else repr(setting)
-
-
-class Privacy(msgspec.Struct):
-    """`epsilon` is None if unbounded. `statement` also names the unit and who is trusted."""
-
-    epsilon: float | None
-    delta: float
-    simulated: bool
-    statement: str
-    ledger_lines: int
-
-
-class Summary(msgspec.Struct):
-    """How a run ended. The bytes are for one client in one round, or None where they vary."""
-
-    rounds: int
-    bytes_down: int | None
-    bytes_up: int | None
-    secure: bool = False
-    privacy: Privacy | None = None
-    details: Details = msgspec.field(default_factory=Details)
-    best_round: int | None = None  # whose model was kept, if not simply the last
 
 
 class RunFolder:
@@ -168,9 +141,9 @@ def require_usable(path: Path, resume: bool) -> None:
     """Raises unless a run may start, or go on, in `path`. It changes nothing."""
     if resume and not path.is_dir():
         raise FedweaveValueError(f"There is no run to resume in {path}.")
-    if resume and (path / MANIFEST).exists():
-        return
     if (path / MANIFEST).exists():
+        if resume:
+            return
         raise FedweaveValueError(f"{path} holds an earlier run. Resume it, or choose a new folder.")
     if blocker := next((above for above in path.parents if above.is_file()), None):
         raise FedweaveValueError(f"Cannot make {path}, since {blocker} is a file.")

@@ -21,7 +21,7 @@ from fedweave.ir.expressions import Kernel, Literal, walk
 from fedweave.kernels.fingerprints import Fingerprint, digest
 from fedweave.kernels.host import HostFunction
 from fedweave.kernels.jax.function import JaxFunction
-from fedweave.privacy.composition import private_layer
+from fedweave.privacy.composition import private_layer, tree_period
 from fedweave.types import TEXT
 
 
@@ -42,7 +42,7 @@ def loop_settings(
     settings |= rounds.clients.settings | ({"keep_best": keep_best} if keep_best else {})
     if (layer := private_layer(aggregator)) is not None:
         settings |= {"noise_multiplier": float(layer.noise_multiplier), "delta": float(delta)}
-        settings["restart_every"] = getattr(layer, "restart_every", None)
+        settings["restart_every"] = tree_period(aggregator)
     return settings
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -20,28 +21,27 @@ from fedweave.files import append
 _CHECKPOINT_SHARE = 0.1  # of a run's time, at most, unless each round must be kept
 
 
+@dataclass
 class RunRecorder(Callback):
     """Records `rounds`, which will end at round `last`."""
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        rounds: Rounds,
-        last: int,
-        account: Account | None,
-        best: BestStep,
-        metadata: Mapping[str, str],
-    ) -> None:
-        self._folder, self._rounds, self._last = folder, rounds, last
-        self._account, self._best, self._metadata = account, best, metadata
-        self._checkpoints = Checkpoints(folder.path / files.CHECKPOINTS, rounds.process.state_type)
+    folder: RunFolder
+    rounds: Rounds
+    last: int
+    account: Account | None
+    best: BestStep
+    metadata: Mapping[str, str]
+
+    def __post_init__(self) -> None:
+        rounds, path = self.rounds, self.folder.path / files.CHECKPOINTS
+        self._checkpoints = Checkpoints(path, rounds.process.state_type)
         # Noise with no seed would be drawn, and charged, again.
-        self._can_redo = rounds.clients.can_redo and (account is None or rounds.seed is not None)
+        self._can_redo = rounds.clients.can_redo and not (self.account and rounds.seed is None)
         self._due, self._saved = 0.0, 0
 
     def begin(self, warm_start: Any) -> None:
         """Goes on from the folder's newest checkpoint, or makes its first."""
-        folder, rounds = self._folder, self._rounds
+        folder, rounds = self.folder, self.rounds
         if checkpoint := self._checkpoints.newest():
             self._restore(checkpoint)
         elif folder.history:
@@ -56,27 +56,27 @@ class RunRecorder(Callback):
         folder.write_history(rounds.history)
 
     def on_round(self, step: TrainingStep) -> None:
-        if step.round == self._last or not self._can_redo or time.monotonic() >= self._due:
+        if step.round == self.last or not self._can_redo or time.monotonic() >= self._due:
             self._checkpoint()
-        append(self._folder.path / files.METRICS, msgspec.json.encode(step.metrics) + b"\n")
+        append(self.folder.path / files.METRICS, msgspec.json.encode(step.metrics) + b"\n")
 
     def on_end(self, step: TrainingStep) -> None:
         if self._saved < step.round:  # A callback stopped the run.
             self._checkpoint()
         self._save_model(step)
-        self._folder.write_history([*self._rounds.history[:-1], step.metrics])
+        self.folder.write_history([*self.rounds.history[:-1], step.metrics])
 
     def on_error(self, step: TrainingStep) -> None:
         self._save_model(step)
 
     def _save_model(self, last: TrainingStep) -> None:
-        if self._rounds.has_params:
-            path, model = self._folder.path / files.MODEL, self._rounds.process.model
-            save_weights(self._best.chosen(last).params, path, self._metadata, model)
+        if self.rounds.has_params:
+            path, model = self.folder.path / files.MODEL, self.rounds.process.model
+            save_weights(self.best.chosen(last).params, path, self.metadata, model)
 
     def _checkpoint(self) -> None:
-        rounds, kept, started = self._rounds, self._best.kept, time.monotonic()
-        lines = self._account.ledger.lines if self._account else 0
+        rounds, kept, started = self.rounds, self.best.kept, time.monotonic()
+        lines = self.account.ledger.lines if self.account else 0
         arrays = () if rounds.client_states is None else rounds.client_states.to_arrays()
         best = (kept.round, kept._state) if kept else None
         self._checkpoints.save(Checkpoint(rounds.state, rounds.history, lines, arrays, best))
@@ -84,11 +84,11 @@ class RunRecorder(Callback):
         self._saved = len(rounds.history)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        rounds, self._saved = self._rounds, len(checkpoint.history)
-        if self._saved > self._last:
+        rounds, self._saved = self.rounds, len(checkpoint.history)
+        if self._saved > self.last:
             raise FedweaveValueError(
-                f"{self._folder.path} has {self._saved} rounds already, "
-                f"so it cannot end at {self._last}."
+                f"{self.folder.path} has {self._saved} rounds already, "
+                f"so it cannot end at {self.last}."
             )
         rounds.state, rounds.history = checkpoint.state, checkpoint.history
         if rounds.client_states is not None:
@@ -98,7 +98,7 @@ class RunRecorder(Callback):
         if checkpoint.best:
             number, state = checkpoint.best
             row = rounds.history[number - 1]
-            self._best.kept = TrainingStep(number, row, True, rounds.history, rounds.process, state)
-        if self._account:
-            self._account.require_lines(checkpoint.ledger_lines)
-            self._account.ledger.cover(self._saved)
+            self.best.kept = TrainingStep(number, row, True, rounds.history, rounds.process, state)
+        if self.account:
+            self.account.require_lines(checkpoint.ledger_lines)
+            self.account.ledger.cover(self._saved)

@@ -1,4 +1,4 @@
-"""What a run's report needs of its data and its model, as `summary.json` stores it.
+"""`summary.json`: how a run ended, and the details of its data and model that its report needs.
 
 Every list has a limit, so the file stays small however many clients and rounds there are. A score
 that is not finite is None. A private run has no details.
@@ -72,6 +72,28 @@ class Details(msgspec.Struct, omit_defaults=True):
     spread: Spread | None = None
     baselines: Baselines | None = None
     notes: list[str] = []
+
+
+class Privacy(msgspec.Struct):
+    """`epsilon` is None if unbounded. `statement` also names the unit and who is trusted."""
+
+    epsilon: float | None
+    delta: float
+    simulated: bool
+    statement: str
+    ledger_lines: int
+
+
+class Summary(msgspec.Struct):
+    """How a run ended. The bytes are for one client in one round, or None where they vary."""
+
+    rounds: int
+    bytes_down: int | None
+    bytes_up: int | None
+    secure: bool = False
+    privacy: Privacy | None = None
+    details: Details = msgspec.field(default_factory=Details)
+    best_round: int | None = None  # whose model was kept, if not simply the last
 
 
 def shortened(name: object, longest: int = LONGEST_NAME) -> str:
