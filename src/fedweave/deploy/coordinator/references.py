@@ -153,7 +153,7 @@ class SiteStates:
     def put(self, ids: Iterable[Any], states: Any) -> None:
         """A site that dropped out of the round keeps the state that it had."""
         names = distinct(ids)
-        columns = states._columns if isinstance(states, ClientValues) else [None]
+        columns: Any = states._columns if isinstance(states, ClientValues) else [None]
         if names and not all(isinstance(c, AtSites) and [*c.entries] == names for c in columns):
             raise FedweaveTypeError("Put a round's states under the ids that they were got with.")
         for name in names:
