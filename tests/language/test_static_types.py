@@ -57,6 +57,8 @@ assert_type(fw.federated_computation(fw.federated_sum, "{int32}@CLIENTS"), fw.Co
 assert_type(fw.federated_computation(int)(lambda x: x), fw.Computation)
 assert_type(fw.jax_computation(lambda x: x, np.float32), fw.Computation)
 assert_type(fw.jax_computation({"x": "float32"})(lambda x: x), fw.Computation)
+assert_type(fw.jax_computation(fw.Ragged("int32[?]", ["int32[?]"]))(lambda x: x), fw.Computation)
+assert_type(fw.jax_computation(("float32", "int32"))(lambda x: x), fw.Computation)
 assert_type(fw.python_computation(len, "str", result=int), fw.Computation)
 assert_type(fw.python_computation(str, result=int, name="count")(len), fw.Computation)
 assert_type(fw.tf_computation(lambda x: x), fw.Computation)

@@ -24,19 +24,19 @@ from fedweave.types import (
     to_type,
     values,
 )
+from fedweave.types.inference import Spec
 
 Function = Callable[..., Any]
 Decorator = Callable[[Function], Computation]
 _Build = Callable[[Function, Packing], Expression]
 
 
-# A dtype such as `np.float32` is callable too, so each decorator's first overload takes it.
+# A dtype such as `np.float32` is callable too, so each decorator's first overload takes the types.
+# Were those `Any`, both would match a function, and mypy would infer `Any` for one not fully typed.
 @overload
-def federated_computation(dtype: type, /, *types: Any) -> Decorator: ...  # type: ignore[overload-overlap]
+def federated_computation(spec: Spec = ..., /, *types: Any) -> Decorator: ...  # type: ignore[overload-overlap]
 @overload
 def federated_computation(fn: Function, /, *types: Any) -> Computation: ...
-@overload
-def federated_computation(*types: Any) -> Decorator: ...
 def federated_computation(*args: Any) -> Computation | Decorator:
     """Traces a function that says what the server and the clients compute and exchange.
 
@@ -72,11 +72,9 @@ def federated_computation(*args: Any) -> Computation | Decorator:
 
 
 @overload
-def jax_computation(dtype: type, /, *types: Any) -> Decorator: ...  # type: ignore[overload-overlap]
+def jax_computation(spec: Spec = ..., /, *types: Any) -> Decorator: ...  # type: ignore[overload-overlap]
 @overload
 def jax_computation(fn: Function, /, *types: Any) -> Computation: ...
-@overload
-def jax_computation(*types: Any) -> Decorator: ...
 def jax_computation(*args: Any) -> Computation | Decorator:
     """Makes a local computation of a pure JAX function.
 
@@ -107,14 +105,12 @@ def jax_computation(*args: Any) -> Computation | Decorator:
 
 @overload
 def python_computation(
-    dtype: type, /, *types: Any, result: Any, name: str | None = None
+    spec: Spec = ..., /, *types: Any, result: Any, name: str | None = None
 ) -> Decorator: ...
 @overload
 def python_computation(
     fn: Function, /, *types: Any, result: Any, name: str | None = None
 ) -> Computation: ...
-@overload
-def python_computation(*types: Any, result: Any, name: str | None = None) -> Decorator: ...
 def python_computation(
     *args: Any, result: Any = None, name: str | None = None
 ) -> Computation | Decorator:
@@ -155,11 +151,9 @@ def python_computation(
 
 
 @overload
-def tf_computation(dtype: type, /, *types: Any) -> Decorator: ...  # type: ignore[overload-overlap]
+def tf_computation(spec: Spec = ..., /, *types: Any) -> Decorator: ...  # type: ignore[overload-overlap]
 @overload
 def tf_computation(fn: Function, /, *types: Any) -> Computation: ...
-@overload
-def tf_computation(*types: Any) -> Decorator: ...
 def tf_computation(*args: Any) -> Computation | Decorator:
     """Makes a local computation of a TensorFlow function. It needs the `tensorflow` extra.
 

@@ -137,9 +137,8 @@ def _fold(
     def at_client(given: fw.Value, batches: fw.Value) -> fw.Value:
         begun, batch_type = zero(given), batches.type_signature.children[0]
         take = each.for_types(given.type_signature, begun.type_signature, batch_type)
-        nothing = values.build(
-            take.type_signature.result["tally"], lambda leaf: np.zeros(leaf.shape, leaf.dtype)
-        )
+        stepped: Any = take.type_signature.result
+        nothing = values.build(stepped["tally"], lambda leaf: np.zeros(leaf.shape, leaf.dtype))
 
         @fw.federated_computation
         def advance(carry: fw.Value, batch: fw.Value) -> Carry:

@@ -1,8 +1,8 @@
 """Types from specifications, from values and from other types."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import jax
 import numpy as np
@@ -26,6 +26,19 @@ from fedweave.types.classes import (
 from fedweave.types.composites import Ragged, Sparse
 
 _Parts = tuple[containers.Container, Sequence[containers.Name], Sequence[Any]]
+
+
+class _Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+class _TensorFlowSpec(Protocol):
+    def is_compatible_with(self, other: Any, /) -> Any: ...
+
+
+_Leaf = Type | type | np.dtype[Any] | jax.ShapeDtypeStruct | _TensorFlowSpec
+Spec = _Leaf | Sequence[Any] | Mapping[Any, Any] | containers.Struct | _Dataclass
+"""What a type checker knows `to_type` to take. At run time it takes any other pytree too."""
 
 
 def to_type(spec: Any) -> Type:
