@@ -181,7 +181,7 @@ class StructType(Type):
         elif isinstance(elements, StructType):
             elements = elements.elements
         elif isinstance(elements, str) or not isinstance(elements, Iterable):
-            raise FedweaveTypeError(f"A struct's elements must be a list, got {elements!r}.")
+            raise FedweaveTypeError(f"A struct must have a list of elements, got {elements!r}.")
         pairs = tuple(map(_element, elements))
         named = [name for name, _ in pairs if name is not None]
         if len(set(named)) < len(named):
