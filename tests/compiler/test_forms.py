@@ -203,9 +203,15 @@ def test_a_broadcast_of_an_aggregate_runs_but_has_no_one_phase_form(backend):
         split_by_intrinsics(process(two_phases).next, ["federated_sum", "federated_broadcast"])
 
 
+def shared_work_on_an_aggregate(state, data):
+    total = fw.federated_broadcast(fw.federated_sum(data))
+    return state, fw.federated_max(data + (total + total))
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
+        (shared_work_on_an_aggregate, "federated_broadcast depends on the result of federated_sum"),
         (lambda state, data: (state, data), "one output, at the server"),
         (lambda state, data: (state, fw.federated_collect(data)), "cannot federated_collect"),
     ],

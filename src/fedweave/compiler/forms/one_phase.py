@@ -113,7 +113,8 @@ def _require_one_round(plan: Plan) -> None:
     for step in filter(is_collection, plan.aggregations):
         raise FedweaveTypeError("A MapReduce round cannot federated_collect.", step.location)
     later = [var for phase in plan.phases[1:] for step in phase.aggregations for var in step.inputs]
-    for var in broadcast_for(graph, later):
+    upstream = {var for step in needed(graph.steps, later) for var in step.outputs}
+    for var in (var for var in graph.broadcasts if var in upstream):
         require_independent(
             BROADCAST.name,
             graph.broadcasts[var].location,
