@@ -71,7 +71,7 @@ FIELDS = [
     "mlir.make_ir_context",
 ]
 # Those of the fields' names that mean nothing else in our source.
-TELLING = {"source_info", "get_bind_params", "to_tangent_aval", "debug_info", "in_tree", "manager"}
+TELLING = {"source_info", "get_bind_params", "to_tangent_aval", "debug_info", "in_tree", "ctx"}
 PRIVATE_PATH = re.compile(r"jaxlib\b|jax\.interpreters\b|(jax|jnp|lax)(\.\w+)*\._[a-z]")
 PYTHONS_OWN = {"_getframe", "_make"}
 
