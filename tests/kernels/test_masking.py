@@ -12,8 +12,8 @@ from jax import export, lax
 from jax.extend.core import jaxprs_in_params
 
 import fedweave as fw
-from fedweave.kernels.jax.masking.padding import live_size, padded_size
-from fedweave.kernels.jax.masking.rules import RULES, LiveRows, Unmaskable
+from fedweave.kernels.jax.masking.padding import LiveRows, Unmaskable, live_size, padded_size
+from fedweave.kernels.jax.masking.rules import RULES
 from fedweave.kernels.jax.replay import replay
 from tests.programs import assert_same
 

@@ -154,7 +154,6 @@ def _names(steps: Iterable[Step]) -> tuple[str, ...]:
         if isinstance(step.op, Fused):
             names += _names(step.op.body.steps)
         elif isinstance(step.op, LocalFunction):
-            names.append(
-                quoted(step.op.name) + ("" if isinstance(step.op, Traceable) else " (host)")
-            )
+            note = "" if isinstance(step.op, Traceable) else " (host)"
+            names.append(quoted(step.op.name) + note)
     return tuple(dict.fromkeys(names))

@@ -14,6 +14,7 @@ _PROTECTION = {
     "plain": "plain: the server can see each client's value",
     "collected": "collected: the server receives each client's raw value, unprotected",
 }
+_NO_PHASES = "No phases: the clients work on no data of their own, and nothing leaves them."
 _COLOUR = {"down": "#3b78c3", "secure": "#2e8b57", "plain": "#c07a12", "collected": "#cc3d3d"}
 _SHOWN_NAMES = 12
 
@@ -23,10 +24,7 @@ def text(explanation: Explanation) -> str:
     for number, phase in enumerate(explanation.phases, 1):
         lines += ["", f"Phase {number} of {len(explanation.phases)}", *_phase_lines(phase)]
     if not explanation.phases:
-        lines += [
-            "",
-            "No phases: the clients work on no data of their own, and nothing leaves them.",
-        ]
+        lines += ["", _NO_PHASES]
     if explanation.finish:
         lines += ["", f"At the end, the server runs {_listed(explanation.finish)}"]
     if explanation.kept:
@@ -68,11 +66,7 @@ def _total(items: Sequence[Item]) -> str:
     known = [item.bytes for item in items if item.bytes is not None]
     if len(known) == len(items):
         return _size(sum(known)) if items else "nothing"
-    return (
-        f"{_size(sum(known))}, and values whose size varies"
-        if known
-        else "values whose size varies"
-    )
+    return (f"{_size(sum(known))}, and " if known else "") + "values whose size varies"
 
 
 def diagram(explanation: Explanation) -> str:

@@ -109,15 +109,13 @@ class _FederatedMean(AggregatingOperator):
         def lift(member: Any) -> Any:
             value, weight = member if weighted else (member, 1)
             weight = jnp.asarray(weight, jnp.float64)
-            return [
-                weight * x.astype(totals.wide(x.dtype)) for x in totals.flat(value, type_)
-            ], weight
+            terms = [weight * x.astype(totals.wide(x.dtype)) for x in totals.flat(value, type_)]
+            return terms, weight
 
         def finish(carry: Any) -> Any:
             sums, weight = iter(carry[0]), carry[1]
-            return values.build(type_, lambda t: (next(sums) / weight).astype(t.dtype)), [
-                weight != 0
-            ]
+            means = values.build(type_, lambda t: (next(sums) / weight).astype(t.dtype))
+            return means, [weight != 0]
 
         fold = totals.fold("mean", sent.type.children[0], lift, finish, [self.WEIGHTLESS])
         return AGGREGATE(sent, *fold)

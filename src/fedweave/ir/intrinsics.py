@@ -1,6 +1,7 @@
 """The table of intrinsics, by name."""
 
 from fedweave.ir import aggregations, placements, secure, sequences
+from fedweave.ir.aggregations import AggregatingOperator
 from fedweave.ir.operator import Operator
 
 OPERATORS = {
@@ -9,6 +10,4 @@ OPERATORS = {
     for entry in vars(module).values()
     if isinstance(entry, Operator)
 }
-AGGREGATIONS = [
-    name for name, entry in OPERATORS.items() if isinstance(entry, aggregations.AggregatingOperator)
-]
+AGGREGATIONS = [name for name, entry in OPERATORS.items() if isinstance(entry, AggregatingOperator)]

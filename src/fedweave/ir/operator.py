@@ -67,9 +67,8 @@ class Operator(abc.ABC):
         return None
 
     def at(self, parameter: Type | None, *options: Any) -> Intrinsic:
-        return Intrinsic(
-            self.name, FunctionType(parameter, self.rule(parameter, *options)), options
-        )
+        type_ = FunctionType(parameter, self.rule(parameter, *options))
+        return Intrinsic(self.name, type_, options)
 
     def __call__(self, *arguments: Expression, options: Sequence[Any] = ()) -> Call:
         argument = Tuple(arguments) if len(arguments) > 1 else next(iter(arguments), None)

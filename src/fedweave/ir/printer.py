@@ -72,13 +72,8 @@ class _Printer:
             case Lambda(parameter, body):
                 if self.uses[expression] > 1:
                     yield f"{self.name(expression, 'f')}:"
-                yield from (
-                    "(",
-                    self.name(parameter, "arg") if parameter else "",
-                    " -> ",
-                    body,
-                    ")",
-                )
+                taken = self.name(parameter, "arg") if parameter else ""
+                yield from (f"({taken} -> ", body, ")")
             case Call(function, argument):
                 yield from (function, "(", argument or "", ")")
             case Block(bindings, result):

@@ -19,15 +19,7 @@ from fedweave.ir.expressions import Block, Call, Expression, Tuple, Variable, se
 from fedweave.ir.operator import World, function_of, kernel
 from fedweave.ir.placements import MAP
 from fedweave.kernels.jax.symbols import tensors
-from fedweave.types import (
-    StructType,
-    TensorType,
-    Type,
-    at_server,
-    field_path,
-    leaf_paths,
-    values,
-)
+from fedweave.types import StructType, TensorType, Type, at_server, field_path, leaf_paths, values
 
 
 @dataclass(frozen=True)

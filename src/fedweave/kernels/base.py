@@ -71,6 +71,11 @@ class Traceable(LocalFunction):
         with jax.enable_x64(True):
             return self.stage(leaves)[0]
 
+    def apart(self, outputs: Leaves) -> tuple[Leaves, Leaves]:
+        """Splits flat outputs into its results, and whether each check held, which come last."""
+        count = len(outputs) - len(self.checks)
+        return outputs[:count], outputs[count:]
+
     def enforce(self, held: Iterable[Any], location: Location | None) -> None:
         for check, passed in zip(self.checks, held, strict=True):
             if not passed:

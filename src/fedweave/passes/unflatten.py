@@ -61,6 +61,12 @@ def secure_parameters(fold: Aggregation) -> Shaped:
     return Shaped(type_, fold.parameters)
 
 
+def fold_arguments(body: Routine, operand: Type) -> tuple[Shaped, Shaped]:
+    """The carry and the operand that the body of a fold takes, before what it captures."""
+    width = len(body.outputs)
+    return listed(body.inputs[:width]), Shaped(operand, body.inputs[width:][: len(operand.leaves)])
+
+
 def function(
     parameter: Shaped | None,
     steps: Sequence[Step],
@@ -123,9 +129,8 @@ def _aggregation(fold: Aggregation, read: Callable[[Var], Expression]) -> Call:
 
 
 def _fold_body(body: Routine, element: Type, captured: list[Expression]) -> Lambda:
-    carry = listed(body.inputs[: len(body.outputs)])
-    own = Shaped(element, body.inputs[len(body.outputs) :][: len(element.leaves)])
-    return _body(body, together(carry, own), carry.type, captured)
+    carry, operand = fold_arguments(body, element)
+    return _body(body, together(carry, operand), carry.type, captured)
 
 
 def _body(body: Routine, parameter: Shaped, result: Type, captured: list[Expression]) -> Lambda:

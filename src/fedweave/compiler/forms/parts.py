@@ -12,7 +12,7 @@ from fedweave.passes import unflatten
 from fedweave.passes.flatten import Graph
 from fedweave.passes.normalise import normalise
 from fedweave.passes.routines import Line, Routine, Step, needed, routine
-from fedweave.passes.unflatten import Shaped, listed, together
+from fedweave.passes.unflatten import Shaped, together
 from fedweave.types import FederatedType, Type
 
 
@@ -46,8 +46,7 @@ def part(
 
 def fold_part(name: str, graph: Graph, body: Routine, operand: str, type_: Type) -> Computation:
     """The `accumulate` or the `merge` of a fold, whose second argument is `operand`."""
-    carry = listed(body.inputs[: len(body.outputs)])
-    given = Shaped(type_, body.inputs[len(body.outputs) :][: len(type_.leaves)])
+    carry, given = unflatten.fold_arguments(body, type_)
     arguments = {"accumulator": carry, operand: given}
     return part(name, graph, arguments, Shaped(carry.type, body.outputs), body.steps)
 

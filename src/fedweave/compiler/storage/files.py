@@ -9,12 +9,7 @@ from typing import Any, BinaryIO
 from fedweave.compiler.storage import envelope, records
 from fedweave.compiler.storage.reader import Hosts, Reader
 from fedweave.compiler.storage.writer import Writer
-from fedweave.errors import (
-    FedweaveError,
-    FedweaveTypeError,
-    FedweaveValueError,
-    adopted,
-)
+from fedweave.errors import FedweaveError, FedweaveTypeError, FedweaveValueError, adopted
 from fedweave.files import write_atomically
 from fedweave.ir.expressions import Kernel, walk
 from fedweave.kernels.host import HostFunction

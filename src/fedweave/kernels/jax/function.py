@@ -82,7 +82,7 @@ class JaxFunction(Traceable):
             shapes = tuple(array.shape for array in arrays)
             symbols.require_ties(self.name, self._parameter, self.signature, shapes, location)
             self._show(self.traces.at(shapes), arrays)
-            results, held = self._split(self._compiled(shapes)(*arrays))
+            results, held = self.apart(self._compiled(shapes)(*arrays))
         self.enforce(held, location)
         return results
 
@@ -98,7 +98,7 @@ class JaxFunction(Traceable):
         else:
             jaxpr = self.traces.at(tuple(shapes))
         outputs = zip(replay(jaxpr, arrays, rows), jaxpr.out_avals, strict=True)
-        return self._split([symbols.repad(array, aval.shape, rows) for array, aval in outputs])
+        return self.apart([symbols.repad(array, aval.shape, rows) for array, aval in outputs])
 
     def inline(self, leaves: Leaves) -> Leaves:
         with jax.enable_x64(True):
@@ -126,10 +126,6 @@ class JaxFunction(Traceable):
                 raise
         finally:
             _showing.reset(token)
-
-    def _split(self, outputs: Leaves) -> tuple[Leaves, Leaves]:
-        count = len(outputs) - len(self.checks)
-        return outputs[:count], outputs[count:]
 
     def _first_trace(self) -> tuple[symbols.Signature, Traces]:
         trace = functools.partial(Traces, self.name, self._call, self._parameter)

@@ -163,9 +163,9 @@ def _only_prints(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in ("debug_callback", "debug_print")
 
 
-def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Its own, and those of each jaxpr inside it."""
-    pending, seen = [jaxpr], {jaxpr}
+def equations(*jaxprs: Jaxpr) -> Iterator[JaxprEqn]:
+    """Their own, and those of each jaxpr inside them."""
+    pending, seen = [*jaxprs], {*jaxprs}
     while pending:
         for eqn in pending.pop().eqns:
             yield eqn

@@ -6,7 +6,7 @@ rows is accepted. Opened calls are inlined and lose their custom derivatives: di
 tracing, and not after replaying.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,14 +17,16 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from fedweave.kernels.jax import internals
-from fedweave.kernels.jax.masking.padding import LiveRows, Unmaskable, live_size
-from fedweave.kernels.jax.masking.rules import has_symbol, mask
+from fedweave.kernels.jax.jaxprs import equations
+from fedweave.kernels.jax.masking.padding import LiveRows, Unmaskable, has_symbol, live_size
+from fedweave.kernels.jax.masking.rules import mask
 from fedweave.kernels.jax.rewrites import products, scan_products
 from fedweave.kernels.jax.rewrites.table import REWRITES, Surroundings, rewrite
 from fedweave.kernels.jax.sources import line_of
 
 Values = Sequence[Any]
 
+_CALLS = "jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"
 _SLOW = REWRITES.keys() - {"dot_general"}  # which is everywhere, and seldom gains
 
 
@@ -72,13 +74,14 @@ def _steps(jaxpr: Jaxpr, consts: Values, rows: Mapping[str, LiveRows], args: Val
 
 def _equation(eqn: JaxprEqn, args: Values, rows: Mapping[str, LiveRows], once: set[Var]) -> Values:
     primitive, params = eqn.primitive, eqn.params
-    masked = bool(rows) and _anywhere(_mentions_symbol, eqn)
+    within = bool(rows) and any(map(_mentions_symbol, _inside(eqn)))
+    masked = within or (bool(rows) and _mentions_symbol(eqn))
     if primitive.name in _NESTED and (masked or _worth_opening(eqn)):
         return _NESTED[primitive.name](eqn, args, rows)
     if masked:
         if primitive.name == "dim_as_value":
             return [live_size(params["dim"], rows, _avals(eqn.outvars)[0].dtype)]
-        if _inside(_mentions_symbol, eqn):
+        if within:
             raise Unmaskable(f"{primitive.name} of a function of the rows")
         if (op := mask(eqn, args, rows)).results is not None:
             return op.results
@@ -101,12 +104,8 @@ def _avals(atoms: Sequence[Any]) -> list[Any]:
     return [atom.aval for atom in atoms]
 
 
-def _anywhere(holds: Callable[[JaxprEqn], bool], eqn: JaxprEqn) -> bool:
-    return holds(eqn) or _inside(holds, eqn)
-
-
-def _inside(holds: Callable[[JaxprEqn], bool], eqn: JaxprEqn) -> bool:
-    return any(_anywhere(holds, e) for jaxpr in jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
+def _inside(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    return equations(*jaxprs_in_params(eqn.params))
 
 
 def _mentions_symbol(eqn: JaxprEqn) -> bool:
@@ -124,7 +123,7 @@ def _worth_opening(eqn: JaxprEqn) -> bool:
             return True
         return name in _SLOW or (name == "scan" and any(scan_products.sums(each, {})))
 
-    return plain and _anywhere(gains, eqn)
+    return plain and (gains(eqn) or any(map(gains, _inside(eqn))))
 
 
 def _call(eqn: JaxprEqn, args: Values, rows: Mapping[str, LiveRows]) -> Values:
@@ -209,11 +208,7 @@ def _scan(eqn: JaxprEqn, args: Values, rows: Mapping[str, LiveRows]) -> Values:
 
 
 _NESTED: Mapping[str, Callable[[JaxprEqn, Values, Mapping[str, LiveRows]], Values]] = {
-    "jit": _call,
-    "closed_call": _call,
-    "eval_jaxpr": _call,
-    "custom_jvp_call": _call,
-    "custom_vjp_call": _call,
+    **dict.fromkeys(_CALLS, _call),
     "call_hi_primitive": _expand,
     "remat2": _checkpoint,
     "cond": _cond,

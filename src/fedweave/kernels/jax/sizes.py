@@ -90,17 +90,15 @@ def _product(x: _Span, y: _Span) -> _Span:
     return _Span(functools.reduce(min_dim, corners), functools.reduce(max_dim, corners))
 
 
+def _divisor(y: _Span) -> _Span:
+    if y.low < 1:
+        raise InconclusiveDimensionOperation("A size is divided by one that may be zero.")
+    return y
+
+
 def _quotient(x: _Span, y: _Span) -> _Span:
-    if y.low < 1:
-        raise InconclusiveDimensionOperation("A size is divided by one that may be zero.")
-    lows, highs = ([end // divisor for divisor in y] for end in x)
+    lows, highs = ([end // divisor for divisor in _divisor(y)] for end in x)
     return _Span(min_dim(*lows), max_dim(*highs))
-
-
-def _remainder(x: _Span, y: _Span) -> _Span:
-    if y.low < 1:
-        raise InconclusiveDimensionOperation("A size is divided by one that may be zero.")
-    return _Span(0, y.high - 1)
 
 
 def _monotone(function: Callable[[Size, Size], Size]) -> Callable[[_Span, _Span], _Span]:
@@ -111,5 +109,5 @@ _ON_SPANS: Functions = {
     **{name: _monotone(_ON_SIZES[name]) for name in ("add", "min", "max")},
     "mul": _product,
     "floordiv": _quotient,
-    "mod": _remainder,
+    "mod": lambda x, y: _Span(0, _divisor(y).high - 1),
 }

@@ -5,7 +5,7 @@ the same name are *tied*: the function relies on their being equal.
 """
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -52,15 +52,17 @@ def _signature(leaves: Sequence[TensorType], groups: Sequence[Hashable]) -> Sign
 
 def specs(shapes: Sequence[Sequence[Any]], parameter: Type | None) -> list[jax.ShapeDtypeStruct]:
     """Stand-ins for the leaves of `parameter`, with a symbol for each name in `shapes`."""
+    return stand_ins(zip((leaf.dtype for leaf in tensors(parameter)), shapes, strict=True))
+
+
+def stand_ins(arrays: Iterable[tuple[Any, Sequence[Any]]]) -> list[jax.ShapeDtypeStruct]:
+    """For these dtypes and shapes. Sizes that are text become symbolic, all in one scope."""
     scope = jax.export.SymbolicScope()
 
     def size(given: Any) -> Any:
         return jax.export.symbolic_shape(given, scope=scope)[0] if isinstance(given, str) else given
 
-    return [
-        jax.ShapeDtypeStruct(tuple(map(size, shape)), leaf.dtype)
-        for shape, leaf in zip(shapes, tensors(parameter), strict=True)
-    ]
+    return [jax.ShapeDtypeStruct(tuple(map(size, shape)), dtype) for dtype, shape in arrays]
 
 
 def solved(signature: Sequence[Shape], shapes: Sequence[Shape]) -> dict[str, Size]:

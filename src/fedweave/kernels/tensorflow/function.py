@@ -60,11 +60,9 @@ class _RunByTensorFlow(LocalFunction):
     def _runner(self) -> Any:
         # XLA makes other bits of a seed than TensorFlow does, and every backend must agree.
         draws = any(map(_SEEDED.match, self.graph.operations))
-        return (
-            xla.jitted(self.graph.call)
-            if draws and isinstance(self, Traceable)
-            else self.graph.call
-        )
+        if draws and isinstance(self, Traceable):
+            return xla.jitted(self.graph.call)
+        return self.graph.call
 
     def run(self, leaves: Leaves, location: Location | None = None) -> Leaves:
         graph = self.graph

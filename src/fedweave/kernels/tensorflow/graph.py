@@ -121,7 +121,7 @@ def _local_variable(make: Callable[..., Any], **options: Any) -> Any:
     if tf.is_symbolic_tensor(start) and start.graph is not home:
         if (known := tf.get_static_value(start)) is None:
             raise FedweaveTypeError(
-                "A variable's first value is computed in a loop, a branch or an inner "
+                "A variable's initial value is computed in a loop, a branch or an inner "
                 "tf.function. Make the variable outside that, and assign to it inside."
             )
         start = known

@@ -1,4 +1,4 @@
-"""From what `torch.export` gives to a `AtenGraph`, in which every operation has a rule.
+"""From what `torch.export` gives to an `AtenGraph`, in which every operation has a rule.
 
 PyTorch's own decompositions rewrite the operations that have none.
 """

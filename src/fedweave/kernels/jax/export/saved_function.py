@@ -47,9 +47,7 @@ class SavedFunction(Traceable):
     def stage(self, leaves: Leaves) -> tuple[Leaves, Sequence[jax.Array]]:
         arrays, shapes, rows = symbols.unpad(leaves)
         symbols.require_ties(self.name, self.type.parameter, self.signature, shapes)
-        outputs = self._masked(leaves, arrays) if rows else self._exact(arrays)
-        count = len(outputs) - len(self.checks)
-        return outputs[:count], outputs[count:]
+        return self.apart(self._masked(leaves, arrays) if rows else self._exact(arrays))
 
     def verify(self) -> set[str]:
         """Raises unless its type, signature and modules agree. Gives their custom calls."""

@@ -18,6 +18,7 @@ from jax.extend import mlir
 from jax.extend.mlir import ir, passmanager
 
 from fedweave.errors import FedweaveValueError
+from fedweave.kernels.jax import symbols
 from fedweave.kernels.jax.export.trial import vouch_for
 from fedweave.kernels.jax.internals import dtype_to_ir_type, make_ir_context, without_gradient
 from fedweave.types import Array, Leaves
@@ -125,14 +126,10 @@ def _spec(aval: Any) -> Spec:
 
 
 def _stand_ins(specs: Sequence[Spec]) -> list[jax.ShapeDtypeStruct]:
-    scope = jax.export.SymbolicScope()
-
-    def size(given: int | str) -> Any:
-        if isinstance(given, str) and not _SIZE.fullmatch(given):
-            raise ValueError(f"the size {given[:40]!r}")
-        return given if isinstance(given, int) else jax.export.symbolic_shape(given, scope=scope)[0]
-
-    return [jax.ShapeDtypeStruct(tuple(map(size, shape)), dtype) for dtype, shape in specs]
+    for size in (size for _, shape in specs for size in shape):
+        if isinstance(size, str) and not _SIZE.fullmatch(size):
+            raise ValueError(f"the size {size[:40]!r}")
+    return symbols.stand_ins(specs)
 
 
 def _ir_type(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Any:

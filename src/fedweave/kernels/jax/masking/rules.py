@@ -26,8 +26,6 @@ from fedweave.kernels.jax.masking.padding import (
     row_axes,
 )
 
-__all__ = ["ELEMENTWISE", "RULES", "LiveRows", "Unmaskable", "has_symbol", "mask"]
-
 Rule = Callable[[Operation], None]
 
 
@@ -50,10 +48,6 @@ def _as_is(op: Operation) -> None:
     """Axes are added, dropped or reordered, and every row stays where it is."""
 
 
-def _named(key: str) -> Callable[[Operation], list[int]]:
-    return lambda op: np.ravel(op.params[key]).tolist()
-
-
 def _windowed(op: Operation) -> None:
     """No window may reach along the rows."""
     keys = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
@@ -66,26 +60,15 @@ def _windowed(op: Operation) -> None:
     op.require_fixed(axes, op.shapes + op.out_shapes)
 
 
-def _combining(key: str, identity: Callable[[Any], Any]) -> Rule:
-    """The rule for a reduction, cumulative or not, over the axes in a parameter."""
+def _combining(identity: Callable[[Any], Any]) -> Rule:
+    """The rule for a reduction over some axes, or a cumulative one along one axis."""
 
     def rule(op: Operation) -> None:
-        if axes := set(_named(key)(op)).intersection(row_axes(op.shapes[0])):
+        combined = op.params["axes"] if "axes" in op.params else [op.params["axis"]]
+        if axes := set(combined).intersection(row_axes(op.shapes[0])):
             op.fill(0, axes, identity(op.args[0].dtype))
 
     return rule
-
-
-def _zero(dtype: Any) -> Any:
-    return np.zeros((), dtype)
-
-
-def _one(dtype: Any) -> Any:
-    return np.ones((), dtype)
-
-
-def _all_bits(dtype: Any) -> Any:
-    return ~np.zeros((), dtype)
 
 
 def _extremes(dtype: Any) -> Any:
@@ -161,59 +144,33 @@ ELEMENTWISE = frozenset(
     """.split()  # noqa: SIM905
 )
 
-RULES: Mapping[str, Rule] = {
-    "bitcast_convert_type": _as_is,
-    "broadcast_in_dim": _as_is,
-    "iota": _as_is,
-    "squeeze": _as_is,
-    "stack": _as_is,
-    "transpose": _as_is,
-    "unstack": _as_is,
-    "concatenate": movement.concatenate,
-    "pad": movement.pad,
-    "reshape": movement.reshape,
-    "rev": movement.rev,
-    "slice": movement.slice_,
-    "sort": movement.sort,
-    "split": movement.split,
-    "tile": movement.tile,
-    "top_k": movement.top_k,
-    "reduce_window_max": _windowed,
-    "reduce_window_min": _windowed,
-    "reduce_window_sum": _windowed,
-    "select_and_gather_add": _windowed,
-    "select_and_scatter_add": _windowed,
+# Each rule, and the primitives that it serves.
+_SERVED: Mapping[Rule, str] = {
+    _as_is: "bitcast_convert_type broadcast_in_dim iota squeeze stack transpose unstack",
+    movement.concatenate: "concatenate",
+    movement.pad: "pad",
+    movement.reshape: "reshape",
+    movement.rev: "rev",
+    movement.slice_: "slice",
+    movement.sort: "sort",
+    movement.split: "split",
+    movement.tile: "tile",
+    movement.top_k: "top_k",
+    _windowed: """reduce_window_max reduce_window_min reduce_window_sum
+        select_and_gather_add select_and_scatter_add""",
     # A tie goes to the first index, which is live.
-    "argmax": _combining("axes", _lowest),
-    "argmin": _combining("axes", _highest),
-    "reduce_and": _combining("axes", _all_bits),
-    "reduce_max": _combining("axes", _lowest),
-    "reduce_min": _combining("axes", _highest),
-    "reduce_or": _combining("axes", _zero),
-    "reduce_prod": _combining("axes", _one),
-    "reduce_sum": _combining("axes", _zero),
-    "reduce_xor": _combining("axes", _zero),
-    "cumlogsumexp": _combining("axis", _lowest),
-    "cummax": _combining("axis", _lowest),
-    "cummin": _combining("axis", _highest),
-    "cumprod": _combining("axis", _one),
-    "cumsum": _combining("axis", _zero),
-    "dot_general": _dot,
-    "conv_general_dilated": _convolution,
-    "igamma": _iterative,
-    "igamma_grad_a": _iterative,
-    "igammac": _iterative,
-    "regularized_incomplete_beta": _iterative,
-    "random_bits": _random,
-    "random_fold_in": _random,
-    "random_split": _random,
-    "dynamic_slice": indexing.dynamic_slice,
-    "dynamic_update_slice": indexing.dynamic_update_slice,
-    "gather": indexing.gather,
-    "scatter": indexing.scatter,
-    "scatter-add": indexing.scatter,
-    "scatter-max": indexing.scatter,
-    "scatter-min": indexing.scatter,
-    "scatter-mul": indexing.scatter,
-    "scatter-sub": indexing.scatter,
+    _combining(_lowest): "argmax reduce_max cummax cumlogsumexp",
+    _combining(_highest): "argmin reduce_min cummin",
+    _combining(lambda dtype: np.zeros((), dtype)): "reduce_sum cumsum reduce_or reduce_xor",
+    _combining(lambda dtype: np.ones((), dtype)): "reduce_prod cumprod",
+    _combining(lambda dtype: ~np.zeros((), dtype)): "reduce_and",
+    _dot: "dot_general",
+    _convolution: "conv_general_dilated",
+    _iterative: "igamma igamma_grad_a igammac regularized_incomplete_beta",
+    _random: "random_bits random_fold_in random_split",
+    indexing.dynamic_slice: "dynamic_slice",
+    indexing.dynamic_update_slice: "dynamic_update_slice",
+    indexing.gather: "gather",
+    indexing.scatter: "scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub",
 }
+RULES = {name: rule for rule, names in _SERVED.items() for name in names.split()}

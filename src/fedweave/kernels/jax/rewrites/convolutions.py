@@ -47,17 +47,13 @@ def _last(spec: Sequence[int]) -> tuple[int, ...]:
 
 def _cropped(params: Params, lhs: jax.Array) -> tuple[Params, jax.Array]:
     """The same convolution with no negative padding, some of which XLA's routine misreads."""
-    if _never_negative(params["padding"]):
+    if all(not is_symbolic_dim(edge) and edge >= 0 for pair in params["padding"] for edge in pair):
         return params, lhs
     config, spatial = [(0, 0, 0)] * lhs.ndim, params["dimension_numbers"].lhs_spec[2:]
     for axis, pair, gap in zip(spatial, params["padding"], params["lhs_dilation"], strict=True):
         config[axis] = *pair, gap - 1
     done = {"padding": ((0, 0),) * len(spatial), "lhs_dilation": (1,) * len(spatial)}
     return {**params, **done}, lax.pad(lhs, np.zeros((), lhs.dtype), config)
-
-
-def _never_negative(padding: Sequence[Sequence[Any]]) -> bool:
-    return all(not is_symbolic_dim(edge) and edge >= 0 for pair in padding for edge in pair)
 
 
 def _tiled(

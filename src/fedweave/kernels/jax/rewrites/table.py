@@ -44,9 +44,7 @@ def rewrite(
     return lax.platform_dependent(*args, cpu=partial(faster, params), default=original)
 
 
-def _choose_convolution(
-    context: Surroundings, params: Params, lhs: jax.Array, rhs: jax.Array
-) -> Form:
+def _choose_convolution(context: Surroundings, params: Params, *operands: jax.Array) -> Form:
     return partial(convolutions.convolve, live=context.live)
 
 

@@ -6,18 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fedweave.kernels.torch.table import rule
+from fedweave.kernels.torch.table import RuleContext, rule
 
 rule("sigmoid", "elementwise", "result")(jax.nn.sigmoid)
 rule("tanh", "elementwise", "result")(jnp.tanh)
+rule("relu", "elementwise")(jax.nn.relu)
 rule("silu", "elementwise")(jax.nn.silu)
 rule("mish", "elementwise")(jax.nn.mish)
 rule("log_sigmoid", "elementwise")(jax.nn.log_sigmoid)
-
-
-@rule("relu", "elementwise")
-def relu(x: Array) -> Array:
-    return jax.nn.relu(x)
 
 
 @rule("leaky_relu _prelu_kernel", "elementwise")
@@ -63,11 +59,7 @@ def _softplus(x: Array, beta: float, threshold: float) -> Array:
     return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
 
 
-@rule("_softmax")
-def _softmax(x: Array, axis: int, _: bool) -> Array:
-    return jax.nn.softmax(x, axis if x.ndim else None)
-
-
-@rule("_log_softmax")
-def _log_softmax(x: Array, axis: int, _: bool) -> Array:
-    return jax.nn.log_softmax(x, axis if x.ndim else None)
+@rule("_softmax _log_softmax")
+def _softmax(x: Array, axis: int, _: bool, *, step: RuleContext) -> Array:
+    function = jax.nn.log_softmax if "log" in step.operation else jax.nn.softmax
+    return function(x, axis if x.ndim else None)

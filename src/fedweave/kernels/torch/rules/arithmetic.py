@@ -2,90 +2,50 @@
 
 import operator
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
 from fedweave.kernels.torch.table import RuleContext, Unsupported, rule, widened
 
+
+def _namesakes(module: ModuleType, names: str) -> dict[str, Callable[..., Any]]:
+    """The operations that have the same name and meaning in ATen as in this module."""
+    return {name: getattr(module, name) for name in names.split()}
+
+
 _UNARY: dict[str, Callable[..., Any]] = {
-    "acos": jnp.arccos,
-    "acosh": jnp.arccosh,
-    "asin": jnp.arcsin,
-    "asinh": jnp.arcsinh,
-    "atan": jnp.arctan,
-    "atanh": jnp.arctanh,
-    "bitwise_not": jnp.invert,
-    "ceil": jnp.ceil,
-    "cos": jnp.cos,
-    "cosh": jnp.cosh,
-    "digamma": special.digamma,
-    "erf": special.erf,
-    "erfc": special.erfc,
-    "erfinv": special.erfinv,
-    "exp": jnp.exp,
-    "exp2": jnp.exp2,
-    "expm1": jnp.expm1,
-    "floor": jnp.floor,
-    "i0": special.i0,
+    **_namesakes(jnp, "cos cosh sin sinh tan acos acosh asin asinh atan atanh"),
+    **_namesakes(jnp, "exp exp2 expm1 log log10 log1p log2 reciprocal sqrt"),
+    **_namesakes(jnp, "bitwise_not ceil floor sign trunc"),
+    **_namesakes(special, "digamma erf erfc erfinv i0"),
     "lgamma": special.gammaln,
-    "log": jnp.log,
-    "log10": jnp.log10,
-    "log1p": jnp.log1p,
-    "log2": jnp.log2,
     "neg": jnp.negative,
-    "reciprocal": jnp.reciprocal,
-    "round.default": jnp.round,
-    "round.decimals": jnp.round,
+    "round.default round.decimals": jnp.round,
     "rsqrt": lax.rsqrt,
-    "sign": jnp.sign,
-    "sin": jnp.sin,
-    "sinh": jnp.sinh,
     "special_i0e": special.i0e,
     "special_i1": special.i1,
     "special_i1e": special.i1e,
     "special_ndtri": special.ndtri,
-    "sqrt": jnp.sqrt,
-    "tan": jnp.tan,
-    "trunc": jnp.trunc,
 }
 _BINARY: dict[str, Callable[..., Any]] = {
-    "atan2": jnp.arctan2,
+    **_namesakes(jnp, "atan2 copysign floor_divide fmod hypot logaddexp maximum minimum remainder"),
     "bitwise_and __and__": jnp.bitwise_and,
     "bitwise_left_shift __lshift__": jnp.left_shift,
     "bitwise_or __or__": jnp.bitwise_or,
     "bitwise_right_shift __rshift__": jnp.right_shift,
     "bitwise_xor __xor__": jnp.bitwise_xor,
-    "copysign": jnp.copysign,
-    "floor_divide": jnp.floor_divide,
     "fmax": lambda x, y: jnp.where((x >= y) | jnp.isnan(y), x, y),
     "fmin": lambda x, y: jnp.where((x <= y) | jnp.isnan(y), x, y),
-    "fmod": jnp.fmod,
-    "hypot": jnp.hypot,
-    "logaddexp": jnp.logaddexp,
-    "maximum": jnp.maximum,
-    "minimum": jnp.minimum,
     "mul": jnp.multiply,
-    "remainder": jnp.remainder,
     "xlogy": special.xlogy,
 }
 _TESTS: dict[str, Callable[..., Any]] = {
-    "eq": operator.eq,
-    "ge": operator.ge,
-    "gt": operator.gt,
-    "le": operator.le,
-    "lt": operator.lt,
-    "ne": operator.ne,
-    "isinf": jnp.isinf,
-    "isnan": jnp.isnan,
-    "logical_and": jnp.logical_and,
-    "logical_not": jnp.logical_not,
-    "logical_or": jnp.logical_or,
-    "logical_xor": jnp.logical_xor,
-    "signbit": jnp.signbit,
+    **_namesakes(operator, "eq ge gt le lt ne"),
+    **_namesakes(jnp, "isinf isnan logical_and logical_not logical_or logical_xor signbit"),
 }
 
 
@@ -111,16 +71,11 @@ for _name, _function in _TESTS.items():
     rule(_name, "elementwise", "untouched")(_test(_function))
 
 
-@rule("add", "elementwise", "result")
+@rule("add sub", "elementwise", "result")
 def _add(x: Any, y: Any, alpha: Any, *, step: RuleContext) -> Array:
     x, y = number(x, step), number(y, step)
-    return x + (y if alpha == 1 else y * number(alpha, step))
-
-
-@rule("sub", "elementwise", "result")
-def _sub(x: Any, y: Any, alpha: Any, *, step: RuleContext) -> Array:
-    x, y = number(x, step), number(y, step)
-    return x - (y if alpha == 1 else y * number(alpha, step))
+    scaled = y if alpha == 1 else y * number(alpha, step)
+    return x - scaled if "sub" in step.operation else x + scaled
 
 
 @rule("div", "elementwise", "result")
@@ -166,9 +121,7 @@ def _where(condition: Array, x: Array, y: Array, *, step: RuleContext) -> Array:
     return jnp.where(condition, number(x, step), number(y, step))
 
 
-@rule("polygamma", "elementwise", "result")
-def _polygamma(order: int, x: Array) -> Array:
-    return special.polygamma(order, x)
+rule("polygamma", "elementwise", "result")(special.polygamma)
 
 
 @rule("_to_copy clone alias", "elementwise", "untouched")
@@ -192,4 +145,4 @@ def _assert(condition: Array, *_: Any, step: RuleContext) -> tuple[()]:
 def _bits(x: Array, _: Any, *, step: RuleContext) -> Array:
     if x.dtype.itemsize != step.dtype.itemsize:
         raise Unsupported("between dtypes of different sizes")
-    return jax.lax.bitcast_convert_type(x, step.dtype)
+    return lax.bitcast_convert_type(x, step.dtype)

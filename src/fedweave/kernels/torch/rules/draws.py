@@ -72,7 +72,10 @@ def _bernoulli(x: Array, chance: Any, *_: None, step: RuleContext) -> Array:
     return _drawn(jax.random.uniform, step.shape, step) < (x if chance is None else chance)
 
 
-def _integers(low: Any, high: Any, step: RuleContext) -> Array:
+@rule("randint.default randint.low randint_like.default randint_like.low_dtype")
+def _randint(*args: Any, step: RuleContext) -> Array:
+    bounds = args[1:] if "_like" in step.operation else args
+    low, high = bounds[:2] if ".low" in step.operation else (0, bounds[0])
     if any(isinstance(end, int) and abs(end) >= 2**31 for end in (low, high)):
         raise Unsupported("with a bound beyond 32 bits")
     low, high = (jnp.asarray(end).astype(jnp.int32) for end in (low, high))
@@ -82,26 +85,6 @@ def _integers(low: Any, high: Any, step: RuleContext) -> Array:
 
     with jax.enable_x64(False):
         return _drawn(sampler, step.shape, step)
-
-
-@rule("randint.default")
-def _randint(high: Any, *_: Any, step: RuleContext) -> Array:
-    return _integers(0, high, step)
-
-
-@rule("randint.low")
-def _randint_from(low: Any, high: Any, *_: Any, step: RuleContext) -> Array:
-    return _integers(low, high, step)
-
-
-@rule("randint_like.default")
-def _randint_like(_: Array, high: Any, *__: Any, step: RuleContext) -> Array:
-    return _integers(0, high, step)
-
-
-@rule("randint_like.low_dtype")
-def _randint_like_from(_: Array, low: Any, high: Any, *__: Any, step: RuleContext) -> Array:
-    return _integers(low, high, step)
 
 
 @rule("randperm")

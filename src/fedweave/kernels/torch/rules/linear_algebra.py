@@ -47,11 +47,7 @@ def _fft(x: Array, axes: Sequence[int], normalisation: int, forward: bool) -> Ar
 rule("linalg_inv")(lambda x: jnp.linalg.inv(x))
 rule("linalg_det")(lambda x: jnp.linalg.det(x))
 rule("linalg_slogdet")(lambda x: tuple(jnp.linalg.slogdet(x)))
-
-
-@rule("linalg_cholesky")
-def _cholesky(x: Array, upper: bool) -> Array:
-    return jnp.linalg.cholesky(x, upper=upper)
+rule("linalg_cholesky")(lambda x, upper: jnp.linalg.cholesky(x, upper=upper))
 
 
 @rule("linalg_solve")

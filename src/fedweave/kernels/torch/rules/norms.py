@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from fedweave.kernels.torch.layouts import ChannelsLast, channels_last, plain
 from fedweave.kernels.torch.rules.reductions import count
-from fedweave.kernels.torch.table import RuleContext, rule
+from fedweave.kernels.torch.table import rule
 
 
 def _moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
@@ -90,7 +90,7 @@ def _layer_norm(
 
 
 @rule("rms_norm")
-def _rms_norm(x: Array, shape: Sequence[int], weight: Any, eps: Any, *, step: RuleContext) -> Array:
+def _rms_norm(x: Array, shape: Sequence[int], weight: Any, eps: Any) -> Array:
     squares = jnp.square(x).mean(range(-len(shape), 0), keepdims=True)
     eps = jnp.finfo(x.dtype).eps if eps is None else eps
     return _affine(x * lax.rsqrt(squares + eps), weight, None)

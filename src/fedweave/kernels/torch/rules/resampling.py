@@ -16,9 +16,8 @@ from jax import Array, lax
 from fedweave.kernels.torch.rules.pools import Sizes, on_images
 from fedweave.kernels.torch.table import RuleContext, rule
 
-_DENSE = (
-    256  # Up to this many inputs, a matrix product is faster than gathering the few that count.
-)
+# Up to this many inputs, a matrix product is faster than gathering the few that count.
+_DENSE = 256
 Taps = tuple[Any, Any]  # for each output, the positions that it reads and their weights
 
 
