@@ -70,10 +70,15 @@ class PublicNames(griffe.Extension):
     def is_shown(self, member, class_docstring):
         """A field is described by its class, and an override by the method that it overrides."""
         if member.name == "__init__":  # unless users are given such objects, and never build one
-            return all(f"{each.name}:" in class_docstring for each in [*member.parameters][1:])
+            required = [each.name for each in member.parameters if each.required]
+            return all(f"{name}:" in class_docstring for name in required[1:])
         if member.is_special and member.name not in ("__call__", "__getitem__"):
             return False
         return member.has_docstring and member.name not in self.internal
+
+    def on_function(self, *, func, **_):
+        for name in [each.name for each in func.parameters if each.name.startswith("_")]:
+            del func.parameters[name]
 
     def on_package(self, *, pkg, **_):
         # Griffe takes `learning.fed_avg` for the module, though the function hides it.

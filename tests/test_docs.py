@@ -214,7 +214,12 @@ def test_the_reference_describes_every_member_that_it_lists(site):
     assert len(entries) > 50
     empty = re.compile(r'id="([\w.]+)"((?!doc-contents).)*doc-contents[^>]*>\s*</div>', re.DOTALL)
     assert [found[1] for entry in entries if (found := empty.match(entry))] == []
-    assert "_history" not in site["api/experiment.html"]  # from TrainingStep's constructor
+
+
+def test_the_reference_shows_no_private_parameter(site):
+    assert ">_history<" not in site["api/experiment.html"]  # of TrainingStep
+    assert ">_signature<" not in site["api/compiler.html"]  # of MapReduceForm
+    assert '<span class="nf">MapReduceForm</span>' in site["api/compiler.html"]
 
 
 def test_the_reference_shows_a_function_and_not_its_module(site):
