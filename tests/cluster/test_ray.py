@@ -34,16 +34,18 @@ def test_on_a_real_cluster_of_two_nodes():
 
 
 def test_the_manuals_commands_start_a_cluster_and_train_on_it(tmp_path):
+    """All but the one for other machines: isolated, Ray refuses `ray start --address`."""
     page = (Path(__file__).parents[2] / "docs/scale.md").read_text("utf-8")
     [commands] = [b for b in re.findall(r"(?s)```sh\n(.*?)```", page) if "ray start --head" in b]
+    on_the_head = [line for line in commands.splitlines() if "--address=HOST" not in line]
     rows = [f"{k % 4},{k % 9},{k % 9 - k % 7}" for k in range(60)]
     (tmp_path / "doses.csv").write_text("\n".join(["site,dose,level", *rows]))
     (tmp_path / "experiment.toml").write_text(EXPERIMENT)
     run_isolated(
-        *("bash", "-ec", commands.replace("HOST", "127.0.0.1")),
+        *("bash", "-ec", "\n".join(on_the_head)),
         cwd=tmp_path,
         PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
-        RAY_OVERRIDE_RESOURCES='{"CPU": 1}',  # or each node would have a worker for every core
+        RAY_OVERRIDE_RESOURCES='{"CPU": 1}',  # or the node would have a worker for every core
     )
     [model] = tmp_path.rglob("model.safetensors")
     assert tomllib.loads((model.parent / "config.toml").read_text())["backend"]["name"] == "ray"
