@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 
 from fedweave.data import ClientData, Column, Schema
-from fedweave.data.groups import count_rows
 from fedweave.errors import FedweaveValueError
 from fedweave.names import Names, listed, quoted
 from fedweave.tabular.columns import usable_columns
@@ -17,12 +16,6 @@ from fedweave.types import TEXT
 
 
 def declared_schema(data: DataConfig, private: bool) -> Schema:
-    for role, name in [("client", data.client), ("group", data.group)]:
-        if same_column(name, data.target):
-            raise FedweaveValueError(f"{quoted(str(name))} cannot be both {role} and target.")
-    for role, name in [("target", data.target), ("group", data.group)]:
-        if any(same_column(name, dropped) for dropped in data.drop):
-            raise FedweaveValueError(f"{quoted(str(name))} is the {role}, so it cannot be dropped.")
     schema = Schema.of(data.schema)
     if data.group and not any(same_column(data.group, n) for n in [data.client, *schema.columns]):
         # As text, 007 is not 7, and a long id keeps its last digits.
@@ -36,7 +29,12 @@ def columns_of(
     rows: ClientData, data: DataConfig, declared: Schema, notes: list[str], dropped: bool
 ) -> tuple[list[Known], str | None]:
     """The inputs and then the target, and the group's column. A table that we read is `dropped`."""
-    count_rows(rows)
+    for role, name in [("client", data.client), ("group", data.group)]:
+        if same_column(name, data.target):
+            raise FedweaveValueError(f"{quoted(str(name))} cannot be both {role} and target.")
+    for role, name in [("target", data.target), ("group", data.group)]:
+        if any(same_column(name, dropped) for dropped in data.drop):
+            raise FedweaveValueError(f"{quoted(str(name))} is the {role}, so it cannot be dropped.")
     types = usable_columns(rows)
     names = Names(list(types), "The data")
     wanted = data.target or next(
