@@ -61,12 +61,12 @@ class Editor:
             return item if (val := self.constant(item.val)) is item.val else Literal(val, item.aval)
         if isinstance(item, JaxprEqn):
             return self.equation(item, self._replaced(item, "invars", "outvars", "params"))
-        if isinstance(item, Jaxpr):
-            return self._replaced(item, "constvars", "invars", "outvars", "eqns")
-        if isinstance(item, ClosedJaxpr):
-            old = [item.jaxpr, *item.consts]
-            new = [self(item.jaxpr), *map(self.constant, item.consts)]
+        if isinstance(item, ClosedJaxpr):  # In newer JAX every jaxpr is one, and its own `.jaxpr`.
+            body = self._body(item.jaxpr) if item.jaxpr is item else self(item.jaxpr)
+            old, new = [item.jaxpr, *item.consts], [body, *map(self.constant, item.consts)]
             return item if _identical(old, new) else ClosedJaxpr(new[0], new[1:])
+        if isinstance(item, Jaxpr):
+            return self._body(item)
         if isinstance(item, ShapedArray):
             return item if (shape := self(item.shape)) is item.shape else item.update(shape=shape)
         if isinstance(item, dict):
@@ -76,6 +76,9 @@ class Editor:
             new = [*map(self, item)]
             return item if _identical(item, new) else getattr(item, "_make", type(item))(new)
         return self.size(item) if is_symbolic_dim(item) else item
+
+    def _body(self, jaxpr: Jaxpr) -> Jaxpr:
+        return self._replaced(jaxpr, "constvars", "invars", "outvars", "eqns")
 
     def _replaced(self, item: Any, *names: str) -> Any:
         old = {name: getattr(item, name) for name in names}
@@ -187,11 +190,11 @@ def _tokens(item: Any, numbers: dict[Var, int]) -> Iterator[Any]:
         yield from (np.asarray(item.val), str(item.aval))
     elif isinstance(item, JaxprEqn):
         parts = item.primitive.name, item.invars, item.outvars, sorted(item.params.items())
-    elif isinstance(item, Jaxpr):
+    elif isinstance(item, Jaxpr | ClosedJaxpr):
+        if isinstance(item, ClosedJaxpr):
+            yield from item.consts
+            item = item.jaxpr
         parts, numbers = (item.constvars, item.invars, item.eqns, item.outvars), {}
-    elif isinstance(item, ClosedJaxpr):
-        yield from item.consts
-        parts = (item.jaxpr,)
     elif isinstance(item, tuple | list):
         yield len(parts := item)
     elif not callable(item):
