@@ -79,11 +79,11 @@ def test_a_damaged_roster_is_refused(path, old, new, said):
     path.write_text(TEXT.replace(old, new))
     with pytest.raises(fw.FedweaveError, match=said) as caught:
         Roster(path)
-    assert isinstance(caught.value, ValueError) and not isinstance(caught.value, OSError)
+    assert isinstance(caught.value, ValueError)
 
 
-def test_an_unreadable_roster_is_an_os_error(tmp_path):
-    with pytest.raises(FileNotFoundError, match=r"roster .*absent\.toml cannot be read") as caught:
+def test_a_missing_roster_is_named(tmp_path):
+    with pytest.raises(ValueError, match=r"absent\.toml cannot be read: No such file") as caught:
         Roster(tmp_path / "absent.toml")
     assert isinstance(caught.value, fw.FedweaveError)
 

@@ -13,7 +13,7 @@ import msgspec
 import tomli_w
 
 from fedweave.deploy.identity.keys import Certificate, PathLike
-from fedweave.errors import FedweaveError, FedweaveValueError, adopted
+from fedweave.errors import FedweaveError, FedweaveValueError
 from fedweave.files import write_atomically
 from fedweave.names import listed, printable, quoted
 
@@ -23,6 +23,10 @@ Role = Literal["coordinator", "site", "revoked"]
 
 _MOST_BYTES = 16 << 20
 _READING = threading.RLock()  # gRPC's threads look at a roster too
+
+
+class _UnreadableError(FedweaveValueError):
+    """The file could not be opened or read, which may pass by itself."""
 
 
 class _Party(msgspec.Struct, forbid_unknown_fields=True):
@@ -139,7 +143,7 @@ class Roster:
                 try:
                     self.parties, self._stamp = self._read(), stamp
                 except FedweaveError as error:  # It may be in the middle of an edit.
-                    if not isinstance(error, OSError):  # which may pass by itself
+                    if not isinstance(error, _UnreadableError):
                         self._stamp = stamp
                     if stamp != self._warned:
                         self._warned = stamp
@@ -172,7 +176,7 @@ class Roster:
                 raise ValueError(f"this release reads version = {VERSION}")
             listing = msgspec.convert(tables, _File).parties
         except OSError as error:
-            raise adopted(error, f"{where} cannot be read: {error.strerror}.", None) from None
+            raise _UnreadableError(f"{where} cannot be read: {error.strerror}.") from None
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise FedweaveValueError(f"{where} cannot be read: {printable(error)}.") from None
         parties = []
