@@ -27,7 +27,9 @@ def hold_out(
     `given` is a test set that came with the data. If `partitioned`, training will get new clients.
     """
     group, by_client = recipe.group, same_column(config.group, config.client)
-    if private and (config.hold_out == "rows" or group):
+    # `_apart` would let the training rows decide the test rows, but real sites never get to it.
+    is_harmless = clients.rows is None and config.hold_out == "clients"
+    if private and (config.hold_out == "rows" or (group and not is_harmless)):
         raise FedweaveValueError(
             "A private run holds out whole clients, since scores on a training client's rows would "
             + ("expose it. Drop the group's column." if group else "expose it. Remove hold_out.")
