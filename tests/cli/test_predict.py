@@ -50,7 +50,7 @@ def visits(rng, wards):
         SITE: rng.choice(LABELS, 160),
         "dose": np.where(rng.random(160) < 0.05, np.nan, dose),
         WARD: ward,
-        "seen": np.datetime64("2024-01-01") + rng.integers(60, size=160),
+        "seen": np.datetime64("2024-01-01") + rng.integers(60, size=160).astype("m8[D]"),
         TARGET: [LABELS[k] for k in (dose > 0) + 2 * (ward == "east")],
     }
 

@@ -25,7 +25,7 @@ def test_the_json_equals_numpy_on_the_pooled_rows(capsys):
     rng = np.random.default_rng(0)
     large = np.where(rng.random(600) < 0.1, np.nan, rng.normal(1e9, 1, 600))
     numbers = {"large": large, "whole": rng.integers(-9, 9, 600)}
-    days = np.datetime64("2024-01-01") + np.arange(600) % 3
+    days = np.datetime64("2024-01-01") + (np.arange(600) % 3).astype("m8[D]")
     wards = rng.choice(["east", "west", ""], 600, p=[0.3, 0.6, 0.1]).tolist()
     others = {"site": rng.choice(list("abc"), 600, p=[0.8, 0.19, 0.01]), "blank": [""] * 600}
     table = write(numbers | others | {"day": days, "ward": wards})

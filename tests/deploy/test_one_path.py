@@ -16,6 +16,7 @@ from tests.deploy.operators import command, in_thread, join, lines_of, serve, st
 SITES = "a", "b", "c"
 KINDS = {"patient": "category", "age": "number", "dose": "number", "seen": "date"}
 KINDS |= {"ward": "category", "grade": "category", "outcome": "category"}
+DAYS = np.arange("2024-01-03", "2024-04-02", dtype="datetime64[D]")
 OWN_MODEL = """
 import numpy as np
 import fedweave as fw
@@ -51,7 +52,7 @@ def write_messy_tables():
                 "patient": f"{site}{k // 2}",
                 "age": age,
                 "dose": f"{age / 25 + rng.normal():.2f}".replace(".", mark),
-                "seen": gap if k % 11 == 5 else np.datetime64("2024-01-03") + rng.integers(90),
+                "seen": gap if k % 11 == 5 else rng.choice(DAYS),
                 "ward": spelled(ward),
                 "grade": f"{k % 3}{mark}0" if site == "b" else k % 3,
                 "outcome": "" if k == 7 else spelled(outcome),
@@ -123,6 +124,16 @@ def test_a_private_run_on_declared_features(address):
         address, data=data, privacy=privacy, training={"shuffle": False}
     )
     assert [each["column"] for each in features["inputs"]] == ["age", "ward"]
+
+
+def test_a_private_run_at_sites_may_name_a_group_if_it_holds_out_whole_sites(address):
+    write_messy_tables()
+    schema = KINDS | {"outcome": {"labels": ["no", "yes"]}}
+    data = {"target": "outcome", "group": "patient", "hold_out": "clients", "schema": schema}
+    data |= {"drop": ["dose", "seen", "grade", "ward"], "ranges": {"age": [0, 100]}}
+    privacy = {"clip": 0.1, "noise_multiplier": 1.0}
+    at_sites(address, operators.write_experiment(data=data, privacy=privacy), "--out=run")
+    assert [each["column"] for each in features_of("run")[0]["inputs"]] == ["age"]
 
 
 def test_your_own_model_on_sampled_clients(address):

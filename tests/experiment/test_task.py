@@ -35,7 +35,7 @@ def visits(path, seed=0, wards=("east", "west")):
     for k, cost in enumerate(rng.uniform(10, 90, ROWS)):
         dose = "NA" if k < 8 else k // 4 / 4
         ward = "" if k % 7 == 0 else wards[k % 2]
-        seen, bill = np.datetime64("2024-03-01") + k, 2 * cost + rng.normal()
+        seen, bill = np.datetime64("2024-03-01") + np.timedelta64(k, "D"), 2 * cost + rng.normal()
         cost = "" if k == 50 else cost
         lines.append(f"s{k // 24},{k},p{k // 4},{dose},{ward},{seen},mg,,{bill},{cost}")
     path.write_text("\n".join(lines))

@@ -145,12 +145,14 @@ class StatelessWrapper(WrappingAggregator):
 
 
 def require_aggregator(name: str, given: object) -> Aggregator:
-    if isinstance(given, type) or not isinstance(given, Aggregator):
+    # From Python 3.12, `isinstance` with a protocol misses what a wrapper's `__getattr__` gives.
+    has_methods = all(hasattr(given, method) for method in ("initialize", "aggregate"))
+    if isinstance(given, type) or not has_methods:
         raise FedweaveTypeError(
             f"{name} must have initialize and aggregate methods, got {given!r}. "
             "Build an aggregator, as in fw.aggregators.mean()."
         )
-    return given
+    return cast(Aggregator, given)
 
 
 def require_bounded(layer: Aggregator) -> BoundedAggregator:
