@@ -62,7 +62,7 @@ class Editor:
         if isinstance(item, JaxprEqn):
             return self.equation(item, self._replaced(item, "invars", "outvars", "params"))
         if isinstance(item, ClosedJaxpr):  # In newer JAX every jaxpr is one, and its own `.jaxpr`.
-            body = self._body(item.jaxpr) if item.jaxpr is item else self(item.jaxpr)
+            body = self._body(item.jaxpr) if isinstance(item, Jaxpr) else self(item.jaxpr)
             old, new = [item.jaxpr, *item.consts], [body, *map(self.constant, item.consts)]
             return item if _identical(old, new) else ClosedJaxpr(new[0], new[1:])
         if isinstance(item, Jaxpr):
