@@ -127,7 +127,8 @@ def _random(op: Operation) -> None:
         raise Unmaskable("random numbers for rows without jax_threefry_partitionable")
     if axes and math.prod(op.params["shape"][: axes[-1]]) != 1:
         op.params["shape"] = (count := math.prod(op.params["shape"]),)
-        op.results = [movement.reshaped(op, op.bind(), (*op.shapes[0], count), op.out_shapes[0])]
+        [bits] = op.bind() if op.primitive.multiple_results else [op.bind()]  # as in newer JAX
+        op.results = [movement.reshaped(op, bits, (*op.shapes[0], count), op.out_shapes[0])]
 
 
 # By name, since each version of JAX has only some of them.
