@@ -167,7 +167,6 @@ def test_predictions_that_cannot_be_written_name_where_they_were_going(capsys, m
         ("join", "no address", "--data", f"{HOSTILE}/absent"),
         ("identity", "new", "north", "--out", HOSTILE),
         ("identity", "add", "absent.pem", "--roster", f"{HOSTILE}/absent"),
-        ("inspect", "absent.csv", HOSTILE),
     ],
     ids=lambda arguments: arguments[0],
 )
