@@ -63,7 +63,7 @@ def test_a_norm_with_no_parameters_that_was_put_in_eval_keeps_its_statistics():
 
 def test_a_client_with_nan_is_named_and_no_loop_is_run_again():
     x, calls = np.ones((8, 1)), []
-    x[2] = np.nan
+    x[[2, 6]] = np.nan  # Either may come first.
     data = fw.data.ClientData.from_arrays({"x": x}, np.arange(8) % 4)
 
     def fit(module, dataset, round):
