@@ -215,17 +215,24 @@ class Coordinator(Backend):
         cohorts: Iterable[Any],
         rounds: int,
         table: TableRecipe | None,
+        local: Iterable[Any] = (),
     ) -> str:
+        """The `local` programs are for `_finish` alone. `cohorts` has theirs too."""
         if not (isinstance(run, str) and run):
             raise FedweaveTypeError(f"`run` must be a name, as a string, got {run!r}.")
         offered, distinct = {}, {}
-        for each in programs:
-            own = each.next if isinstance(each, IterativeProcess) else each
+
+        def added(program: Any) -> str:
+            own = program.next if isinstance(program, IterativeProcess) else program
             sealed = files.seal(require_computation("A program", own))
             offered[own._expression] = OfferedProgram(b"".join(sealed.pieces), files.supplier(own))
             distinct[sealed.hash] = sealed.pieces
-        rounds = require_count("rounds", rounds, 1)
-        self._manifest = Manifest(run, [*distinct], _sources(cohorts), rounds, table)
+            return sealed.hash
+
+        called = {*map(added, programs)}
+        silent = sorted({*map(added, local)} - called)
+        terms = _sources(cohorts), require_count("rounds", rounds, 1), table
+        self._manifest = Manifest(run, [*distinct], *terms, local=silent)
         self._programs = offered
         self._hub.offer(Offering(self._manifest, [*distinct.values()]))
         return self._manifest.hash

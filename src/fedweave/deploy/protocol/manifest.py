@@ -1,7 +1,7 @@
 """What a site's operator approves: all that a coordinator may ask of the site in one run."""
 
 import hashlib
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -38,13 +38,21 @@ class Source(Record, frozen=True):
     batchings: list[AllowedBatching]
 
 
-class Manifest(Record, frozen=True):
+def _always_written(default: Any) -> Any:
+    """msgspec omits no default that a function makes."""
+    return msgspec.field(default_factory=lambda: default)
+
+
+class Manifest(Record, frozen=True, omit_defaults=True):
+    """A field that is newer than release 0.1.0 is left out while empty, so old hashes hold."""
+
     run: str
     programs: list[str]  # their hashes
     sources: dict[str, Source]
     rounds: Count  # the most calls of each program, whether or not they are committed
-    table: TableRecipe | None = None
-    version: Literal[1] = 1
+    table: TableRecipe | None = _always_written(None)
+    version: Literal[1] = _always_written(1)
+    local: list[str] = []  # those of `programs` that only `Finish` may run, and that send nothing
 
     @property
     def hash(self) -> str:

@@ -96,6 +96,8 @@ class SiteCall:
         self._secure: SecureSite | None = None
         self._failure: int | None = None
         self._about = manifest.hash.encode()
+        if work.program in manifest.local:
+            raise Violation("That program was approved only to score the final model, here.")
         self._require_cohort(work)
         if work.call in folder.calls:
             raise Violation("This site has begun that call before, and answers once.")

@@ -25,7 +25,9 @@ def described(
     manifest: Manifest, programs: Iterable[OfferedProgram], data: Mapping[str, ClientData]
 ) -> Iterator[str]:
     """Lines. A long one goes on at an indent of its own, so no name can pass for a line."""
-    lines = [*_terms(manifest, data), *(line for each in programs for line in _program(each))]
+    lines = [*_terms(manifest, data)]
+    for program in programs:
+        lines += _program(program, program.hash in manifest.local)
     for line in map(printable, lines):
         wrapped = textwrap.wrap(line, _WIDTH, subsequent_indent=" " * 6, break_on_hyphens=False)
         yield from wrapped or [""]
@@ -58,11 +60,14 @@ def _columns(table: TableRecipe) -> Iterator[str]:
         yield f"{table.test:.0%} of the rows are held out, for testing."
 
 
-def _program(program: OfferedProgram) -> Iterator[str]:
+def _program(program: OfferedProgram, is_local: bool) -> Iterator[str]:
     explanation = program.explanation
     yield from ("", f"Program {quoted(program.computation.__name__)}, {program.hash[:16]}")
     if unusual := sorted(program.custom_calls - {*USUAL_CALLS}):
         yield f"  Custom calls: {listed(unusual, len(unusual))}"
+    if is_local:
+        yield "  Runs only here, to score the final model. Nothing leaves."
+        return
     for number, phase in enumerate(explanation.phases, 1):
         if len(explanation.phases) > 1:
             yield f"  Phase {number}"

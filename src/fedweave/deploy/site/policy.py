@@ -103,13 +103,15 @@ def objections(
         yield f"It asks for {manifest.rounds:,} rounds, and max_rounds is {policy.max_rounds:,}."
     for program in programs:
         name = quoted(program.computation.__name__)
+        if calls := sorted(program.custom_calls - {*policy.custom_calls}):
+            yield f"{name} makes the custom calls {listed(calls)}, which custom_calls lacks."
+        if program.hash in manifest.local:
+            continue
         protections = {each.protection for p in program.explanation.phases for each in p.uploads}
         if PLAIN in protections and not policy.plain:
             yield f"{name} aggregates outside the secure sum, and plain is false."
         if COLLECTED in protections and not policy.collect:
             yield f"{name} collects single sites' values, and collect is false."
-        if calls := sorted(program.custom_calls - {*policy.custom_calls}):
-            yield f"{name} makes the custom calls {listed(calls)}, which custom_calls lacks."
         sizes = [bytes_of(cut.clear + cut.masked) or 0 for cut in program.cuts]
         if (most := max(sizes, default=0) / 1e6) > policy.max_upload_mb:
             yield f"{name} uploads {most:.3g} MB, and max_upload_mb is {policy.max_upload_mb:g}."
