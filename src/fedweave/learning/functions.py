@@ -1,11 +1,13 @@
 """The functions that a user gives for a model: how they are checked, and how they are called."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import fedweave as fw
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.learning import text_columns
 from fedweave.learning.metrics import Metric
 
 Function = Callable[..., Any]
@@ -29,6 +31,16 @@ class ModelFunctions:
         for name, fn in self.named:
             if not callable(fn):
                 raise not_a_function(name, fn, first)
+
+    @functools.cached_property
+    def traced_type(self) -> fw.Type:
+        """The type of a batch as JAX sees it, with stand-ins for its text columns."""
+        if not (type_ := text_columns.traced_type(self.batch_type)).leaves:
+            raise FedweaveValueError(
+                "A compiled model reads only numbers, and its batches have text and nothing else: "
+                f"{self.batch_type}. Give texts as tokens, padded to one length beside a mask."
+            )
+        return type_
 
     def declaring(self, keyword: str) -> list[str]:
         """The names of the functions that take this keyword."""

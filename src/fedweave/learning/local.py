@@ -15,6 +15,7 @@ import optax
 import fedweave as fw
 from fedweave.learning import losses
 from fedweave.learning.descent import Descent, Given, Position
+from fedweave.learning.text_columns import traced_type, without_text
 from fedweave.learning.weights import wide_zeros
 from fedweave.types import values
 
@@ -136,13 +137,14 @@ def _fold(
 
     def at_client(given: fw.Value, batches: fw.Value) -> fw.Value:
         begun, batch_type = zero(given), batches.type_signature.children[0]
-        take = each.for_types(given.type_signature, begun.type_signature, batch_type)
+        take = each.for_types(given.type_signature, begun.type_signature, traced_type(batch_type))
         stepped: Any = take.type_signature.result
         nothing = values.build(stepped["tally"], lambda leaf: np.zeros(leaf.shape, leaf.dtype))
 
         @fw.federated_computation
         def advance(carry: fw.Value, batch: fw.Value) -> Carry:
-            after = Carry(*take(given, Carry(*carry)._replace(tally=()), batch))
+            numbers = without_text(batch, batch_type)
+            after = Carry(*take(given, Carry(*carry)._replace(tally=()), numbers))
             return after._replace(tally=add(carry.tally, after.tally))
 
         carry = Carry(*begun)._replace(tally=nothing)

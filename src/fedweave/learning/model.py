@@ -20,6 +20,7 @@ from fedweave.learning.local import Local, Start
 from fedweave.learning.losses import Total
 from fedweave.learning.metrics import Metric
 from fedweave.learning.optimizers import ClientOptimizer
+from fedweave.learning.text_columns import numeric_columns
 from fedweave.learning.weights import (
     Choice,
     ModelWeights,
@@ -485,7 +486,7 @@ class Model:
             return self.tally(weights, batch, jax.random.key(0))
 
         try:
-            traced = fw.jax_computation(tally, self.params_type, self.batch_type)
+            traced = fw.jax_computation(tally, self.params_type, self._functions.traced_type)
         except FedweaveError:  # A subclass may run its loss outside JAX.
             if any(isinstance(metric, Metric) for metric in self.metrics.values()):
                 raise
@@ -521,7 +522,7 @@ class Model:
         return call(fn, params, batch, key=key, train=train, state=state)
 
     def _rows(self, batch: Any) -> Any:
-        return leaves_of(batch, self.batch_type)[0].shape[0]
+        return numeric_columns(batch, self.batch_type)[0].shape[0]
 
 
 def require_model(given: object) -> None:

@@ -16,6 +16,7 @@ from fedweave.language.learning_process import LearningProcess
 from fedweave.learning.local import Local
 from fedweave.learning.model import Model
 from fedweave.learning.server import Server
+from fedweave.learning.text_columns import without_text
 from fedweave.types import values
 
 
@@ -98,7 +99,10 @@ def k_means(
         return jax.tree.map(jnp.add, totals, found)
 
     def at_client(centroids: fw.Value, batches: fw.Value) -> fw.Value:
-        add = fw.federated_computation(lambda totals, batch: assign(centroids, totals, batch))
+        @fw.federated_computation
+        def add(totals: fw.Value, batch: fw.Value) -> Any:
+            return assign(centroids, totals, without_text(batch, model.batch_type))
+
         zero = np.zeros_like(first), no_points, model.empty_tally()
         return fw.sequence_reduce(batches, zero, add)
 

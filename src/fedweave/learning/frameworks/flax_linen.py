@@ -72,7 +72,7 @@ def _initial(module: Any, functions: ModelFunctions) -> Any:
         return _lasting(nn.init(use, _set_to(module, True))(jax.random.key(0)))
 
     require_no_state(functions)
-    batch_type = functions.batch_type
+    batch_type = functions.traced_type
     return fw.jax_computation(initialise, batch_type)(values.build(batch_type, ones))
 
 

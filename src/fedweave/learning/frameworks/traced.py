@@ -98,7 +98,7 @@ class TracedModel(Model):
             return ()
 
         if self._module.others:
-            fw.jax_computation(loss, self.batch_type)
+            fw.jax_computation(loss, self._functions.traced_type)
         return found
 
     def _losses(self, weights: Any, batch: Any, key: Any, train: bool) -> tuple[Any, Any]:

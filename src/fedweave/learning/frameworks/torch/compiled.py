@@ -26,8 +26,9 @@ from fedweave.learning.frameworks.traced import Arrays, TracedModel, TracedModul
 from fedweave.learning.functions import Function, ModelFunctions
 from fedweave.learning.local import Local, Start
 from fedweave.learning.local_training import LocalTraining
-from fedweave.learning.weights import Choice, leaves_of
-from fedweave.types import TEXT, Array, values
+from fedweave.learning.text_columns import numeric_columns
+from fedweave.learning.weights import Choice
+from fedweave.types import Array, values
 
 _ONE_LENGTH = "Give the data as arrays, with texts as tokens padded to one length beside a mask."
 
@@ -46,14 +47,12 @@ class CompiledTorchModel(TracedModel):
         for name, given in ("dataset", dataset), ("collate", collate):
             if given is not None:
                 raise refusal(f"{name}= runs Python for each batch", advice=_ONE_LENGTH)
-        if any(leaf.dtype == TEXT for leaf in functions.batch_type.leaves):  # type: ignore[attr-defined]
-            raise refusal("its batches have text", advice=_ONE_LENGTH)
         guards.require_no_modules(functions)
         self._tensors = ModuleTensors(module, roles_of(module, frozen))
         exported = _Exported(self._tensors, functions)
         self._unused = exported.unused()
         super().__init__(exported, functions, ())
-        fw.jax_computation(self._trial, self.params_type, self.batch_type)
+        fw.jax_computation(self._trial, self.params_type, functions.traced_type)
 
     def optax_optimizer(self, optimizer: Any) -> Any:
         if isinstance(optimizer, LocalTraining):
@@ -94,6 +93,7 @@ class _Exported(TracedModule):
 
     def __init__(self, tensors: ModuleTensors, functions: ModelFunctions) -> None:
         self._tensors, self._batch_type, self._loss = tensors, functions.batch_type, functions.loss
+        self._traced_type = functions.traced_type
         self._names = {id(fn): name for name, fn in functions.named}
         self._constants = Constants()
         self._programs: dict[Any, ExportedCall] = {}
@@ -106,7 +106,7 @@ class _Exported(TracedModule):
     def run(
         self, use: Use, arrays: Arrays, frozen: Collection[str], key: Any, train: bool
     ) -> tuple[Any, Arrays]:
-        columns = leaves_of(use.batch, self._batch_type)
+        columns = numeric_columns(use.batch, self._batch_type)
         shapes = tuple(map(_shape, self._columns, columns))
         if len(rows := {np.shape(x)[0] for x in columns}) > 1:
             raise FedweaveValueError(f"A batch's columns must have equal rows, got {rows}.")
@@ -137,7 +137,7 @@ class _Exported(TracedModule):
 
     @property
     def _columns(self) -> Any:
-        return self._batch_type.leaves
+        return self._traced_type.leaves
 
     def _program(self, fn: Function, train: bool, shapes: Any) -> ExportedCall:
         if (key := (id(fn), train, shapes)) not in self._programs:
@@ -153,7 +153,7 @@ class _Exported(TracedModule):
             Location.of(fn),
             module,
             functools.partial(self._tensors.set_mode, train),
-            lambda *columns: fn(module, values.unflatten(self._batch_type, columns)),
+            lambda *columns: fn(module, values.unflatten(self._traced_type, columns)),
             roles.trained,
             roles.buffers,
             [*zip(shapes, widened, strict=True)],
