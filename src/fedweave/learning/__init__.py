@@ -15,6 +15,7 @@ from fedweave.learning.algorithms.k_means import k_means
 from fedweave.learning.algorithms.mime_lite import mime_lite
 from fedweave.learning.algorithms.scaffold import scaffold
 from fedweave.learning.client_states import ClientStates
+from fedweave.learning.dp_sgd import dp_sgd
 from fedweave.learning.evaluation import evaluation, fine_tuned_evaluation, personal_evaluation
 from fedweave.learning.local import Local, Start
 from fedweave.learning.local_training import local_training
@@ -37,6 +38,7 @@ __all__ = [
     "Total",
     "auc",
     "confusion_matrix",
+    "dp_sgd",
     "evaluation",
     "fed_avg",
     "fed_nova",

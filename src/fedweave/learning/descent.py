@@ -4,12 +4,15 @@ It knows nothing of the model, so the gradient may come from any framework. `giv
 round's `params`, and any of `round`, the adjustment's `values` and `optimizer_entropy`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
+from fedweave.errors import FedweaveValueError
 from fedweave.learning import optimizers
 from fedweave.learning.adjustments import Adjustment
 from fedweave.learning.weights import wide_zeros
@@ -48,22 +51,24 @@ class Descent:
         return Position(params, state, total)
 
     def step(
-        self, given: Any, at: Position, grads: Any, loss: Any, loss_at: Callable[[Any], Any]
+        self, given: Any, at: Position, grads: Any, loss: Any = None, loss_at: Any = None
     ) -> Position:
-        """`loss` is the batch's mean, and `loss_at(params)` gives it elsewhere."""
+        """`loss` is the batch's mean, and `loss_at(params)` gives it elsewhere. DP has neither."""
         total = optax.tree.add(at.gradient, grads) if self._adjustment.track_gradient else ()
+        penalty = None
         if self._adjustment.penalty:
             penalty, penalty_grads = jax.value_and_grad(self._penalty)(at.params, given)
-            loss, grads = loss + penalty, optax.tree.add(grads, penalty_grads)
-        updates, state = self._optimizer(given).update(
-            grads,
-            at.optimizer,
-            at.params,
+            grads = optax.tree.add(grads, penalty_grads)
+        update = self._optimizer(given).update
+        update = functools.partial(update, grads, at.optimizer, at.params, grad=grads)
+        if loss is None:
+            updates, state = _without_loss(update)
+        else:
             # What line searches and Polyak steps ask for. Other optimizers ignore it.
-            grad=grads,
-            value=loss,
-            value_fn=lambda params: loss_at(params) + self._penalty(params, given),
-        )
+            updates, state = update(
+                value=loss if penalty is None else loss + penalty,
+                value_fn=lambda params: loss_at(params) + self._penalty(params, given),
+            )
         params = optax.apply_updates(at.params, self._scheduled(updates, given.get("round")))
         return Position(params, state, total)
 
@@ -75,3 +80,15 @@ class Descent:
         if (wrap := self._adjustment.optimizer) is None:
             return self._base
         return optimizers.checked("An adjustment's optimizer", wrap(self._base, given["values"]))
+
+
+def _without_loss(update: Callable[..., Any]) -> Any:
+    try:
+        return update()
+    except (TypeError, ValueError, KeyError) as error:
+        # If it fails with a loss too, the fault is another, and this raises it.
+        update(value=jnp.float32(0), value_fn=lambda params: jnp.float32(0))
+        raise FedweaveValueError(
+            "This optimizer needs the loss's value, as a line search or a Polyak step does, and "
+            "dp_sgd releases only gradients. Use one such as optax.sgd or optax.adam."
+        ) from error

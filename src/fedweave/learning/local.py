@@ -46,8 +46,8 @@ class Local(NamedTuple):
         params: The parameters after the last step.
         state: The model's state after the last step.
         delta: The update, whose mean the server's optimizer takes as its gradient.
-        tally: The sums for the metrics, with `num_examples`.
-        steps: The number of batches.
+        tally: The sums for the metrics, with `num_examples`. Under `dp_sgd` it is empty.
+        steps: The number of batches, or of `dp_sgd`'s steps.
         gradient: The mean of the steps' gradients, if an adjustment tracks it.
     """
 

@@ -10,10 +10,11 @@ import optax
 
 import fedweave as fw
 from fedweave import extras
-from fedweave.errors import FedweaveError, FedweaveTypeError
-from fedweave.learning import adjustments, local, losses, optimizers, train_keywords
+from fedweave.errors import FedweaveError, FedweaveTypeError, FedweaveValueError
+from fedweave.learning import adjustments, local, losses, optimizers, private_steps, train_keywords
 from fedweave.learning.adjustments import Adjustment
 from fedweave.learning.descent import Descent, Given, StepSettings
+from fedweave.learning.dp_sgd import DpSgd
 from fedweave.learning.functions import Function, Metrics, ModelFunctions, call
 from fedweave.learning.layout import WeightLayout
 from fedweave.learning.local import Local, Start
@@ -24,6 +25,7 @@ from fedweave.learning.text_columns import numeric_columns
 from fedweave.learning.weights import (
     Choice,
     ModelWeights,
+    by_name,
     from_arrays,
     leaves_of,
     names_of,
@@ -330,7 +332,8 @@ class Model:
         Args:
             start: The weights at the clients, from `Server.broadcast`.
             cohort: Each client's sequence of batches.
-            optimizer: The clients' optimizer. Its state starts afresh in each round.
+            optimizer: The clients' optimizer. Its state starts afresh in each round. `dp_sgd` takes
+                its own steps in place of the batches, and leaves the tally empty.
             schedule: A JAX function of `start.round`, which multiplies the learning rate.
             adjust: Changes to the objective or to the step.
             proximal_strength: Each gradient gains this times the parameters' change since `start`.
@@ -347,9 +350,13 @@ class Model:
         given = {"values": adjustment.values} if adjustment.values else {}
         if schedule is not None:
             given["round"] = start.round
-        if optimizers.is_optax(optimizer) and optimizers.draws(optimizer, self.params):
+        step = StepSettings(optimizers.unwrapped(optimizer), schedule, adjustment)
+        if optimizers.is_optax(step.optimizer) and optimizers.draws(step.optimizer, self.params):
             given["optimizer_entropy"] = fw.federated_entropy(fw.CLIENTS)
-        return self._train(start, cohort, StepSettings(optimizer, schedule, adjustment), given)
+        if isinstance(optimizer, DpSgd):
+            self._require_fit_for_dp_sgd()
+            return private_steps.train(self, start, cohort, self._descent(step), given, optimizer)
+        return self._train(start, cohort, step, given)
 
     def optax_optimizer(self, optimizer: ClientOptimizer) -> optax.GradientTransformation:
         """Gives a client's optimizer in optax's form, for an algorithm that works on its state.
@@ -360,8 +367,16 @@ class Model:
 
         Returns:
             An optax optimizer that takes the same steps.
+
+        Raises:
+            FedweaveError: For `dp_sgd`, whose clipping and noise no optax optimizer could keep.
         """
-        return optimizer
+        if isinstance(optimizer, DpSgd):
+            raise FedweaveTypeError(
+                "dp_sgd has no optax form, since it clips each unit's gradient. Give it to "
+                "model.train as it is. Its `optimizer` is the one that it wraps."
+            )
+        return self._as_optax(optimizer)
 
     def mean_gradient(self, start: Start, cohort: fw.Value) -> Local:
         """Computes each client's full-batch gradient, and takes no step.
@@ -477,8 +492,38 @@ class Model:
         return names_of(self.params_type)
 
     def _train(self, start: Start, cohort: fw.Value, step: StepSettings, given: Given) -> Local:
-        descent = Descent(self.optax_optimizer(step.optimizer), step.schedule, step.adjustment)
-        return local.train(self, start, cohort, descent, given)
+        return local.train(self, start, cohort, self._descent(step), given)
+
+    def _as_optax(self, optimizer: Any) -> Any:
+        return optimizer
+
+    def _descent(self, step: StepSettings) -> Descent:
+        return Descent(self.optax_optimizer(step.optimizer), step.schedule, step.adjustment)
+
+    def _require_fit_for_dp_sgd(self) -> None:
+        if self.has_state and (names := self._changed_state()):
+            raise FedweaveValueError(
+                f"dp_sgd cannot protect state that training changes, such as BatchNorm's "
+                f"statistics: {names[:4]}. Use a layer with no state, such as GroupNorm or "
+                "LayerNorm, or keep a pretrained module's statistics with frozen='state'."
+            )
+
+    def _changed_state(self) -> list[str]:
+        """The names of the state's arrays that a trace of the loss in training gives anew."""
+        changed: list[str] = []
+
+        def trial(weights: Any, batch: Any) -> Any:
+            def after(state: Any) -> Any:
+                return self._losses(self.join(params, state), batch, jax.random.key(0), True)[1]
+
+            params, state = self.split(weights)
+            jaxpr = jax.make_jaxpr(after)(state).jaxpr
+            pairs = zip(by_name(state=state), jaxpr.invars, jaxpr.outvars, strict=True)
+            changed[:] = [name for name, old, new in pairs if new is not old]
+            return ()
+
+        fw.jax_computation(trial, self.params_type, self._functions.traced_type)
+        return changed
 
     @functools.cached_property
     def _tally_type(self) -> fw.Type:

@@ -10,6 +10,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 import fedweave as fw
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, user_line
+from fedweave.learning.dp_sgd import DpSgd
 from fedweave.learning.local_training import LocalTraining
 
 _NEEDS_A_NUMBER = (
@@ -26,12 +27,21 @@ class TorchOptimizer(Protocol):
 
 
 ClientOptimizer: TypeAlias = (
-    optax.GradientTransformation | TorchOptimizer | Callable[[Any], TorchOptimizer] | LocalTraining
+    optax.GradientTransformation
+    | TorchOptimizer
+    | Callable[[Any], TorchOptimizer]
+    | LocalTraining
+    | DpSgd
 )
 
 
 def is_optax(given: Any) -> bool:
     return hasattr(given, "init") and hasattr(given, "update")
+
+
+def unwrapped(optimizer: ClientOptimizer) -> Any:
+    """The optimizer that takes the steps: under `dp_sgd`, the one that gets the noisy gradients."""
+    return optimizer.optimizer if isinstance(optimizer, DpSgd) else optimizer
 
 
 def checked(name: str, given: Any) -> optax.GradientTransformationExtraArgs:

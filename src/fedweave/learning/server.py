@@ -3,7 +3,8 @@
 Whatever leaves a client leaves in `Server.aggregate`: floats through the aggregator, as one value,
 and losses and counts through one `side_sum`. A client whose update is not finite adds to neither,
 and keeps its state. A round with no examples changes nothing, except under DP, where the server
-must not learn of it.
+must not learn of it. Under `dp_sgd` a client's tally is empty, since its counts are secret: every
+client then has the same weight, whether or not it has examples.
 """
 
 from collections.abc import Callable, Collection
@@ -135,7 +136,7 @@ class Server:
             raise FedweaveValueError(
                 f"weighting must be 'examples' or 'uniform', got {weighting!r}."
             )
-        self._uniform = weighting == "uniform" or self.is_private
+        self._weighting = "uniform" if self.is_private else weighting
         if self.is_private and weighting == "examples":
             raise FedweaveValueError(
                 "Under DP every client has the same weight, got weighting='examples'. "
@@ -185,18 +186,23 @@ class Server:
                 the `client_states` to keep. With `counts`, its `weight` is the total weight.
 
         Raises:
-            FedweaveError: If `counts` are given under DP, or the model and the aggregator have a
-                metric of the same name.
+            FedweaveError: If `counts` are given under DP, the weighting is by examples under
+                `dp_sgd`, or the model and the aggregator have a metric of the same name.
         """
         if counts is not None and self.is_private:
             raise FedweaveValueError("Under DP, counts are withheld. Upload them as extra.")
+        if self._weighting == "examples" and not dir(local.tally):
+            raise FedweaveValueError(
+                "Under dp_sgd a client's number of examples is secret, so every client has the "
+                "same weight, got weighting='examples'. Leave weighting out."
+            )
         optional = {"extra": extra, "counts": counts, "client_states": client_states}
         given = {name: value for name, value in optional.items() if value is not None}
         given |= {"delta": local.delta, "tally": local.tally, "after": local.state}
         given["before"] = fw.federated_broadcast(state.model_state)
         upload, weight, side, kept = fw.federated_map(self._prepare, given)
         aggregator, update, measured = self._aggregator.aggregate(state.aggregator, upload, weight)
-        totals = side_sum(self._aggregator, side)
+        totals = side_sum(self._aggregator, side) if dir(side) else None
         pooled = Pooled(*fw.federated_map(self._pool, (update, () if totals is None else totals)))
         named = {name: pooled.metrics[name] for name in dir(pooled.metrics)}
         if both := measured.keys() & {*dir(local.tally)}:
@@ -302,12 +308,14 @@ class Server:
         if jax.tree.leaves(after):
             good &= is_finite(after)
             upload = jax.tree.map(lambda x: jnp.where(good, x, jnp.nan), upload)  # to be counted
-        examples = given["tally"]["num_examples"]
-        weight = (jnp.minimum(examples, 1) if self._uniform else examples).astype(jnp.float32)
+        examples = given["tally"]["num_examples"] if given["tally"] else jnp.int32(1)
+        weight = jnp.minimum(examples, 1) if self._weighting == "uniform" else examples
+        weight = weight.astype(jnp.float32)
         old, new = self._shared_state(given["before"]), self._shared_state(given["after"])
         counters = {k: _whole(x) - _whole(old[k]) for k, x in new.items() if not is_float(x)}
-        side = {"tally": given["tally"]}
-        if counters or "counts" in given:
+        side = {"tally": given["tally"]} if given["tally"] else {}
+        # With no tally, the total weight shows that a round was empty.
+        if counters or "counts" in given or not (side or self.is_private):
             weighed = jax.tree.map(lambda x: x * weight, (given.get("counts", ()), counters))
             side |= {"weighed": weighed, "weight": weight}
         side = kept_if(good, side)
@@ -320,8 +328,8 @@ class Server:
         counts, counters = jax.tree.map(
             lambda x: x / jnp.maximum(weight, 1), totals.get("weighed", ((), {}))
         )
-        metrics = self._model.report(totals["tally"]) if totals else {}
-        empty = jnp.bool_(False) if self.is_private else metrics["num_examples"] == 0
+        metrics = self._model.report(totals["tally"]) if "tally" in totals else {}
+        empty = jnp.bool_(False) if self.is_private else metrics.get("num_examples", weight) == 0
         return Pooled(delta, extra, counts, weight, metrics, (), statistics, counters, (), empty)
 
     def _update(self, state: State, pooled: Pooled, memory: Any) -> State:

@@ -95,6 +95,14 @@ class AtenGraph:
     outputs: tuple[Ref, ...]
     draws: bool
 
+    def origin(self, output: int) -> str:
+        """The value of which an output is a mere copy, or else the output itself."""
+        name = self.outputs[output].name
+        for node in reversed(self.nodes):
+            if node.rule in ("clone", "alias") and name in node.made:
+                name = node.args[0].name
+        return name
+
     def sources(self, output: int) -> set[str]:
         """The values that an output's gradient can reach."""
         reached = {self.outputs[output].name}

@@ -33,8 +33,8 @@ def fed_avg(
 
     Args:
         model: The model to train.
-        client_optimizer: An optax optimizer. A PyTorch model also takes one of `torch.optim`, a
-            function that makes one from the parameters, or `local_training`.
+        client_optimizer: An optax optimizer, or `dp_sgd` around one. A PyTorch model also takes one
+            of `torch.optim`, a function that makes one from the parameters, or `local_training`.
         server_optimizer: The optax optimizer of the server. By default, SGD with learning rate 1.
         weighting: `"examples"` or `"uniform"`. By default, by examples, but uniform under DP.
         aggregator: Combines the clients' updates. By default, `fw.aggregators.mean()`.

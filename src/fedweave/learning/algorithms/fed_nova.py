@@ -40,7 +40,8 @@ def fed_nova(
 
     Args:
         model: The model to train.
-        client_optimizer: The clients' optimizer: any that `model.optax_optimizer` takes.
+        client_optimizer: The clients' optimizer: any that `model.optax_optimizer` takes, or
+            `dp_sgd` around one.
         server_optimizer: The optax optimizer of the server. By default, SGD with learning rate 1.
         weighting: `"examples"` or `"uniform"`. By default, by examples, but uniform under DP.
         aggregator: Combines the clients' `d`, which has the scale of a gradient. By default,
@@ -62,7 +63,8 @@ def fed_nova(
         Optimization", 2020.
     """
     server = Server(model, server_optimizer, weighting, aggregator, server_schedule)
-    optimizer = optimizers.checked("client_optimizer", model.optax_optimizer(client_optimizer))
+    stepping = model.optax_optimizer(optimizers.unwrapped(client_optimizer))
+    optimizer = optimizers.checked("client_optimizer", stepping)
     if effective_steps is not None:
         require_count("effective_steps", effective_steps, 1)
     elif server.is_private:

@@ -11,6 +11,7 @@ from fedweave.errors import FedweaveValueError
 from fedweave.language.learning_process import LearningProcess
 from fedweave.learning import optimizers
 from fedweave.learning.adjustments import Adjustment
+from fedweave.learning.dp_sgd import DpSgd
 from fedweave.learning.model import Model, require_model
 from fedweave.learning.server import Server, Weighting
 from fedweave.learning.train_keywords import KeywordAdjustment
@@ -51,11 +52,19 @@ def mime_lite(
     Returns:
         A process whose round is `state, metrics = process.next(state, cohort)`.
 
+    Raises:
+        FedweaveError: With `dp_sgd`, which does not protect `G`.
+
     References:
         Karimireddy et al., "Mime: Mimicking Centralized Stochastic Algorithms in Federated
         Learning", 2020.
     """
     require_model(model)
+    if isinstance(client_optimizer, DpSgd):
+        raise FedweaveValueError(
+            "mime_lite sends each client's full-batch gradient, which dp_sgd does not protect. "
+            "Use fed_avg with momentum in its server_optimizer."
+        )
     client_optimizer = model.optax_optimizer(client_optimizer)
     base = optimizers.checked("client_optimizer", client_optimizer)
     server = Server(

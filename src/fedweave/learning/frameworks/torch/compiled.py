@@ -18,13 +18,12 @@ from fedweave.kernels.torch.calls import ModuleCall
 from fedweave.kernels.torch.export import ExportedCall, export
 from fedweave.kernels.torch.graph import refusal
 from fedweave.kernels.torch.lowering import Constants
-from fedweave.learning.descent import Given, StepSettings
+from fedweave.learning.descent import Descent, StepSettings
 from fedweave.learning.frameworks.torch import guards
 from fedweave.learning.frameworks.torch.as_optax import as_optax
 from fedweave.learning.frameworks.torch.tensors import ModuleTensors, roles_of
 from fedweave.learning.frameworks.traced import Arrays, TracedModel, TracedModule, Use
 from fedweave.learning.functions import Function, ModelFunctions
-from fedweave.learning.local import Local, Start
 from fedweave.learning.local_training import LocalTraining
 from fedweave.learning.text_columns import numeric_columns
 from fedweave.learning.weights import Choice
@@ -50,14 +49,9 @@ class CompiledTorchModel(TracedModel):
         guards.require_no_modules(functions)
         self._tensors = ModuleTensors(module, roles_of(module, frozen))
         exported = _Exported(self._tensors, functions)
-        self._unused = exported.unused()
+        self._unused, self._written = exported.unused(), exported.written()
         super().__init__(exported, functions, ())
         fw.jax_computation(self._trial, self.params_type, functions.traced_type)
-
-    def optax_optimizer(self, optimizer: Any) -> Any:
-        if isinstance(optimizer, LocalTraining):
-            raise refusal("local_training runs a loop in Python", advice="Give an optimizer.")
-        return as_optax(optimizer, self._tensors.module, self._unused)
 
     def to_arrays(self, weights: Any) -> dict[str, Array]:
         return self._tensors.with_aliases(super().to_arrays(weights))
@@ -65,11 +59,19 @@ class CompiledTorchModel(TracedModel):
     def from_arrays(self, arrays: Mapping[str, Any]) -> Any:
         return super().from_arrays(self._tensors.without_aliases(arrays))
 
-    def _train(self, start: Start, cohort: fw.Value, step: StepSettings, given: Given) -> Local:
+    def _as_optax(self, optimizer: Any) -> Any:
+        if isinstance(optimizer, LocalTraining):
+            raise refusal("local_training runs a loop in Python", advice="Give an optimizer.")
+        return as_optax(optimizer, self._tensors.module, self._unused)
+
+    def _descent(self, step: StepSettings) -> Descent:
         if step.adjustment.penalty and not isinstance(step.optimizer, LocalTraining):
             # A penalty gives every parameter a gradient, so none is unused.
             step = step._replace(optimizer=as_optax(step.optimizer, self._tensors.module))
-        return super()._train(start, cohort, step, given)
+        return super()._descent(step)
+
+    def _changed_state(self) -> list[str]:
+        return [f"state.{name}" for name in self._written]
 
     def _trial(self, weights: Any, batch: Any) -> Any:
         """A rule may refuse its arguments, and does so only when it is traced."""
@@ -134,6 +136,12 @@ class _Exported(TracedModule):
                 Location.of(self._loss),
             )
         return unused
+
+    def written(self) -> list[str]:
+        """The buffers that the loss changes in training, unlike masks and position ids."""
+        graph, results = self._training.graph, self._training.structure.num_leaves
+        given = [own for own, _ in graph.inputs[len(self.trainable) :]]
+        return [name for k, name in enumerate(self.others) if graph.origin(results + k) != given[k]]
 
     @property
     def _columns(self) -> Any:

@@ -74,9 +74,6 @@ class TorchModel(Model):
     def from_arrays(self, arrays: Mapping[str, Any]) -> Any:
         return super().from_arrays(self._original.without_aliases(arrays))
 
-    def optax_optimizer(self, optimizer: Any) -> Any:
-        return as_optax(optimizer, self._original.module)
-
     def mean_gradient(self, start: Start, cohort: fw.Value) -> Local:
         def run(replica: Replica, given: Any, batches: list[Any]) -> Carry:
             tally, total, before = self._tallies.empty(), GradientSum(replica), 0
@@ -109,6 +106,15 @@ class TorchModel(Model):
 
     def _array_names(self) -> list[str]:
         return [*self.params, *self.state]
+
+    def _as_optax(self, optimizer: Any) -> Any:
+        return as_optax(optimizer, self._original.module)
+
+    def _require_fit_for_dp_sgd(self) -> NoReturn:
+        raise FedweaveTypeError(
+            "dp_sgd needs each unit's gradient in compiled code, and PyTorch itself runs this "
+            "model. Give Model.from_torch compile=True."
+        )
 
     def _train(self, start: Start, cohort: fw.Value, step: StepSettings, given: Given) -> Local:
         optimizer, _, adjustment = step

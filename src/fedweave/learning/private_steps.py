@@ -1,0 +1,61 @@
+"""The steps of `dp_sgd` at each client, for any model that JAX can differentiate.
+
+The rows are read only by `fw.privacy.reduce_over_units`, which samples, clips and adds the noise.
+Everything else here works on its noised sums, so nothing here has to be trusted.
+"""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import fedweave as fw
+from fedweave.learning import local
+from fedweave.learning.descent import Descent, Given, Position
+from fedweave.learning.dp_sgd import DpSgd
+from fedweave.learning.local import Carry, Local, Start
+from fedweave.learning.text_columns import without_text
+
+if TYPE_CHECKING:
+    from fedweave.learning.model import Model
+
+
+class Progress(NamedTuple):
+    at: Position
+    state: Any
+    given: Any  # what each step of the descent reads
+
+
+def train(
+    model: "Model", start: Start, cohort: fw.Value, descent: Descent, extras: Given, dp: DpSgd
+) -> Local:
+    def begin(given: Any) -> Progress:
+        read = {name: given[name] for name in extras if name != "optimizer_entropy"}
+        return Progress(descent.begin(given), given["state"], read)
+
+    def unit_gradient(now: Progress, rows: Any, entropy: jax.Array) -> Any:
+        key = jax.random.wrap_key_data(entropy, impl="threefry2x32") if model.wants_key else None
+        weights = model.join(now.at.params, now.state)
+        return model.gradient(weights, without_text(rows, model.batch_type), key)[0]
+
+    def noisy_step(now: Progress, total: Any) -> Progress:
+        grads = jax.tree.map(lambda x: x / dp.expected_batch_size, total)
+        return now._replace(at=descent.step(now.given, now.at, grads))
+
+    def finish(given: Any, end: Progress) -> Local:
+        return local.trained(given, Carry(end.at, end.state, {}, jnp.int32(dp.steps)))
+
+    given = fw.federated_zip({"params": start.params, "state": start.state, **extras})
+    end = fw.privacy.reduce_over_units(
+        cohort,
+        fw.federated_map(begin, given),
+        unit_gradient,
+        noisy_step,
+        clip=dp.clip,
+        noise_multiplier=dp.noise_multiplier,
+        sampling_rate=dp.sampling_rate,
+        steps=dp.steps,
+        unit=dp.unit,
+        max_rows=dp.max_rows,
+    )
+    return Local(*fw.federated_map(finish, (given, end)))
