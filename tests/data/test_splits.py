@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import fedweave as fw
-from fedweave.data.splits import split_clients, split_rows
+from fedweave.data.splits import held_out_by_hash, split_clients, split_ids_by_hash, split_rows
 
 
 def sized(*sizes, **columns):
@@ -70,3 +70,38 @@ def test_the_seed_decides(split):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(fw.FedweaveError, match=message):
         call()
+
+
+def test_by_hash_removing_a_client_that_trains_moves_no_other():
+    for ids, test in ([f"c{k}" for k in range(100)], 0.2), (list("abcd"), 1e-9):
+        train, held = split_ids_by_hash(ids, test, seed=0)
+        assert abs(len(held) - max(test * len(ids), 1)) <= test * 50
+        for gone in train:
+            rest = [name for name in ids if name != gone]
+            assert split_ids_by_hash(rest, test, seed=0)[1] == held
+    assert split_ids_by_hash(list("abcdefgh"), 0.5, 0) != split_ids_by_hash(
+        list("abcdefgh"), 0.5, 1
+    )
+    with pytest.raises(ValueError, match="none would train"):
+        split_ids_by_hash(["a", "b"], 1 - 1e-9, seed=0)
+
+
+def test_by_hash_a_rows_side_depends_on_its_own_values_alone():
+    def held(columns, owners, names=("pixels", "ward"), seed=0):
+        data = fw.data.ClientData.from_arrays(columns | {"row": np.arange(len(owners))}, owners)
+        return held_out_by_hash(data, names, 0.25, seed)[np.argsort(data.column("row"))]
+
+    rng = np.random.default_rng(0)
+    pixels = rng.choice([0.0, 1.0, 2.0, np.nan], (2000, 2, 4))
+    wards = rng.choice(["east", "west", "3", ""], 2000).astype(object)
+    columns = {"pixels": pixels, "ward": wards}
+    first = held(columns, np.arange(2000) % 7)
+    assert first.mean() == pytest.approx(0.25, abs=0.03)
+    assert (held(columns, np.arange(2000) % 7, seed=1) != first).mean() > 0.3
+    assert (held(columns | {"pixels": pixels[:, ::-1]}, ["a"] * 2000) != first).mean() > 0.3
+
+    some = rng.permutation(2000)[:1500]
+    spelled = np.array([ward.upper().replace("3", "3.0") for ward in wards[some]], object)
+    signed = np.where(pixels[some] > 0, pixels[some], -pixels[some])  # -0, and another NaN
+    again = held({"ward": spelled, "pixels": signed}, ["a"] * 1500, ("ward", "pixels"))
+    assert again.tolist() == first[some].tolist()

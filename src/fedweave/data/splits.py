@@ -1,12 +1,17 @@
 """Splits a data set into one to train on and one to test on."""
 
+import hashlib
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from fedweave.data.arrays import distinct_texts
 from fedweave.data.client_data import ClientData
 from fedweave.data.groups import codes_of, count_rows, keys_of
 from fedweave.data.hashes import mixed, ranges, seeds
+from fedweave.data.tables.spellings import label_key
 from fedweave.errors import FedweaveValueError, require_count, require_number
 from fedweave.types import Array
 
@@ -99,6 +104,55 @@ def split_ids(client_ids: list[str], test: float, seed: int) -> tuple[list[str],
         )
     held = rng.permutation(len(ids)) < np.clip(round(test * len(ids)), 1, len(ids) - 1)
     return ids[~held].tolist(), ids[held].tolist()
+
+
+def held_out_by_hash(data: ClientData, columns: Sequence[str], test: float, seed: int) -> Array:
+    """Which rows to test on. A row's side depends on its own values in `columns`, and no other's.
+
+    So adding or removing rows moves no other row, as differential privacy needs.
+    """
+
+    def keyed(batch: Any) -> dict[str, Array]:
+        return {"key": np.stack([_row_hashes(name, batch[name]) for name in columns]).sum(0)}
+
+    keys = data.map(keyed, {"key": "uint64"}).column("key")
+    return _fractions(keys, seed) < require_number("test", test, "(0, 1)")
+
+
+def split_ids_by_hash(client_ids: list[str], test: float, seed: int) -> tuple[list[str], list[str]]:
+    """Removing a client that trains moves no other. At least the lowest hash is held out."""
+    ids, fractions = np.array(client_ids, object), _fractions(_text_hashes(client_ids), seed)
+    held = (fractions < require_number("test", test, "(0, 1)")) | (fractions == fractions.min())
+    if held.all():
+        raise FedweaveValueError(
+            f"The hashes of all {len(ids)} clients' ids fall in the held-out share, so none would "
+            "train. Hold out less."
+        )
+    return ids[~held].tolist(), ids[held].tolist()
+
+
+def _row_hashes(name: str, column: Array) -> Array:
+    """The same for each spelling of a label, since other rows decide which one is read."""
+    if column.dtype == object:
+        bits = _text_hashes(column.ravel().tolist())
+    else:
+        numbers = column.astype(np.float64) + 0.0  # which turns -0 into 0
+        bits = np.where(np.isnan(numbers), np.nan, numbers).view(np.uint64)
+    width = math.prod(column.shape[1:])
+    places = mixed(_text_hashes([name]) + np.arange(width, dtype=np.uint64))
+    hashes: Array = mixed(mixed(bits.reshape(len(column), width)) + places).sum(1)
+    return hashes
+
+
+def _text_hashes(texts: list[str]) -> Array:
+    distinct, inverse = distinct_texts(texts)
+    keys = (label_key(text).encode(errors="surrogatepass") for text in distinct)
+    digests = b"".join(hashlib.sha256(key).digest()[:8] for key in keys)
+    return np.frombuffer(digests, "<u8")[inverse]
+
+
+def _fractions(hashes: Array, seed: int) -> Array:
+    return seeds(hashes, require_count("seed", seed)) / 2.0**64
 
 
 def _start(test: float, seed: int) -> tuple[float, np.random.Generator]:

@@ -106,10 +106,12 @@ class Features(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def x(self, rows: Rows) -> Array:
         return np.hstack([each.encode(rows[each.column]) for each in self.inputs], dtype=np.float32)
 
+    def encode(self, rows: Rows) -> dict[str, Array]:
+        return {"x": self.x(rows), "y": self.target.encode(rows[self.target.column])}
+
     def apply(self, data: ClientData) -> ClientData:
         """The same clients and rows, with the columns `x` and `y`."""
-        target = self.target
-        return data.map(lambda rows: {"x": self.x(rows), "y": target.encode(rows[target.column])})
+        return data.map(self.encode)
 
 
 def present(values: Array) -> Array:

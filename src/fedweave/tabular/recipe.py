@@ -8,18 +8,18 @@ import msgspec
 import numpy as np
 
 from fedweave.data import ClientData, Schema
-from fedweave.data.splits import held_out
+from fedweave.data.splits import held_out, held_out_by_hash
 from fedweave.errors import FedweaveValueError
 from fedweave.names import quoted
 from fedweave.tabular.columns import usable_columns, with_target
-from fedweave.tabular.features import Features, Rows, as_labels
+from fedweave.tabular.features import Features, Rows, as_labels, present
 from fedweave.types import TEXT, Array
 
 # The views of a table. A manifest names the survey's two, so these spellings are fixed.
 WITH_TARGET, INPUTS, NUMBERS, LABELS = "with target", "inputs", "numbers", "labels of "
 
 
-class TableRecipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class TableRecipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """It is part of the manifest that a site's operator approves."""
 
     schema: Schema | None  # None for a published format
@@ -30,6 +30,8 @@ class TableRecipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     seed: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
     columns: list[str]
     features: Features | None  # None if the columns are used as they are
+    unit: str | None = None  # the column of DP's unit, which stays beside the inputs, as text
+    hashed: bool = False  # whether a row's side of the split depends on that row alone
 
     @property
     def surveyed(self) -> list[str]:
@@ -39,7 +41,7 @@ class TableRecipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if name == WITH_TARGET:
             return rows if self.target is None else with_target(rows, self.target, self.labels)
         if name == INPUTS:
-            return self.features.apply(rows) if self.features else _without_text(rows)
+            return self._inputs(rows)
         if name == NUMBERS:
             return _numbers(rows, self.surveyed)
         if name.startswith(LABELS) and (column := name.removeprefix(LABELS)) in self.columns:
@@ -53,9 +55,33 @@ class TableRecipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         """
         if self.test is None:
             return rows, rows
-        groups = _groups(rows, self.group) if self.group else None
-        held = held_out(rows, self.test, groups, self.seed, at_least_one=whole_federation)
+        if self.hashed:
+            held = self._held_out_by_hash(rows, self.test)
+        else:
+            groups = _groups(rows, self.group) if self.group else None
+            held = held_out(rows, self.test, groups, self.seed, at_least_one=whole_federation)
         return rows.take(~held), rows.take(held)
+
+    def _held_out_by_hash(self, rows: ClientData, test: float) -> Array:
+        """A row that names no unit may be that of one who trains, so it is never scored."""
+        if (column := self.unit or self.group) is None:
+            return held_out_by_hash(rows, self.columns, test, self.seed)
+        together = held_out_by_hash(rows, [column], test, self.seed)
+        alone = False if self.unit else held_out_by_hash(rows, self.columns, test, self.seed)
+        return np.where(present(rows.column(column).ravel()), together, alone)
+
+    def _inputs(self, rows: ClientData) -> ClientData:
+        numeric = [name for name, type_ in usable_columns(rows).items() if type_.dtype != TEXT]
+
+        def inputs(batch: Rows) -> dict[str, Array]:
+            own = self.features.encode(batch) if self.features else {n: batch[n] for n in numeric}
+            return own | ({self.unit: as_labels(batch[self.unit].ravel())} if self.unit else {})
+
+        if self.features and self.unit in ("x", "y"):
+            raise FedweaveValueError(
+                f"The unit's column cannot be called {self.unit!r}, as a model's own is. Rename it."
+            )
+        return rows.map(inputs)
 
 
 def _groups(rows: ClientData, column: str) -> Array:
@@ -63,11 +89,6 @@ def _groups(rows: ClientData, column: str) -> Array:
     names = as_labels(rows.column(column).ravel())
     numbers = {name: k for k, name in enumerate(dict.fromkeys(names))}
     return np.array([numbers[name] if name else -1 - row for row, name in enumerate(names)], int)
-
-
-def _without_text(rows: ClientData) -> ClientData:
-    kept = [name for name, type_ in usable_columns(rows).items() if type_.dtype != TEXT]
-    return rows.map(lambda batch: {name: batch[name] for name in kept})
 
 
 def _numbers(rows: ClientData, names: Sequence[str]) -> ClientData:

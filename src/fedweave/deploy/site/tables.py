@@ -71,7 +71,8 @@ def _read(table: TableRecipe, file: File) -> ClientData:
     found = Names(list(types), "The site's data")
     spelled = {name: found.names[found.find(name, why)] for name in table.columns}
     encodings = (*table.features.inputs, table.features.target) if table.features else ()
-    used = {each.column for each in encodings} | {*filter(None, [table.target, table.group])}
+    roles = table.target, table.group, table.unit
+    used = {each.column for each in encodings} | {*filter(None, roles)}
     if not used <= spelled.keys():
         raise FedweaveValueError("The manifest uses a column that it does not list.")
     dtypes = {name: types[own].dtype for name, own in spelled.items()}
