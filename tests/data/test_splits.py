@@ -79,9 +79,9 @@ def test_by_hash_removing_a_client_that_trains_moves_no_other():
         for gone in train:
             rest = [name for name in ids if name != gone]
             assert split_ids_by_hash(rest, test, seed=0)[1] == held
-    assert split_ids_by_hash(list("abcdefgh"), 0.5, 0) != split_ids_by_hash(
-        list("abcdefgh"), 0.5, 1
-    )
+    ids = [f"c{k}" for k in range(1000)]
+    first, second = ({*split_ids_by_hash(ids, 0.5, seed)[1]} for seed in (0, 1))
+    assert len(first & second) == pytest.approx(250, abs=40)
     with pytest.raises(ValueError, match="none would train"):
         split_ids_by_hash(["a", "b"], 1 - 1e-9, seed=0)
 
