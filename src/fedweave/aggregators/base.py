@@ -66,7 +66,7 @@ class WrappingAggregator(Aggregator, Protocol):
     Attributes:
         inner: The aggregator that it wraps. `is_private`, `is_secure` and the privacy accountant
             follow this attribute. They do not see differential privacy that is kept under another
-            name, so metrics would then be released with no noise.
+            name, so metrics would then be released with no noise, and `fw.privacy.verify` raises.
     """
 
     inner: Aggregator
@@ -79,7 +79,8 @@ class BoundedAggregator(Aggregator, Protocol):
         """Sums values that differential privacy has clipped. It is called in place of `aggregate`.
 
         The guarantee rests on two promises: what a client adds to the sum has no larger an L2 norm
-        than its `value`, and nothing else leaves the client.
+        than its `value`, and nothing else leaves the client. Neither can be checked, so the
+        guarantee has `verified=False`.
 
         Args:
             value: Each client's clipped value, at the clients.

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 
 import fedweave as fw
-from fedweave.aggregators import base, vectors
+from fedweave.aggregators import base
 from fedweave.aggregators.base import Aggregated, Aggregator, WrappingAggregator, counted, joined
+from fedweave.aggregators.encodings import Clip, Encoded, Encoder, encoded
 from fedweave.aggregators.mean import or_mean
 from fedweave.aggregators.quantile import Quantile, adaptable, require_norm
+from fedweave.kernels.jax import norms
 
 
 def clipped(norm: float, inner: Aggregator | None = None) -> WrappingAggregator:
@@ -82,12 +84,12 @@ def adaptive_clipped(
 
 @fw.jax_computation
 def clip(value: Any, norm: jax.Array) -> Any:
-    value, within = vectors.clip(value, norm)
+    value, within = norms.clip(value, norm)
     return value, (~within).astype(jnp.int32)
 
 
 @dataclass(frozen=True)
-class NormLimit(base.StatelessWrapper, base.BoundedAggregator):
+class NormLimit(base.StatelessWrapper, base.BoundedAggregator, Encoder):
     """Each client applies `limit(value, norm)`, which gives its new value and 1 if that changed."""
 
     norm: float
@@ -102,6 +104,9 @@ class NormLimit(base.StatelessWrapper, base.BoundedAggregator):
 
     def bounded_sum(self, value: fw.Value) -> fw.Value:
         return base.require_bounded(self.inner).bounded_sum(self._limited(value)[0])
+
+    def encoded(self, value: fw.Value, clip: Clip) -> Encoded | None:
+        return encoded(self.inner, self._limited(clip(value))[0])
 
     def _limited(self, value: fw.Value) -> fw.Value:
         return fw.federated_map(self.limit, (value, fw.federated_value(self.norm, fw.CLIENTS)))

@@ -6,8 +6,8 @@ import fedweave as fw
 from fedweave.aggregators import vectors
 from fedweave.aggregators.base import Aggregated, Aggregator, PrivateAggregator, Stateless
 from fedweave.aggregators.mean import or_mean
-from fedweave.aggregators.private import Private
-from fedweave.privacy import gaussian_noise
+from fedweave.aggregators.private import Private, present
+from fedweave.ir.private.mechanisms import OverClients
 
 
 def dp(
@@ -66,7 +66,6 @@ def dp(
 @dataclass(frozen=True)
 class DP(Private, Stateless):
     def aggregate(self, state: fw.Value, value: fw.Value, weight: fw.Value) -> Aggregated:
-        type_ = vectors.member(value)
-        total, _ = self.clipped_sum(value, weight)
-        noise = gaussian_noise(type_, self.clip * self.multiplier(self.free_share))
-        return state, self.release(total, noise, type_), {}
+        type_, mechanism = vectors.member(value), OverClients(self.multiplier(self.free_share))
+        total, _ = self.noisy_sum(present(value, weight), self.clip, mechanism)
+        return state, self.mean_of(total, type_), {}

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 
 import fedweave as fw
 from fedweave.aggregators import vectors
-from fedweave.aggregators.base import Aggregated, Aggregator, PrivateAggregator, side_sum
+from fedweave.aggregators.base import Aggregated, Aggregator, PrivateAggregator
 from fedweave.aggregators.mean import or_mean
-from fedweave.aggregators.private import Private
+from fedweave.aggregators.private import Private, present
 from fedweave.aggregators.quantile import Quantile
 from fedweave.errors import FedweaveValueError, require_number
-from fedweave.privacy import gaussian_noise
+from fedweave.ir.private.mechanisms import OverClients
+from fedweave.kernels.jax import norms
 
 
 def dp_adaptive(
@@ -95,18 +96,20 @@ class AdaptiveDP(Private):
         ratio = self.noise_multiplier and self.noise_multiplier / self._count_stddev / 2
         multiplier = self.multiplier(self.free_share - ratio**2)
 
-        def stddev(clip: jax.Array) -> jax.Array:
-            with jax.enable_x64(True):
-                return clip.astype(jnp.float64) * multiplier
-
-        def adapt(clip: jax.Array, votes: jax.Array, noise: jax.Array) -> Any:
-            share = 0.5 + (votes.astype(jnp.float64) / 2 + noise) / self.clients_per_round
+        def adapt(clip: jax.Array, votes: jax.Array) -> Any:
+            share = 0.5 + votes / 2 / self.clients_per_round
             return {"clip": self.quantile.step(clip, jnp.clip(share, 0, 1), self.greatest_clip)}
 
-        type_ = vectors.member(value)
-        total, vote = self.clipped_sum(value, weight, fw.federated_broadcast(state.clip))
-        noise = gaussian_noise(type_, fw.federated_map(stddev, state.clip))
-        votes = side_sum(self.inner, vote)
-        vote_noise = gaussian_noise("float32", self._count_stddev)
-        state = fw.federated_map(adapt, (state.clip, votes, vote_noise))
-        return state, self.release(total, noise, type_), {"next_clip": state.clip}
+        type_, value = vectors.member(value), present(value, weight)
+        total, _ = self.noisy_sum(value, state.clip, OverClients(multiplier))
+        vote = fw.federated_map(_vote, (value, weight, fw.federated_broadcast(state.clip)))
+        votes = self.side_total(vote, 1.0, 2.0 * self._count_stddev)
+        state = fw.federated_map(adapt, (state.clip, votes))
+        return state, self.mean_of(total, type_), {"next_clip": state.clip}
+
+
+@fw.jax_computation
+def _vote(value: Any, weight: jax.Array, clip: jax.Array) -> jax.Array:
+    """1 within the clip, -1 over it, and 0 if absent."""
+    within = norms.clip(value, clip)[1]
+    return jnp.where(weight > 0, jnp.where(within, 1, -1), 0).astype(jnp.int32)

@@ -1,23 +1,19 @@
-"""DP-FTRL: noise that is correlated over rounds by a binary tree.
-
-The running total after `t` rounds carries one node's noise for each 1 in the binary digits of
-`t`. A round adds the node that it completes, and subtracts the lower ones that this replaces.
-Whoever has the nodes can subtract the noise: they are never broadcast, nor put into a metric.
-"""
+"""DP-FTRL: noise that is correlated over rounds by a binary tree, which is the secret state."""
 
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 import fedweave as fw
 from fedweave.aggregators import vectors
 from fedweave.aggregators.base import Aggregated, Aggregator, TreeAggregator
 from fedweave.aggregators.mean import or_mean
-from fedweave.aggregators.private import Private
+from fedweave.aggregators.private import Private, present
 from fedweave.errors import require_count, require_number
-from fedweave.privacy import gaussian_noise
+from fedweave.ir.private.mechanisms import OverClients
+from fedweave.ir.private.tree import tree_type
+from fedweave.kernels.jax import norms
 
 
 def dp_ftrl(
@@ -67,29 +63,18 @@ class TreeDP(Private, TreeAggregator):
     restart_every: int
 
     def initialize(self, value_type: fw.Type) -> fw.Value:
-        # Each float64 is kept as two words. A 64-bit type in the state would change the default
-        # dtype of every kernel that takes the state, such as the server's optimizer.
-        shape = self.restart_every.bit_length(), vectors.size(fw.to_type(value_type)), 2
+        nodes: Any = tree_type(self.restart_every, norms.size(fw.to_type(value_type)))[1]
 
         def plant() -> Any:
-            return {"round": jnp.int32(0), "secret_nodes": jnp.zeros(shape, jnp.uint32)}
+            return jnp.zeros(nodes.shape, nodes.dtype)
 
-        return fw.federated_eval(plant, fw.SERVER)
+        first = fw.federated_value(0, fw.SERVER)
+        return fw.federated_zip(
+            {"round": first, "secret_nodes": fw.federated_eval(plant, fw.SERVER)}
+        )
 
     def aggregate(self, state: fw.Value, value: fw.Value, weight: fw.Value) -> Aggregated:
         type_ = vectors.member(value)
-
-        def grow(state: Any, fresh: jax.Array) -> Any:
-            number, words = state["round"] + 1, state["secret_nodes"]
-            level = jax.lax.population_count((number & -number) - 1)
-            nodes = jax.lax.bitcast_convert_type(words, jnp.float64)
-            noise = jax.lax.fori_loop(0, level, lambda lower, noise: noise - nodes[lower], fresh)
-            words = words.at[level].set(jax.lax.bitcast_convert_type(fresh, jnp.uint32))
-            state = {"round": number % self.restart_every, "secret_nodes": words}
-            return state, vectors.unravel(noise, type_)
-
-        total, _ = self.clipped_sum(value, weight)
-        stddev = self.clip * self.multiplier(self.free_share)
-        fresh = gaussian_noise(fw.TensorType("float64", [vectors.size(type_)]), stddev)
-        state, noise = fw.federated_map(grow, (state, fresh))
-        return state, self.release(total, noise, type_), {}
+        mechanism = OverClients(self.multiplier(self.free_share), self.restart_every)
+        total, tree = self.noisy_sum(present(value, weight), self.clip, mechanism, state)
+        return tree, self.mean_of(total, type_), {}

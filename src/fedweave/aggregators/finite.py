@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import fedweave as fw
 from fedweave.aggregators import base, vectors
 from fedweave.aggregators.base import Aggregated, Aggregator, WrappingAggregator, counted
+from fedweave.aggregators.encodings import Clip, Encoded, Encoder, encoded
 from fedweave.aggregators.mean import or_mean
-from fedweave.privacy.composition import require_accounted
+from fedweave.kernels.jax import norms
 
 
 def finite(inner: Aggregator | None = None) -> WrappingAggregator:
@@ -30,12 +31,8 @@ def finite(inner: Aggregator | None = None) -> WrappingAggregator:
 
 
 @dataclass(frozen=True)
-class Finite(WrappingAggregator, base.BoundedAggregator):
+class Finite(base.StatelessWrapper, base.BoundedAggregator, Encoder):
     inner: Aggregator
-
-    def initialize(self, value_type: fw.Type) -> fw.Value:
-        require_accounted(self.inner, value_type)  # every learning algorithm passes through here
-        return self.inner.initialize(value_type)
 
     def aggregate(self, state: fw.Value, value: fw.Value, weight: fw.Value) -> Aggregated:
         value, weight, left_out = fw.federated_map(_keep_finite, (value, weight))
@@ -46,8 +43,11 @@ class Finite(WrappingAggregator, base.BoundedAggregator):
         # What DP has clipped is finite already.
         return base.require_bounded(self.inner).bounded_sum(value)
 
+    def encoded(self, value: fw.Value, clip: Clip) -> Encoded | None:
+        return encoded(self.inner, value, clip)
+
 
 @fw.jax_computation
 def _keep_finite(value: Any, weight: jax.Array) -> Any:
     good = vectors.is_finite(value) & jnp.isfinite(weight)
-    return vectors.kept_if(good, value), vectors.kept_if(good, weight), (~good).astype(jnp.int32)
+    return norms.kept_if(good, value), norms.kept_if(good, weight), (~good).astype(jnp.int32)

@@ -11,6 +11,7 @@ from fedweave.aggregators import base, vectors
 from fedweave.aggregators.base import Aggregated, Aggregator, WrappingAggregator
 from fedweave.aggregators.mean import or_mean
 from fedweave.errors import FedweaveValueError, require_count, require_number
+from fedweave.kernels.jax import norms
 from fedweave.privacy.composition import is_private
 
 
@@ -63,7 +64,7 @@ class GeometricMedian(base.StatelessWrapper):
                 offset = vectors.ravel(value).astype(jnp.float64)
                 if jax.tree.leaves(centre):
                     offset -= vectors.ravel(centre)
-                nearness = self.smoothing / jnp.maximum(self.smoothing, vectors.l2_norm(offset))
+                nearness = self.smoothing / jnp.maximum(self.smoothing, norms.l2_norm(offset))
                 return (weight * nearness).astype(jnp.float32)
 
         centre = fw.federated_value((), fw.CLIENTS)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import fedweave as fw
 from fedweave.aggregators import vectors
 from fedweave.aggregators.base import Aggregated, Aggregator, Stateless, require_aggregator
+from fedweave.aggregators.encodings import Clip, Encoded, Encoder
 
 
 def mean() -> Aggregator:
@@ -38,13 +39,16 @@ def or_mean(given: Aggregator | None, name: str = "inner") -> Aggregator:
 
 
 @dataclass(frozen=True)
-class Mean(Stateless):
+class Mean(Stateless, Encoder):
     def aggregate(self, state: fw.Value, value: fw.Value, weight: fw.Value) -> Aggregated:
         totals = fw.federated_sum(fw.federated_map(_weigh, (value, weight)))
         return state, fw.federated_map(vectors.divide, totals), {}
 
     def bounded_sum(self, value: fw.Value) -> fw.Value:
         return vectors.decoded_sum(value)
+
+    def encoded(self, value: fw.Value, clip: Clip) -> Encoded:
+        return Encoded(value)
 
 
 @fw.jax_computation

@@ -1,10 +1,9 @@
 """What the DP aggregators share: the clipped sum, its noise, and the budget for metrics.
 
-- A client's value is zero if its weight is not positive or it is not finite, and is then clipped.
-  Nothing else of the weight is used, and the divisor is a public constant.
-- `inner.bounded_sum(value)` is a sum to which no client adds a larger norm than its value has,
-  with nothing else sent. So the sensitivity is the clip itself, however `inner` rounds.
-- Sums stay in float64 until they have their noise.
+- A client's value is zero if its weight is not positive. Nothing else of the weight is used, and
+  the divisor is a public constant.
+- The private operator clips, sums and adds the noise. A built-in `inner` only says how the value
+  travels. A user's own gets clipped values, and its `bounded_sum` is taken on trust.
 - `noise_multiplier` covers everything that a round releases: the update, the clip's count and the
   metrics. Releases with multipliers `z_i` compose to one with `1 / z**2 = sum(1 / z_i**2)`, so each
   takes a share of `1 / noise_multiplier**2`.
@@ -18,15 +17,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from msgspec.structs import replace
 
 import fedweave as fw
-from fedweave.aggregators import fixed_point, vectors
+from fedweave.aggregators import vectors
 from fedweave.aggregators.base import Aggregator, PrivateAggregator, require_bounded
-from fedweave.aggregators.quantile import MOST, require_norm
+from fedweave.aggregators.encodings import encoded
+from fedweave.aggregators.quantile import require_norm
 from fedweave.aggregators.secure import Secure
 from fedweave.errors import FedweaveValueError, require_number
+from fedweave.ir.private.mechanisms import OverClients
+from fedweave.ir.totals import flat
+from fedweave.kernels.jax import norms
 from fedweave.language.tracer import require_tracing
-from fedweave.privacy import gaussian_noise
+from fedweave.privacy import operators
 from fedweave.privacy.composition import is_secure, layers
 from fedweave.types import values
 
@@ -60,16 +64,16 @@ class Private(PrivateAggregator):
                 f"secure's bound of {layer.bound} is below the clip of {self.clip}, and DP would "
                 "hide the saturation. Raise the bound to the clip."
             )
-        if isinstance(layer, Secure) and layer.max_clients < self.clients_per_round:
+        if isinstance(layer, Secure) and layer.grid.max_clients < self.clients_per_round:
             raise FedweaveValueError(
-                f"secure has room for {layer.max_clients} clients, and clients_per_round is "
+                f"secure has room for {layer.grid.max_clients} clients, and clients_per_round is "
                 f"{self.clients_per_round}. Raise max_clients."
             )
 
     @property
     def greatest_clip(self) -> float:
         """The clip beyond which a secure sum would saturate."""
-        return min([MOST, *(x.bound for x in layers(self.inner) if isinstance(x, Secure))])
+        return min([norms.MOST, *(x.bound for x in layers(self.inner) if isinstance(x, Secure))])
 
     @property
     def free_share(self) -> float:
@@ -79,43 +83,53 @@ class Private(PrivateAggregator):
     def multiplier(self, share: float) -> float:
         return self.noise_multiplier / math.sqrt(share)
 
-    def clipped_sum(self, value: fw.Value, weight: fw.Value, clip: fw.Value | None = None) -> Any:
-        """The total before noise, and each client's vote: 1 within the clip, -1 over, 0 absent."""
-        if clip is None:  # rounded down, since the noise is scaled to the clip as it was given
-            fixed = np.float32(self.clip)
-            fixed = fixed if float(fixed) <= self.clip else np.nextafter(fixed, np.float32(0))
-            clip = fw.federated_value(fixed, fw.CLIENTS)
-        value, vote = fw.federated_map(_clip_for_privacy, (value, weight, clip))
-        return require_bounded(self.inner).bounded_sum(value), vote
+    def noisy_sum(
+        self,
+        value: fw.Value,
+        clip: float | fw.Value,
+        mechanism: OverClients,
+        tree: fw.Value | None = None,
+    ) -> tuple[fw.Value, fw.Value]:
+        """The noisy total of the `present` values, and the next tree. `clip` is at the server."""
 
-    def release(self, total: fw.Value, noise: fw.Value, type_: fw.Type) -> fw.Value:
-        def add_noise(total: Any, noise: Any) -> Any:
-            pairs = zip(jax.tree.leaves(total), jax.tree.leaves(noise), strict=True)
-            return vectors.narrow([(x + z) / self.clients_per_round for x, z in pairs], type_)
+        def clipped(value: fw.Value) -> fw.Value:
+            return fw.federated_map(_clipped, (value, _at_clients(clip)))
 
-        return fw.federated_map(add_noise, (total, noise))
+        if (sent := encoded(self.inner, value, clipped)) is None:
+            total = require_bounded(self.inner).bounded_sum(clipped(value))
+            return operators.noised(total, clip, mechanism, tree)
+        mechanism = replace(mechanism, grid=sent.grid)
+        return operators.private_sum(sent.message, clip, mechanism, sent.decode, tree)
+
+    def side_total(self, value: fw.Value, clip: float, multiplier: float) -> fw.Value:
+        """A noisy sum that is as secure as `inner`, and is not compressed."""
+        grid = operators.FINE_GRID if is_secure(self.inner) else None
+        return operators.private_sum(value, clip, OverClients(multiplier, grid=grid))[0]
+
+    def mean_of(self, total: fw.Value, type_: fw.Type) -> fw.Value:
+        def divide(total: Any) -> Any:
+            return vectors.narrow([x / self.clients_per_round for x in flat(total, type_)], type_)
+
+        return fw.federated_map(fw.jax_computation(divide, vectors.member(total)), total)
 
     def private_side_sum(self, value: Any) -> fw.Value | None:
-        if (limit := self.metrics_clip) is None:
+        if self.metrics_clip is None:
             return None
         self._charge()
         value = value if isinstance(value, fw.Value) else fw.federated_zip(value)
         type_ = vectors.member(value)
 
-        def clip_metrics(value: Any) -> Any:
+        def join_metrics(value: Any) -> jax.Array:
             with jax.enable_x64(True):
-                clipped = vectors.clip(vectors.ravel(value).astype(jnp.float64), limit)[0]
-                # On the secure sum's grid already, so that its rounding cannot raise the norm.
-                return jnp.trunc(clipped / fixed_point.STEP) * fixed_point.STEP
+                return vectors.ravel(value).astype(jnp.float64)
 
-        def add_noise(total: jax.Array, noise: jax.Array) -> Any:
-            noised = jax.tree.leaves(vectors.unravel(total + noise, type_))
-            return values.unflatten(type_, [*map(_as_dtype_of, noised, type_.leaves)])
+        def split_metrics(total: jax.Array) -> Any:
+            parts = jax.tree.leaves(norms.unravel(total, type_))
+            return values.unflatten(type_, [*map(_as_dtype_of, parts, type_.leaves)])
 
-        sent = fw.federated_map(fw.jax_computation(clip_metrics, type_), value)
-        total = fixed_point.secure_sum(sent) if is_secure(self.inner) else fw.federated_sum(sent)
-        noise = gaussian_noise(vectors.member(total), limit * self.multiplier(self.metrics_share))
-        return fw.federated_map(add_noise, (total, noise))
+        joined = fw.federated_map(fw.jax_computation(join_metrics, type_), value)
+        total = self.side_total(joined, self.metrics_clip, self.multiplier(self.metrics_share))
+        return fw.federated_map(split_metrics, total)
 
     def _charge(self) -> None:
         trace = require_tracing()
@@ -127,11 +141,28 @@ class Private(PrivateAggregator):
         _CHARGED[key] = trace
 
 
+def present(value: fw.Value, weight: fw.Value) -> fw.Value:
+    """`value` in floats, or zero where its weight is not positive."""
+    return fw.federated_map(_if_weighted, (value, weight))
+
+
 @fw.jax_computation
-def _clip_for_privacy(value: Any, weight: jax.Array, clip: jax.Array) -> Any:
-    value, within = vectors.clip(value, clip)
-    value = vectors.kept_if(weight > 0, value)
-    return value, jnp.where(weight > 0, jnp.where(within, 1, -1), 0).astype(jnp.int32)
+def _if_weighted(value: Any, weight: jax.Array) -> Any:
+    floats = jax.tree.map(lambda x: x.astype(norms.result_dtype(x.dtype)), value)
+    return norms.kept_if(weight > 0, floats)
+
+
+@fw.jax_computation
+def _clipped(value: Any, clip: jax.Array) -> Any:
+    return norms.clip(value, clip)[0]
+
+
+def _at_clients(clip: float | fw.Value) -> fw.Value:
+    if isinstance(clip, fw.Value):
+        return fw.federated_broadcast(clip)
+    fixed = np.float32(clip)  # rounded down, since the noise is scaled to the clip as it was given
+    fixed = fixed if float(fixed) <= clip else np.nextafter(fixed, np.float32(0))
+    return fw.federated_value(fixed, fw.CLIENTS)
 
 
 def _as_dtype_of(x: jax.Array, leaf: Any) -> jax.Array:

@@ -10,10 +10,8 @@ import fedweave as fw
 from fedweave.aggregators.base import Aggregator, side_sum
 from fedweave.aggregators.mean import or_mean
 from fedweave.errors import FedweaveValueError, require_number
+from fedweave.kernels.jax.norms import LEAST, MOST
 from fedweave.privacy.composition import is_private
-
-# Norms stay well inside float32's range, so that an estimate never reaches zero or infinity.
-LEAST, MOST = 1e-30, 1e30
 
 
 def require_norm(name: str, norm: float) -> float:

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import fedweave as fw
 from fedweave.aggregators import vectors
 from fedweave.aggregators.base import BoundedAggregator
+from fedweave.aggregators.encodings import Clip, Encoded, Encoder
 from fedweave.aggregators.lossy import Lossy
 from fedweave.errors import require_count, require_number
+from fedweave.kernels.jax import norms
 from fedweave.types import values
 
 
@@ -36,7 +38,7 @@ def quantised(bits: int = 8) -> BoundedAggregator:
 
 
 @dataclass(frozen=True)
-class Quantised(Lossy):
+class Quantised(Lossy, Encoder):
     bits: int
 
     def compressed_mean(self, value: fw.Value, weight: fw.Value) -> tuple[Any, dict[str, Any]]:
@@ -47,6 +49,10 @@ class Quantised(Lossy):
         decode = self._decoder(vectors.member(value))
         return vectors.decoded_sum(self._send(value, bounded=True), decode)
 
+    def encoded(self, value: fw.Value, clip: Clip) -> Encoded:
+        value = clip(value)
+        return Encoded(self._send(value, bounded=True), self._decoder(vectors.member(value)))
+
     def _send(self, value: fw.Value, bounded: bool) -> fw.Value:
         decode = self._decoder(vectors.member(value))
 
@@ -56,8 +62,8 @@ class Quantised(Lossy):
             with jax.enable_x64(True):
                 message = [*map(self._encode, leaves, keys)]
                 if bounded:
-                    rounded_norm = vectors.l2_norm(decode(message))
-                    factor = vectors.clip_factor(rounded_norm, vectors.l2_norm(value))
+                    rounded_norm = norms.l2_norm(decode(message))
+                    factor = norms.clip_factor(rounded_norm, norms.l2_norm(value))
                     message = [part | {"ends": part["ends"] * factor} for part in message]
             return message
 

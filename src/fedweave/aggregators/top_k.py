@@ -10,8 +10,10 @@ import numpy as np
 import fedweave as fw
 from fedweave.aggregators import vectors
 from fedweave.aggregators.base import BoundedAggregator
+from fedweave.aggregators.encodings import Clip, Encoded, Encoder
 from fedweave.aggregators.lossy import Lossy
 from fedweave.errors import require_number
+from fedweave.kernels.jax import norms
 
 
 def top_k(fraction: float) -> BoundedAggregator:
@@ -33,7 +35,7 @@ def top_k(fraction: float) -> BoundedAggregator:
 
 
 @dataclass(frozen=True)
-class TopK(Lossy):
+class TopK(Lossy, Encoder):
     fraction: float
 
     def compressed_mean(self, value: fw.Value, weight: fw.Value) -> tuple[Any, dict[str, Any]]:
@@ -43,8 +45,11 @@ class TopK(Lossy):
     def bounded_sum(self, value: fw.Value) -> fw.Value:
         return vectors.decoded_sum(*self._send(value))
 
+    def encoded(self, value: fw.Value, clip: Clip) -> Encoded:
+        return Encoded(*self._send(clip(value)))
+
     def _send(self, value: fw.Value) -> tuple[fw.Value, Any]:
-        size = vectors.size(type_ := vectors.member(value))
+        size = norms.size(type_ := vectors.member(value))
         count = min(size, max(1, round(self.fraction * size)))
 
         def sparsify(value: Any) -> Any:
@@ -55,6 +60,6 @@ class TopK(Lossy):
 
         def decode(message: Any) -> Any:
             numbers, positions = message["numbers"], message["positions"].astype(jnp.int32)
-            return vectors.unravel(jnp.zeros(size, numbers.dtype).at[positions].set(numbers), type_)
+            return norms.unravel(jnp.zeros(size, numbers.dtype).at[positions].set(numbers), type_)
 
         return fw.federated_map(fw.jax_computation(sparsify, type_), value), decode

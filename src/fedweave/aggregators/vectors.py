@@ -1,24 +1,17 @@
-"""A client's value as one vector: its L2 norm, and how it is clipped, flattened and summed.
+"""A client's value as one vector: how it is checked, flattened and summed in float64."""
 
-Norms and sums are taken in float64, in which no float32 value overflows.
-"""
-
-import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 import fedweave as fw
 from fedweave.errors import FedweaveTypeError
 from fedweave.kernels.jax.bundles import bundled
 from fedweave.kernels.jax.fences import fenced
+from fedweave.kernels.jax.norms import result_dtype
 from fedweave.types import is_static, leaf_paths, values
-
-# Rounding to float32 raises a vector's norm by at most 2**-24 of itself.
-_INWARD = 1 - 2.0**-22
 
 
 def member(value: fw.Value) -> fw.Type:
@@ -32,11 +25,6 @@ def member(value: fw.Value) -> fw.Type:
     return type_
 
 
-def result_dtype(dtype: Any) -> Any:
-    """What a mean of this dtype is given in: at least float32."""
-    return jnp.promote_types(dtype, jnp.float32)
-
-
 def narrow(tree: Any, type_: fw.Type) -> Any:
     """Leaves that were computed in float64, as the result for values of `type_`."""
     leaves = iter(jax.tree.leaves(tree))
@@ -48,51 +36,9 @@ def is_finite(value: Any) -> jax.Array:
     return fenced(jnp.array([jnp.isfinite(x).all() for x in bundled(value)], bool).all())[0]
 
 
-def kept_if(keep: jax.Array, value: Any) -> Any:
-    """`value`, or else zeros."""
-    return jax.tree.map(lambda x: lax.select(keep, x, lax.full_like(x, 0)), value)
-
-
-def l2_norm(value: Any) -> jax.Array:
-    """The L2 norm over all leaves. Call it with 64-bit types enabled."""
-    squares = (jnp.sum(jnp.abs(x).astype(jnp.float64) ** 2) for x in bundled(value))
-    return jnp.sqrt(sum(squares, jnp.float64(0)))
-
-
-def clip_factor(norm: jax.Array, limit: Any) -> jax.Array:
-    """The factor that brings a vector of this `norm` within `limit`, after rounding too."""
-    return jnp.where(norm <= limit, 1, _INWARD * jnp.asarray(limit, jnp.float64) / norm)
-
-
-def clip(value: Any, limit: Any) -> tuple[Any, jax.Array]:
-    """`value` clipped to the norm `limit`, or zero if it is not finite, and if it was within it."""
-    with jax.enable_x64(True):
-        value = jax.tree.map(lambda x: x.astype(result_dtype(x.dtype)), value)
-        norm = l2_norm(value)
-        factor = clip_factor(norm, limit)
-        scaled = jax.tree.map(lambda x: (x * factor).astype(x.dtype), value)
-        return kept_if(jnp.isfinite(norm), scaled), norm <= limit
-
-
 def ravel(value: Any) -> jax.Array:
     leaves = [x.ravel().astype(result_dtype(x.dtype)) for x in jax.tree.leaves(value)]
     return jnp.concatenate([jnp.zeros(0, jnp.float32), *leaves])
-
-
-def unravel(vector: jax.Array, type_: fw.Type) -> Any:
-    """The inverse of `ravel`, in the dtype of `vector`."""
-    start = 0
-
-    def take(leaf: Any) -> jax.Array:
-        nonlocal start
-        start += (count := math.prod(leaf.shape))
-        return vector[start - count : start].reshape(leaf.shape)
-
-    return values.build(type_, take)
-
-
-def size(type_: Any) -> int:
-    return sum(math.prod(leaf.shape) for leaf in type_.leaves)
 
 
 def decoded_sum(message: fw.Value, decode: Callable[[Any], Any] = lambda x: x) -> fw.Value:

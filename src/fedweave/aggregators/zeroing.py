@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 import fedweave as fw
-from fedweave.aggregators import vectors
 from fedweave.aggregators.base import Aggregated, Aggregator, WrappingAggregator, counted, joined
 from fedweave.aggregators.clipping import NormLimit
 from fedweave.aggregators.mean import or_mean
 from fedweave.aggregators.quantile import Quantile, adaptable, require_norm
 from fedweave.errors import require_number
+from fedweave.kernels.jax import norms
 
 
 def zeroed(norm: float, inner: Aggregator | None = None) -> WrappingAggregator:
@@ -78,7 +78,7 @@ def adaptive_zeroed(
 
 def _zero(value: Any, norm: jax.Array) -> tuple[Any, jax.Array]:
     keep = _within(value, norm)
-    return vectors.kept_if(keep, value), (~keep).astype(jnp.int32)
+    return norms.kept_if(keep, value), (~keep).astype(jnp.int32)
 
 
 class Zeroed(NormLimit):
@@ -115,4 +115,4 @@ class AdaptiveZeroed(WrappingAggregator):
 
 def _within(value: Any, norm: jax.Array) -> jax.Array:
     with jax.enable_x64(True):
-        return vectors.l2_norm(value) <= norm
+        return norms.l2_norm(value) <= norm

@@ -2,7 +2,7 @@
 
 import abc
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from fedweave.backends.shards.tables import SequenceTable
 from fedweave.errors import FedweaveIndexError
 from fedweave.types import Array, FederatedType, SequenceType, Type, at_clients
-from fedweave.types.runtime import to_python
+from fedweave.types.runtime import Rebatched, to_python
 
 
 class Cohort(abc.ABC):
@@ -44,7 +44,7 @@ class Cohort(abc.ABC):
         return f"<cohort of {len(self)} clients: {self.type_signature}>"
 
 
-class Batches:
+class Batches(Rebatched):
     """One client's batches. It can be read any number of times, and gives the same each time."""
 
     def __init__(self, cohort: Cohort, position: int) -> None:
@@ -58,8 +58,16 @@ class Batches:
         return int(self._cohort.lengths[self._position])
 
     def __iter__(self) -> Iterator[Any]:
-        for leaves in self._cohort.table(np.array([self._position])):
-            yield to_python(self._cohort.batch_type, leaves)
+        return self._converted(self._table())
+
+    def each_row_once(self) -> Iterator[Any]:
+        return self._converted(self._table().each_row_once())
+
+    def _table(self) -> SequenceTable:
+        return self._cohort.table(np.array([self._position]))
+
+    def _converted(self, batches: Iterable[Any]) -> Iterator[Any]:
+        return (to_python(self._cohort.batch_type, leaves) for leaves in batches)
 
     def __repr__(self) -> str:
         return f"<{len(self)} batches: {self.type_signature}>"

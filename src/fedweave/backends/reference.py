@@ -9,7 +9,7 @@ from fedweave.errors import FedweaveError, FedweaveValueError, Location
 from fedweave.ir.evaluator import Evaluator, leaves_of, nest
 from fedweave.ir.expressions import Expression, Intrinsic, Kernel, Literal, signature
 from fedweave.ir.intrinsics import OPERATORS
-from fedweave.ir.operator import PerClient
+from fedweave.ir.operator import PerClient, lowering
 from fedweave.types import SERVER, Array, FederatedType, Leaves, Placement, StructType, Type
 
 
@@ -92,6 +92,12 @@ class _World:
             raise
         finally:
             self.interpreter.draws = draws
+
+    def lowered(self, argument: Any) -> Any:
+        own = self.intrinsic
+        function = lowering(OPERATORS[own.name], own.declared, own.options)
+        assert function is not None
+        return self.apply(self.interpreter.evaluate(function), argument)
 
     def members(self, value: Any) -> list[Any]:
         return self.interpreter.members(value)

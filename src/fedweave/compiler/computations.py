@@ -3,27 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from fedweave.errors import FedweaveTypeError
 from fedweave.ir.expressions import Expression
 from fedweave.language.coercion import lift
 from fedweave.language.computation import Computation
 from fedweave.language.parameters import Packing
-from fedweave.language.process import require_computation
-from fedweave.language.tracer import require_in_scope, trace
+from fedweave.language.tracer import trace
 from fedweave.language.value import Value
 from fedweave.passes.normalise import normalise
-from fedweave.types import FunctionType, Type
-
-
-def expression_of(computation: Any, first_order: bool = True) -> Expression:
-    program = require_computation("The argument", computation)._expression
-    require_in_scope(program)
-    if first_order and any(FunctionType in side.kinds for side in program.type.children):
-        raise FedweaveTypeError(
-            f"{computation.__name__} takes or returns a function: {program.type}. "
-            "Call it from a computation that takes and returns only data, and use that one."
-        )
-    return program
+from fedweave.types import Type
 
 
 def named(name: str, program: Expression, packing: Packing | None = None) -> Computation:

@@ -10,12 +10,11 @@ from fedweave.backends.shards.work import ClientWork
 from fedweave.backends.strategy import strategy
 from fedweave.backends.walk import executable_of
 from fedweave.compiler import renderer
-from fedweave.compiler.computations import expression_of
 from fedweave.compiler.transfers import broadcast_for
 from fedweave.errors import Location
 from fedweave.kernels.base import LocalFunction, Traceable
 from fedweave.language.computation import Computation
-from fedweave.language.process import IterativeProcess
+from fedweave.language.process import IterativeProcess, expression_of
 from fedweave.passes.flatten import Graph
 from fedweave.passes.fuse import Fused
 from fedweave.passes.routines import Step, Var

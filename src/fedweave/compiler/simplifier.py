@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from fedweave.compiler.computations import expression_of, named
+from fedweave.compiler.computations import named
 from fedweave.errors import FedweaveTypeError, Location
 from fedweave.ir.expressions import Expression, Intrinsic, Kernel, Lambda, walk
 from fedweave.kernels.base import Traceable
 from fedweave.language.computation import Computation
+from fedweave.language.process import expression_of
 from fedweave.passes import unflatten
 from fedweave.passes.flatten import Graph, flatten
 from fedweave.passes.fuse import MAX_FUSED, Fused, Fuser
@@ -95,9 +96,9 @@ def fused(program: Expression, limit: int | None = MAX_FUSED) -> Expression:
     return unflatten.function(parameter, body.steps, result, graph.constants)
 
 
-def source_of(kernel: Kernel) -> Lambda | None:
+def source_of(callee: Kernel | Intrinsic) -> Lambda | None:
     """The calls that went into a kernel, if it is a fused one."""
-    match kernel.function:
+    match isinstance(callee, Kernel) and callee.function:
         case _FusedFunction(source=whole):
             return whole
         case Fused(body=body):

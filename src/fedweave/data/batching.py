@@ -73,8 +73,9 @@ class BatchedCohort(Cohort):
         full = self._batching.drop_last or store.divisor % size == 0
         width = min(size, tables.width_for(store.largest))
         batched = [True] * len(store.columns)
+        spans = np.stack([store.offsets[clients], store.offsets[clients] + rows], axis=1)
         return tables.table(
-            store.columns, batched, lengths, starts, None if full else sizes, width, order
+            store.columns, batched, lengths, starts, None if full else sizes, width, order, spans
         )
 
     def _shuffled(self, clients: Array, epochs: Array, seed: int) -> Array:

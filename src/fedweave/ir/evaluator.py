@@ -50,8 +50,8 @@ class Evaluator(abc.ABC):
     def select(self, source: Any, index: int) -> Any:
         return source[index]
 
-    def kernel(self, kernel: Kernel) -> Any:
-        return kernel
+    def callee(self, callee: Kernel | Intrinsic) -> Any:
+        return callee
 
     def close(self, function: Lambda, captured: tuple[Any, ...]) -> Closure:
         return Closure(function, captured)
@@ -99,10 +99,8 @@ class Evaluator(abc.ABC):
                 return self.close(expression, tuple(scope[var] for var in expression.free))
             case Literal():
                 return self.literal(expression)
-            case Kernel():
-                return self.kernel(expression)
-        assert isinstance(expression, Intrinsic)
-        return expression
+        assert isinstance(expression, Kernel | Intrinsic)
+        return self.callee(expression)
 
 
 def _drive(steps: Steps) -> Any:

@@ -118,7 +118,7 @@ class Block(Expression):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Intrinsic(Expression):
-    """An operator of the table at one type. `options` are its placement and shape, if any."""
+    """An operator of the table at one type. `options` are its placement, shape or mechanism."""
 
     name: str
     declared: FunctionType

@@ -3,10 +3,11 @@
 from fedweave.ir import aggregations, placements, secure, sequences
 from fedweave.ir.aggregations import AggregatingOperator
 from fedweave.ir.operator import Operator
+from fedweave.ir.private import clients, unit_reduce
 
 OPERATORS = {
     entry.name: entry
-    for module in (placements, aggregations, secure, sequences)
+    for module in (placements, aggregations, secure, sequences, clients, unit_reduce)
     for entry in vars(module).values()
     if isinstance(entry, Operator)
 }

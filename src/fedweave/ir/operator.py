@@ -1,6 +1,7 @@
 """What an entry in the table of intrinsics consists of, and what its three parts draw on."""
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn, Protocol
@@ -39,6 +40,9 @@ class World(Protocol):
 
     def apply(self, function: Any, argument: Any, client: int | None = None) -> Any: ...
 
+    def lowered(self, argument: Any) -> Any:
+        """What the operator's lowering gives."""
+
     def members(self, value: Any) -> list[Any]:
         """What each client holds of a value at the clients."""
 
@@ -53,6 +57,7 @@ class Operator(abc.ABC):
 
     name: str
     secure: ClassVar[bool] = False  # whether it is a sum whose terms the server must not see
+    mechanism: ClassVar[type | None] = None  # of a private operator, the class of its one option
 
     @abc.abstractmethod
     def rule(self, argument: Any, *options: Any) -> Type:
@@ -62,7 +67,7 @@ class Operator(abc.ABC):
     def meaning(self, world: World, argument: Any) -> Any:
         """The result, in plain Python and NumPy."""
 
-    def lower(self, argument: Expression) -> Expression | None:
+    def lower(self, argument: Expression, *options: Any) -> Expression | None:
         """The same call in terms of other operators, or None for a primitive."""
         return None
 
@@ -115,6 +120,13 @@ class Operator(abc.ABC):
         carry: Type = function.parameter[0]  # type: ignore[attr-defined]
         require_assignable(carry, result, f"{self.name}: {role}'s result")
         return result if result.is_assignable_from(zero) else carry
+
+
+@functools.lru_cache(maxsize=256)
+def lowering(operator: Operator, type_: FunctionType, options: tuple[Any, ...]) -> Lambda | None:
+    parameter = type_.parameter and Variable(type_.parameter)
+    body = parameter and operator.lower(parameter, *options)
+    return body and Lambda(parameter, body)
 
 
 _NOT_LOCAL = {FederatedType, FunctionType}

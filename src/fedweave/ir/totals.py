@@ -46,6 +46,12 @@ def require(owner: Operator, type_: Type, kind: tuple[str, Sequence[Any]], role:
             owner.refuse(path, "a known shape", leaf, "Reduce or pad it to a fixed size first.")
 
 
+def require_scalar(owner: Operator, type_: Type, role: str) -> None:
+    if not isinstance(type_, TensorType) or type_.shape:
+        owner.refuse(role, "one number", type_)
+    require(owner, type_, REALS, role)
+
+
 def flat(value: Any, type_: Type) -> list[Any]:
     """The leaves of a value that a kernel was handed in its containers."""
     return values.flatten(value, type_, "", lambda leaf, *_: leaf)

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fedweave.errors import FedweaveTypeError
+from fedweave.ir.expressions import Expression
 from fedweave.language.coercion import convert
 from fedweave.language.computation import Computation
-from fedweave.language.tracer import trace
-from fedweave.types import StructType, Type
+from fedweave.language.tracer import require_in_scope, trace
+from fedweave.types import FunctionType, StructType, Type
 
 
 class IterativeProcess:
@@ -81,6 +82,17 @@ def require_computation(role: str, given: Any) -> Computation:
             "Decorate it, as in @fw.federated_computation(state_type, data_type)."
         )
     return given
+
+
+def expression_of(computation: Any, first_order: bool = True) -> Expression:
+    program = require_computation("The argument", computation)._expression
+    require_in_scope(program)
+    if first_order and any(FunctionType in side.kinds for side in program.type.children):
+        raise FedweaveTypeError(
+            f"{computation.__name__} takes or returns a function: {program.type}. "
+            "Call it from a computation that takes and returns only data, and use that one."
+        )
+    return program
 
 
 def require_fit(target: Type, source: Type, path: str) -> None:

@@ -18,14 +18,15 @@ import fedweave as fw
 from fedweave.aggregators import Aggregator, finite, is_private, side_sum
 from fedweave.aggregators.lossy import Update
 from fedweave.aggregators.mean import or_mean
-from fedweave.aggregators.vectors import is_finite, kept_if
+from fedweave.aggregators.vectors import is_finite
 from fedweave.errors import FedweaveValueError
+from fedweave.kernels.jax.norms import kept_if
 from fedweave.language.learning_process import LearningProcess
 from fedweave.learning import optimizers
 from fedweave.learning.local import Local, Start
 from fedweave.learning.model import Model, require_model
 from fedweave.learning.weights import by_name, filled, is_float, replaced, widened, without
-from fedweave.privacy.composition import require_one_release
+from fedweave.privacy.declarations import require_as_declared
 
 Weighting = Literal["examples", "uniform"]
 
@@ -223,8 +224,10 @@ class Server:
                 changed, except under DP.
         """
         memory = state.memory if memory is None else memory
-        at_server = pooled._replace(client_states=fw.federated_value((), fw.SERVER))
-        return fw.federated_map(self._update, (state, at_server, memory))
+        nothing = fw.federated_value((), fw.SERVER)
+        at_server = pooled._replace(client_states=nothing, aggregator=nothing)
+        moved = fw.federated_map(self._update, (_holding(state, nothing), at_server, memory))
+        return _holding(moved, pooled.aggregator)
 
     def process(
         self, one_round: Callable[..., Any], initialize_client: Callable[[], Any] | None = None
@@ -244,10 +247,10 @@ class Server:
         """
         model = self._model
 
-        def first(params: Any, model_state: Any, aggregator: Any) -> State:
+        def first(params: Any, model_state: Any) -> State:
             optimizer = self._optimizer.init(self._shared(params))
             memory = self._memory(params)
-            return State(params, model_state, optimizer, aggregator, jnp.int32(0), memory)
+            return State(params, model_state, optimizer, (), jnp.int32(0), memory)
 
         def upload(params: Any, state: Any) -> Any:
             return self._upload(params, state, state, self._extra(params))
@@ -258,7 +261,8 @@ class Server:
         @fw.federated_computation
         def initialize() -> fw.Value:
             params, state = fw.federated_value(both, fw.SERVER)
-            return fw.federated_map(first, (params, state, self._aggregator.initialize(sent)))
+            begun = fw.federated_map(first, (params, state))
+            return _holding(begun, self._aggregator.initialize(sent))
 
         state_type: Any = initialize.type_signature.result
         types, fresh = [state_type, cohort_type(model)], None
@@ -280,10 +284,10 @@ class Server:
             return State(*state)._replace(params=trainable, model_state=model_state)
 
         next_round = fw.federated_computation(one_round, *types)
-        if self.is_private:
-            require_one_release(self._aggregator, sent, next_round)
         process = LearningProcess(initialize, next_round, get_params, set_params, fresh)
         process.model, process.aggregator = model, self._aggregator
+        if self.is_private:
+            require_as_declared(process)
         return process
 
     def _shared(self, params: Any) -> Any:
@@ -344,12 +348,16 @@ class Server:
         model_state = replaced(state.model_state, "state", new)
         params = filled(params, state.params)
         moved = State(params, model_state, optimizer, (), state.round + 1, memory)
-        kept = state._replace(aggregator=())
-        return _either(pooled.empty, kept, moved)._replace(aggregator=pooled.aggregator)
+        return _either(pooled.empty, state, moved)
 
 
 def cohort_type(model: Model) -> fw.Type:
     return fw.at_clients(fw.SequenceType(model.batch_type))
+
+
+def _holding(state: fw.Value, aggregator: fw.Value) -> fw.Value:
+    """The aggregator's state may be secret, so it passes by the kernels that read the rest."""
+    return fw.federated_zip(State(*state)._replace(aggregator=aggregator))
 
 
 def _either(first: jax.Array, this: Any, that: Any) -> Any:

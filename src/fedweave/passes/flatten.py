@@ -6,7 +6,6 @@ reads of the server's is thereby broadcast. A loop over a mapped sequence become
 """
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -20,18 +19,21 @@ from fedweave.ir.expressions import (
     Kernel,
     Lambda,
     Literal,
-    Variable,
     signature,
 )
 from fedweave.ir.intrinsics import OPERATORS
+from fedweave.ir.operator import lowering
+from fedweave.ir.private import clients, unit_reduce
 from fedweave.ir.secure import SecureSum
 from fedweave.passes.routines import (
     Aggregation,
+    Disclosure,
     Map,
     Reduce,
     Routine,
     Stack,
     Step,
+    UnitLoop,
     Unstack,
     Var,
     Vars,
@@ -74,9 +76,10 @@ class Graph:
     broadcasts: dict[Var, Origin] = field(default_factory=dict)
 
 
-def flatten(program: Expression) -> Graph:
+def flatten(program: Expression, to_verify: bool = False) -> Graph:
+    """With `to_verify`, each private operator over clients stays one step, which cannot be run."""
     graph = Graph(signature(program))
-    flattener, parameter = _Flattener(graph), graph.type.parameter
+    flattener, parameter = _Flattener(graph, to_verify), graph.type.parameter
     graph.parameters = tuple(map(variable, parameter.leaves if parameter else ()))
     argument = parameter and nest(parameter, graph.parameters)
     graph.results = tuple(leaves_of(flattener.apply(flattener.evaluate(program), argument, None)))
@@ -88,16 +91,9 @@ def variable(leaf: Type) -> Var:
     return Var(leaf.member, leaf.per_client) if isinstance(leaf, FederatedType) else Var(leaf)
 
 
-@functools.lru_cache(maxsize=256)
-def _lowering(name: str, type_: FunctionType) -> Lambda | None:
-    parameter = type_.parameter and Variable(type_.parameter)
-    body = parameter and OPERATORS[name].lower(parameter)
-    return body and Lambda(parameter, body)
-
-
 class _Flattener(Evaluator):
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, to_verify: bool) -> None:
+        self.graph, self.to_verify = graph, to_verify
         self.steps: list[Step] = []
         self.at_clients = False
         self.literals: dict[Literal, Var] = {}
@@ -113,9 +109,14 @@ class _Flattener(Evaluator):
         type_ = signature(function)
         if isinstance(function, Kernel):
             return self.emit(function.function, leaves_of(argument), type_.result, location)
-        if lowering := _lowering(function.name, type_):
-            return self.lower(function, lowering, argument, location)
-        match OPERATORS[function.name]:
+        operator = OPERATORS[function.name]
+        if operator is unit_reduce.PRIVATE_REDUCE:
+            return self.unit_loop(function, argument, location)
+        if operator.mechanism and self.to_verify:
+            return self.disclosure(function, argument, location)
+        if lowered := lowering(operator, type_, function.options):
+            return self.lower(function, lowered, argument, location)
+        match operator:
             case placements.VALUE | placements.ZIP:
                 return argument
             case placements.BROADCAST:
@@ -156,13 +157,13 @@ class _Flattener(Evaluator):
         yield
         vars(self).update(before)
 
-    def lower(self, intrinsic: Intrinsic, lowering: Lambda, argument: Any, location: Any) -> Any:
+    def lower(self, intrinsic: Intrinsic, lowered: Lambda, argument: Any, location: Any) -> Any:
         operator, parameters = OPERATORS[intrinsic.name], []
         if isinstance(operator, SecureSum):
             value, parameter = intrinsic.declared.parameter.children  # type: ignore[union-attr]
             parameters = operator.spread(parameter, value.children[0], leaves_of(argument[1]))
         with self.setting(lowered=(operator.name, tuple(parameters))):
-            return self.apply(self.evaluate(lowering), argument, location)
+            return self.apply(self.evaluate(lowered), argument, location)
 
     def place(self, function: Any, argument: Any, result: Any, location: Location | None) -> Any:
         with self.setting(at_clients=result.placement is CLIENTS and not result.all_equal):
@@ -206,15 +207,54 @@ class _Flattener(Evaluator):
         captured = body.inputs[len(carry.leaves) + len(element.leaves) :]
         return self.emit(Reduce(body), [source, *leaves_of(zero), *captured], carry, location)
 
+    def unit_loop(self, intrinsic: Intrinsic, argument: Any, location: Location | None) -> Any:
+        *given, contribution, update = argument
+        types: Any = intrinsic.declared.parameter
+        [mechanism], carry = intrinsic.options, types[3]
+        rows = unit_reduce.PRIVATE_REDUCE.unit_type(types[0].element, mechanism)
+        taken = (
+            (carry, rows, unit_reduce.UNIT_ENTROPY),
+            (carry, unit_reduce.total_type(types[4].result)),
+        )
+        bodies, captured = self.bodies([contribution, update], taken, location)
+        inputs = [*leaves_of(tuple(given)), *captured]
+        return self.emit(UnitLoop(mechanism, *bodies), inputs, carry, location)
+
+    def bodies(self, functions: Any, taken: Any, location: Any) -> tuple[list[Routine], Vars]:
+        """Routines of what each has `taken`, and then of all that any of them captures."""
+        found = [
+            self.body(lambda *own, f=function: self.apply(f, own, location), *types)
+            for function, types in zip(functions, taken, strict=True)
+        ]
+        pairs = [(body, len(StructType(t).leaves)) for body, t in zip(found, taken, strict=True)]
+        captured = unique(var for body, own in pairs for var in body.inputs[own:])
+        return [
+            routine(b.steps, b.outputs, b.inputs[:own] + captured) for b, own in pairs
+        ], captured
+
+    def disclosure(self, intrinsic: Intrinsic, argument: Any, location: Location | None) -> Any:
+        parts, captured = [argument], ()
+        if intrinsic.name == clients.NOISED.name:
+            parts = argument
+        elif intrinsic.name == clients.PRIVATE_SUM.name:
+            message, decode, *others = argument
+            parts, sent = [message, *others], intrinsic.declared.parameter[0].member  # type: ignore[index]
+            if decode != ():
+                body = self.body(lambda own: self.apply(decode, own, location), sent)
+                captured = body.inputs[len(sent.leaves) :]
+        roles = [tuple(leaves_of(part)) for part in parts]
+        if captured:
+            roles[1] += captured
+        op = Disclosure(intrinsic.name, *intrinsic.options, *roles)
+        return self.emit(op, sum(roles, ()), intrinsic.declared.result.children[0], location)
+
     def aggregate(self, type_: FunctionType, argument: Any, location: Location | None) -> Any:
         value, zero, accumulate, merge, report = argument
         placed, _, step, _, _ = type_.parameter.children  # type: ignore[union-attr]
         member, carry = placed.children[0], step.children[0].children[0]
-        adding = self.body(lambda *two: self.apply(accumulate, two, location), carry, member)
-        merging = self.body(lambda *two: self.apply(merge, two, location), carry, carry)
-        sent, width = tuple(leaves_of(value)), len(carry.leaves)
-        own = adding.inputs[: width + len(sent)], merging.inputs[: 2 * width]
-        captured = unique(adding.inputs[len(own[0]) :] + merging.inputs[len(own[1]) :])
+        taken = (carry, member), (carry, carry)
+        (adding, merging), captured = self.bodies([accumulate, merge], taken, location)
+        sent = tuple(leaves_of(value))
         totals, reporting = tuple(map(Var, carry.leaves)), list[Step]()
         with self.setting(steps=reporting):
             result = self.apply(report, nest(carry, totals), location)
@@ -225,8 +265,8 @@ class _Flattener(Evaluator):
             sent,
             tuple(leaves_of(zero)),
             captured,
-            routine(adding.steps, adding.outputs, own[0] + captured),
-            routine(merging.steps, merging.outputs, own[1] + captured),
+            adding,
+            merging,
             tuple(leaves_of(result)),
             parameters,
         )

@@ -10,7 +10,7 @@ import jax
 
 from fedweave.errors import FedweaveValueError, Location
 from fedweave.kernels.base import Traceable
-from fedweave.passes.routines import Map, Reduce, Routine, Step, Var, routine
+from fedweave.passes.routines import Map, Reduce, Routine, Step, UnitLoop, Var, routine
 from fedweave.passes.split import Plan
 from fedweave.types import FunctionType, Leaves, StructType, is_static
 
@@ -86,6 +86,9 @@ class Fuser:
     def _inside(self, step: Step) -> Step:
         if isinstance(step.op, Reduce | Map):
             return dataclasses.replace(step, op=type(step.op)(self(step.op.body)))
+        if isinstance(loop := step.op, UnitLoop):
+            fused = UnitLoop(loop.mechanism, self(loop.contribution), self(loop.update))
+            return dataclasses.replace(step, op=fused)
         return step
 
     def _joined(self, piece: list[Step], reads: Counter[Var]) -> Step:

@@ -33,11 +33,11 @@ from fedweave.types import FederatedType, FunctionType, StructType, Type
 
 _COMPARED_ITEMS = 64
 
-Sources = Callable[[Kernel], Lambda | None]
+Sources = Callable[[Kernel | Intrinsic], Lambda | None]
 
 
-def normalise(program: Expression, sources: Sources = lambda kernel: None) -> Lambda:
-    """A kernel for which `sources` gives a closed function is replaced by that function."""
+def normalise(program: Expression, sources: Sources = lambda callee: None) -> Lambda:
+    """A kernel or an intrinsic for which `sources` gives a closed function is replaced by that."""
     normaliser = _Normaliser(sources)
     return normaliser.function(normaliser.evaluate(program), signature(program), None)
 
@@ -58,11 +58,11 @@ class _Normaliser(Evaluator):
         self.known: dict[Hashable, Any] = {}
         self.impure_calls = 0
 
-    def kernel(self, kernel: Kernel) -> Kernel | Closure:
-        if kernel not in self.atoms:
-            source = self.sources(kernel)
-            self.atoms[kernel] = self.close(source, ()) if source else kernel
-        return self.atoms[kernel]
+    def callee(self, callee: Kernel | Intrinsic) -> Any:
+        if callee not in self.atoms:
+            source = self.sources(callee)
+            self.atoms[callee] = self.close(source, ()) if source else callee
+        return self.atoms[callee]
 
     def literal(self, literal: Literal) -> Expression:
         value = literal.value

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from fedweave.errors import Location
 from fedweave.ir.expressions import Binding
-from fedweave.kernels.base import LocalFunction
+from fedweave.ir.private.mechanisms import Claim, OverClients, OverUnits
+from fedweave.kernels.base import LocalFunction, Traceable
 from fedweave.types import Leaves, Type
 
 
@@ -47,6 +48,40 @@ class Unstack:
 
 
 @dataclass(frozen=True, eq=False)
+class UnitLoop:
+    """The private operator over units. It reads `(batches, secret, clip, *carry, *captured)`.
+
+    `contribution` takes `(*carry, *rows, entropy, *captured)`, and `update` takes
+    `(*carry, *total, *captured)`.
+    """
+
+    mechanism: OverUnits
+    contribution: "Routine"
+    update: "Routine"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the contribution is only JAX code that cannot raise."""
+        kernels = (step.op for step in self.contribution.steps)
+        return all(isinstance(kernel, Traceable) and not kernel.checks for kernel in kernels)
+
+
+@dataclass(frozen=True, eq=False)
+class Disclosure:
+    """A private operator over clients, in a graph that is verified and not run.
+
+    It reads `protected`, `public`, `entropy` and `tree`. Its last outputs are the next tree.
+    """
+
+    operator: str
+    mechanism: OverClients | Claim
+    protected: Vars
+    public: Vars = ()  # the clip, and then whatever the decoding captures
+    entropy: Vars = ()
+    tree: Vars = ()
+
+
+@dataclass(frozen=True, eq=False)
 class Aggregation:
     """A trip from the clients to the server. It reads `(*sent, *zero, *captured)`.
 
@@ -68,7 +103,7 @@ class Aggregation:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    op: LocalFunction | Reduce | Map | Stack | Unstack | Aggregation
+    op: LocalFunction | Reduce | Map | Stack | Unstack | UnitLoop | Disclosure | Aggregation
     inputs: Vars
     outputs: Vars
     location: Location | None = None
@@ -101,6 +136,8 @@ class Routine:
             yield step
             if isinstance(step.op, Reduce | Map):
                 yield from step.op.body.all_steps()
+            elif isinstance(step.op, UnitLoop):
+                yield from (*step.op.contribution.all_steps(), *step.op.update.all_steps())
 
     @cached_property
     def _spent(self) -> list[set[Var]]:

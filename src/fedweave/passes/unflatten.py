@@ -22,9 +22,20 @@ from fedweave.ir.expressions import (
 from fedweave.ir.intrinsics import OPERATORS
 from fedweave.ir.operator import function_of
 from fedweave.ir.placements import BROADCAST, VALUE, ZIP, map_of
+from fedweave.ir.private.unit_reduce import PRIVATE_REDUCE, UNIT_ENTROPY
 from fedweave.ir.sequences import SEQUENCE_MAP, SEQUENCE_REDUCE, STACK, UNSTACK
 from fedweave.kernels.base import LocalFunction
-from fedweave.passes.routines import Aggregation, Map, Reduce, Routine, Stack, Step, Var, Vars
+from fedweave.passes.routines import (
+    Aggregation,
+    Map,
+    Reduce,
+    Routine,
+    Stack,
+    Step,
+    UnitLoop,
+    Var,
+    Vars,
+)
 from fedweave.types import (
     CLIENTS,
     Array,
@@ -111,7 +122,21 @@ def _call(step: Step, inputs: list[Expression]) -> Call:
             own = Shaped(element, body.inputs[: len(element.leaves)])
             each = _body(body, own, step.outputs[0].type.children[0], inputs[1:])
             return SEQUENCE_MAP(each, inputs[0])
+        case UnitLoop():
+            return _unit_loop(step.op, step.inputs[0].type.children[0], inputs)
     return (STACK if isinstance(step.op, Stack) else UNSTACK)(inputs[0])
+
+
+def _unit_loop(loop: UnitLoop, batch: Type, inputs: list[Expression]) -> Call:
+    width, body = len(loop.update.outputs), loop.contribution
+    (*given, zero), captured = (*inputs[:3], Tuple(tuple(inputs[3:][:width]))), inputs[3 + width :]
+    *rows, entropy = body.inputs[width:][: len(batch.leaves) + 1]
+    unit = Shaped(PRIVATE_REDUCE.unit_type(batch, loop.mechanism), tuple(rows))
+    taken = together(listed(body.inputs[:width]), unit, Shaped(UNIT_ENTROPY, (entropy,)))
+    contribution = _body(body, taken, listed(body.outputs).type, captured)
+    total = listed(loop.update.inputs[width:][: len(body.outputs)]).type
+    update = _fold_body(loop.update, total, captured)
+    return PRIVATE_REDUCE(*given, zero, contribution, update, options=[loop.mechanism])
 
 
 def _aggregation(fold: Aggregation, read: Callable[[Var], Expression]) -> Call:

@@ -1,22 +1,36 @@
 """Epsilon from noise and noise from epsilon, by dp-accounting, which is slow to import.
 
-Neighbouring data sets differ by adding or removing one whole client.
+Neighbouring data sets differ by adding or removing one unit: a client, a row or a patient.
 """
 
 import functools
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from fedweave.errors import FedweaveValueError, require_count, require_number
 
+if TYPE_CHECKING:
+    import dp_accounting
+
 _LEAST_NOISE, _MOST_NOISE = 2.0**-6, 2.0**20
+
+
+class Gaussian(NamedTuple):
+    """Some noisy sums, each over a Poisson sample of its own."""
+
+    noise_multiplier: float
+    sampling_rate: float = 1.0
+    steps: int = 1
 
 
 def epsilon(noise_multiplier: float, sampling_rate: float, rounds: int, delta: float) -> float:
     """Computes the epsilon of repeated Gaussian releases over Poisson-sampled cohorts.
 
     It uses the privacy loss distribution (PLD) accountant of dp-accounting, for adding or removing
-    one whole client. To account for an aggregator, use `spent`.
+    one whole client. It holds for DP-SGD too, with rows or patients for clients, and steps for
+    rounds. To account for a program, use `verify`.
 
     Args:
         noise_multiplier: The noise's standard deviation, divided by the sensitivity.
@@ -34,7 +48,7 @@ def epsilon(noise_multiplier: float, sampling_rate: float, rounds: int, delta: f
     """
     noise = require_number("noise_multiplier", noise_multiplier, "[0, inf)")
     rate = require_number("sampling_rate", sampling_rate, "[0, 1]")
-    return _pld(noise, rate, require_count("rounds", rounds), require_delta(delta))
+    return composed([Gaussian(noise, rate)], require_count("rounds", rounds), require_delta(delta))
 
 
 def noise_multiplier(epsilon: float, sampling_rate: float, rounds: int, delta: float) -> float:
@@ -57,7 +71,7 @@ def noise_multiplier(epsilon: float, sampling_rate: float, rounds: int, delta: f
     """
     rate = require_number("sampling_rate", sampling_rate, "(0, 1]")
     rounds, delta = require_count("rounds", rounds, 1), require_delta(delta)
-    return least_noise(lambda noise: _pld(noise, rate, rounds, delta), epsilon)
+    return least_noise(lambda noise: composed([Gaussian(noise, rate)], rounds, delta), epsilon)
 
 
 def require_delta(delta: float) -> float:
@@ -85,22 +99,44 @@ def rdp_epsilon(noise: float, delta: float) -> float:
     return float(accountant.get_epsilon(delta))
 
 
-@functools.lru_cache(maxsize=256)
-def _pld(noise: float, rate: float, rounds: int, delta: float) -> float:
+def together(multipliers: Sequence[float]) -> float:
+    """The multiplier of one Gaussian release that costs as much as all of these."""
+    least = min(multipliers)
+    return least and least / math.hypot(*(least / each for each in multipliers))
+
+
+def event_of(gaussians: Iterable[Gaussian], calls: int = 1) -> "dp_accounting.DpEvent":
     import dp_accounting
 
-    if rate == 0 or rounds == 0:
-        return 0.0
-    if noise == 0:
+    events = []
+    for noise, rate, steps in gaussians:
+        event: dp_accounting.DpEvent = dp_accounting.GaussianDpEvent(noise)
+        if rate < 1:
+            event = dp_accounting.PoissonSampledDpEvent(rate, event)
+        events.append(dp_accounting.SelfComposedDpEvent(event, steps * calls))
+    return dp_accounting.ComposedDpEvent(events)
+
+
+def composed(gaussians: Iterable[Gaussian], calls: int, delta: float) -> float:
+    """The epsilon of making all these releases `calls` times, by the PLD accountant."""
+    steps = Counter[tuple[float, float]]()
+    for noise, rate, count in gaussians:
+        steps[noise, rate] += count * calls if rate else 0
+    found = [Gaussian(noise, rate, count) for (noise, rate), count in steps.items() if count]
+    if whole := [noise / math.sqrt(count) for noise, rate, count in found if rate == 1]:
+        found = [Gaussian(together(whole)), *(each for each in found if each.sampling_rate < 1)]
+    return _pld(tuple(found), delta) if found else 0.0
+
+
+@functools.lru_cache(maxsize=256)
+def _pld(gaussians: tuple[Gaussian, ...], delta: float) -> float:
+    import dp_accounting
+
+    if (least := min(each.noise_multiplier for each in gaussians)) < 1e-3 or delta <= 0:
         return math.inf
-    if rate == 1:  # Gaussian releases compose into one
-        noise, rounds = noise / math.sqrt(rounds), 1
-    event: dp_accounting.DpEvent = dp_accounting.GaussianDpEvent(noise)
-    if rate < 1:
-        event = dp_accounting.PoissonSampledDpEvent(rate, event)
     # For a huge privacy loss, the default grid would need gigabytes. A coarser one errs upward.
-    reach = max(1.0, 0.25 / noise**2, rounds * (rate / noise) ** 2 / 20)
-    if reach > 1e5:
+    drift = sum(steps * (rate / noise) ** 2 for noise, rate, steps in gaussians)
+    if (reach := max(1.0, 0.25 / least / least, drift / 20)) > 1e5:
         return math.inf
     accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-4 * reach)
-    return float(accountant.compose(event, rounds).get_epsilon(delta))
+    return float(accountant.compose(event_of(gaussians)).get_epsilon(delta))

@@ -3,6 +3,7 @@
 A tensor is an array (of objects, for text). A sequence is a re-iterable of such lists.
 """
 
+import abc
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -14,7 +15,19 @@ from fedweave.types.classes import SequenceType, TensorType, Type
 from fedweave.types.values import Leaves, describe, flatten, to_tensor, unflatten
 
 
-class Stream:
+class Rebatched(abc.ABC):
+    """Batches that may have been cut from a data set, with rows repeated or left out."""
+
+    @abc.abstractmethod
+    def each_row_once(self) -> Iterable[Any]:
+        """Batches of the data set's own rows, in their order."""
+
+
+def each_row_once(batches: Iterable[Any]) -> Iterable[Any]:
+    return batches.each_row_once() if isinstance(batches, Rebatched) else batches
+
+
+class Stream(Rebatched):
     """A user's re-iterable, converted as it is read, so that it need not fit in memory."""
 
     def __init__(self, source: Iterable[Any], element: Type, path: str) -> None:
@@ -23,6 +36,9 @@ class Stream:
     def __iter__(self) -> Iterator[Leaves]:
         for index, element in enumerate(self.source):
             yield to_leaves(element, self.element, f"{self.path}[{index}]")
+
+    def each_row_once(self) -> "Stream":
+        return Stream(each_row_once(self.source), self.element, self.path)
 
 
 class SizedStream(Stream):

@@ -45,7 +45,7 @@ def fold(
 ) -> Leaves:
     """`add(k, client(stage, k), state)`, for each `k` below `count`."""
     one = jax.make_jaxpr(_lane(client, stage.checks))(jnp.int32(0))
-    width = max(min((layout.room or 0) // _footprint(one.jaxpr), layout.slots), 1)
+    width = max(min((layout.room or 0) // footprint(one.jaxpr), layout.slots), 1)
 
     def block(number: Any, state: Leaves) -> Leaves:
         first = number * width
@@ -71,9 +71,9 @@ def _lane(client: RunClient, checks: Any) -> Callable[[Any], Any]:
     return lane
 
 
-def _footprint(jaxpr: Jaxpr) -> int:
+def footprint(jaxpr: Jaxpr) -> int:
     """The bytes of all that it makes, as if none were freed."""
     made: Any = (var.aval for eqn in jaxpr.eqns for var in eqn.outvars)
     inner = (inner for eqn in jaxpr.eqns for inner in jaxprs_in_params(eqn.params))
     own = sum(aval.size * aval.dtype.itemsize for aval in made if hasattr(aval, "dtype"))
-    return 1 + own + sum(map(_footprint, inner))
+    return 1 + own + sum(map(footprint, inner))

@@ -9,11 +9,12 @@ import numpy as np
 
 from fedweave.backends.columns import Collected
 from fedweave.backends.shards import tables
+from fedweave.backends.shards.unit_loop import UnitRunner
 from fedweave.backends.shards.xla_routines import Stage, Staged, obstacle, reduce_inputs, traced
 from fedweave.ir.sequences import stacked
 from fedweave.kernels.base import LocalFunction, Traceable
 from fedweave.kernels.jax.masking.padding import Unmaskable
-from fedweave.passes.routines import Map, Reduce, Routine, Stack, Step, Unstack
+from fedweave.passes.routines import Map, Reduce, Routine, Stack, Step, UnitLoop, Unstack
 from fedweave.types import Leaves, SequenceType, Type, is_static
 
 
@@ -22,6 +23,7 @@ class HostRunner:
 
     def __init__(self) -> None:
         self._staged: dict[Any, Staged | None] = {}
+        self._unit_loops: dict[UnitLoop, UnitRunner] = {}
 
     def run(self, routine: Routine, arguments: Leaves) -> Leaves:
         return routine.run(arguments, self._apply)
@@ -42,6 +44,8 @@ class HostRunner:
                 return self._reduce(step, body, inputs)
             case Map(body):
                 return [[self.run(body, [*element, *inputs[1:]]) for element in inputs[0]]]
+            case UnitLoop():
+                return self._unit_loops.setdefault(step.op, UnitRunner(step, self.run))(inputs)
             case Stack():
                 return stacked([var.type for var in step.outputs], inputs[0])
             case Unstack():

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ import numpy as np
 
 from fedweave.kernels.jax.masking.padding import Unmaskable
 from fedweave.types import TEXT, Array, Leaves, TensorType, Type, is_static
+from fedweave.types.runtime import Rebatched
 
 MAX_CLIENTS = 4096  # in one table
 USUAL_BATCHES = 16384
@@ -35,14 +36,20 @@ class Uneven(Unmaskable):
         self.cuts = cuts
 
 
-@jax.tree_util.register_dataclass
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["columns", "first", "starts", "sizes", "order", "shuffled"],
+    meta_fields=["width", "batched"],
+    drop_fields=["spans"],
+)
 @dataclasses.dataclass(frozen=True)
-class SequenceTable:
+class SequenceTable(Rebatched):
     """Client `k` has the elements `first[k]` up to `first[k + 1]`.
 
     In a `batched` column, element `j` is `sizes[j]` rows from `starts[j]`, or the rows that
     `order` lists there if it is `shuffled`. With no `sizes`, all have `width` rows. Any other
     column has a row for each element. Iterating over a table gives its first client's elements.
+    If it was cut from a data set, client `k` owns the rows from `spans[k, 0]` up to `spans[k, 1]`.
     """
 
     columns: tuple[Any, ...]
@@ -51,8 +58,9 @@ class SequenceTable:
     sizes: Any
     order: Any
     shuffled: Any
-    width: int = dataclasses.field(metadata={"static": True})
-    batched: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
+    width: int
+    batched: tuple[bool, ...]
+    spans: Any = None
 
     def __len__(self) -> int:
         return int(self.first[1] - self.first[0])
@@ -64,9 +72,13 @@ class SequenceTable:
             rows = self.order[rows] if self.shuffled else rows
             yield [c[rows if b else j] for c, b in zip(self.columns, self.batched, strict=True)]
 
+    def each_row_once(self) -> Iterable[Leaves]:
+        return self if self.spans is None else [[c[slice(*self.spans[0])] for c in self.columns]]
+
     def of(self, client: int) -> "SequenceTable":
         """One client's part of it, with nothing copied."""
-        return dataclasses.replace(self, first=self.first[client : client + 2])
+        spans = None if self.spans is None else self.spans[client : client + 1]
+        return dataclasses.replace(self, first=self.first[client : client + 2], spans=spans)
 
     def orderable(self) -> "SequenceTable":
         """Itself, with an `order` even if it is unused, so that one compilation serves both."""
@@ -120,6 +132,7 @@ def table(
     sizes: Array | None,
     width: int,
     order: Array | None = None,
+    spans: Array | None = None,
 ) -> SequenceTable:
     """A table of clients that have `lengths` elements each, with its indexes padded."""
     room = capacity(len(starts), USUAL_BATCHES, 16)
@@ -132,7 +145,7 @@ def table(
     starts = padded(starts.astype(np.int32), room)
     shuffled = np.bool_(order is not None)
     return SequenceTable(
-        tuple(columns), first, starts, sizes, order, shuffled, width, tuple(batched)
+        tuple(columns), first, starts, sizes, order, shuffled, width, tuple(batched), spans
     )
 
 

@@ -21,7 +21,7 @@ from fedweave.errors import Location
 from fedweave.kernels.base import Check, LocalFunction, Padded, Traceable
 from fedweave.kernels.jax.masking.padding import Unmaskable
 from fedweave.passes.fuse import MAX_FUSED, Fused
-from fedweave.passes.routines import Map, Reduce, Routine, Stack, Step, Unstack
+from fedweave.passes.routines import Map, Reduce, Routine, Stack, Step, UnitLoop, Unstack
 from fedweave.types import Leaves, SequenceType
 from fedweave.types.notation import quoted
 
@@ -84,6 +84,8 @@ def obstacle(*routines: Routine) -> str | None:
     for step in steps:
         if isinstance(step.op, Map):
             return "a sequence as a result"
+        if isinstance(step.op, UnitLoop):
+            return "a private sum over units, which is compiled by itself"
         if isinstance(step.op, Stack):
             return "sequence_stack"
         if isinstance(step.op, LocalFunction) and not isinstance(step.op, Traceable):

@@ -7,7 +7,7 @@ with another parameter and another result, and normalising it again drops what i
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from fedweave.compiler.computations import expression_of, named
+from fedweave.compiler.computations import named
 from fedweave.compiler.forms import draws
 from fedweave.compiler.forms.parts import require_independent
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
@@ -15,6 +15,7 @@ from fedweave.ir.aggregations import AGGREGATE, COLLECT, MEAN
 from fedweave.ir.expressions import (
     Call,
     Expression,
+    Intrinsic,
     Lambda,
     Tuple,
     Variable,
@@ -23,19 +24,19 @@ from fedweave.ir.expressions import (
     signature,
 )
 from fedweave.ir.intrinsics import AGGREGATIONS, OPERATORS
-from fedweave.ir.operator import function_of
+from fedweave.ir.operator import function_of, lowering
 from fedweave.ir.placements import BROADCAST, ENTROPY, VALUE, ZIP, map_of
 from fedweave.ir.sequences import SEQUENCE_MAP
 from fedweave.language.coercion import lift
 from fedweave.language.computation import Computation
-from fedweave.language.process import require_computation
+from fedweave.language.process import expression_of, require_computation
 from fedweave.language.tracer import bind
 from fedweave.language.value import Value
 from fedweave.passes.normalise import contents, normalise
 from fedweave.passes.routines import needed
 from fedweave.types import CLIENTS, SERVER, StructType, Type
 
-_ALIGNABLE = [BROADCAST.name, *AGGREGATIONS]
+_ALIGNABLE = [BROADCAST.name, *(name for name in AGGREGATIONS if not OPERATORS[name].mechanism)]
 _PARAMETER, _RESULT = "_param", "_result"
 
 
@@ -72,7 +73,7 @@ def split_by_intrinsics(
     names = list(dict.fromkeys([intrinsics] if isinstance(intrinsics, str) else intrinsics))
     if unknown := [name for name in names if name not in _ALIGNABLE]:
         raise FedweaveValueError(f"Cannot split by {unknown}. Choose from {_ALIGNABLE}.")
-    program = normalise(expression_of(computation))
+    program = normalise(expression_of(computation), _opened)
     bindings, result = contents(program)
     for own in (binding for binding in bindings if binding.operator in names):
         reason = "so the two cannot be made side by side."
@@ -116,6 +117,13 @@ def join_split(before: Computation, after: Computation) -> Computation:
         return tuple(Value(bind(call)) for call in calls)
 
     return draws.joined("joined", before, between, require_computation("after", after))
+
+
+def _opened(callee: Expression) -> Lambda | None:
+    """A private sum is cut at the aggregation inside it."""
+    if not isinstance(callee, Intrinsic) or not OPERATORS[callee.name].mechanism:
+        return None
+    return lowering(OPERATORS[callee.name], callee.declared, callee.options)
 
 
 def _half(

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from fedweave.compiler.computations import expression_of, named
+from fedweave.compiler.computations import named
 from fedweave.compiler.forms import draws
 from fedweave.errors import FedweaveTypeError
 from fedweave.ir.secure import SECURE_MODULAR_SUM, SECURE_SUM, SECURE_SUM_BITWIDTH
@@ -11,7 +11,7 @@ from fedweave.language import operators
 from fedweave.language.coercion import fit, function, lift, mapped, zipped
 from fedweave.language.computation import Computation
 from fedweave.language.decorators import federated_computation
-from fedweave.language.process import IterativeProcess, fits, require_computation
+from fedweave.language.process import IterativeProcess, expression_of, fits, require_computation
 from fedweave.language.tracer import trace
 from fedweave.language.value import Value
 from fedweave.types import (

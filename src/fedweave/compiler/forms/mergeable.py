@@ -14,7 +14,7 @@ from fedweave.backends.cohorts import Cohort
 from fedweave.backends.columns import CohortColumn
 from fedweave.backends.context import current
 from fedweave.backends.shards.tables import SequenceTable
-from fedweave.compiler.computations import expression_of, named, traced
+from fedweave.compiler.computations import named, traced
 from fedweave.compiler.forms import draws
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
 from fedweave.ir.expressions import Expression, signature
@@ -23,7 +23,7 @@ from fedweave.ir.placements import CLIENT_INDEX, ENTROPY
 from fedweave.language.coercion import fit
 from fedweave.language.computation import Computation
 from fedweave.language.parameters import Packing
-from fedweave.language.process import require_computation
+from fedweave.language.process import expression_of, require_computation
 from fedweave.language.value import Value
 from fedweave.passes.normalise import contents, normalise
 from fedweave.types import SERVER, Array, FederatedType, Leaves, StructType, Type

@@ -1,12 +1,12 @@
 """Reads the mergeable form off a computation's plan."""
 
-from fedweave.compiler.computations import expression_of
 from fedweave.compiler.forms import draws
 from fedweave.compiler.forms.mergeable import MergeableForm
 from fedweave.compiler.forms.parts import fold_part, part, require_independent
 from fedweave.compiler.transfers import varying_of
 from fedweave.errors import FedweaveTypeError
 from fedweave.language.computation import Computation
+from fedweave.language.process import expression_of
 from fedweave.passes.pipeline import plan_of
 from fedweave.passes.routines import needed, routine
 from fedweave.passes.split import Plan, aggregation, is_collection, side_by_side

@@ -1,6 +1,5 @@
 """Reads the MapReduce form off a process's plan."""
 
-from fedweave.compiler.computations import expression_of
 from fedweave.compiler.forms.map_reduce import (
     SECURE_FIELDS,
     MapReduceForm,
@@ -14,7 +13,7 @@ from fedweave.errors import FedweaveTypeError
 from fedweave.ir.placements import BROADCAST
 from fedweave.ir.secure import SECURE_SUMS
 from fedweave.language.computation import Computation
-from fedweave.language.process import IterativeProcess, fits
+from fedweave.language.process import IterativeProcess, expression_of, fits
 from fedweave.passes.pipeline import plan_of
 from fedweave.passes.routines import needed, unique
 from fedweave.passes.split import Plan, aggregation, is_collection, is_secure_sum, side_by_side

@@ -15,7 +15,8 @@ import msgspec
 from fedweave.errors import FedweaveValueError
 
 MAGIC = b"FEDWEAVE"
-VERSION = 1
+# A file has the lowest version that can hold it, so that earlier releases read what they can.
+FIRST, WITH_PRIVACY = VERSIONS = 1, 2
 MAX_BYTES = 4 << 30
 MAX_HEADER_BYTES = 64 << 20
 
@@ -39,12 +40,12 @@ class Opened(NamedTuple, Generic[_Content]):
     blobs: list[bytes]
 
 
-def seal(content: object, blobs: list[bytes]) -> Sealed:
+def seal(content: object, blobs: list[bytes], version: int = FIRST) -> Sealed:
     header = msgspec.json.encode(_EnvelopeHeader([len(blob) for blob in blobs], content))
     pieces = [_SIZE.pack(len(header)), header, *blobs]
     _require_within(_PREFIX.size + sum(map(len, pieces)), len(header))
     digest = _digest(pieces)
-    return Sealed(digest.hex(), [_PREFIX.pack(MAGIC, VERSION, digest), *pieces])
+    return Sealed(digest.hex(), [_PREFIX.pack(MAGIC, version, digest), *pieces])
 
 
 def unseal(file: BinaryIO, kind: type[_Content]) -> Opened[_Content]:
@@ -57,9 +58,10 @@ def unseal(file: BinaryIO, kind: type[_Content]) -> Opened[_Content]:
     if len(start) < _PREFIX.size + _SIZE.size:
         raise FedweaveValueError(f"it is truncated, at {size} bytes")
     (_, version, digest), [length] = _PREFIX.unpack_from(start), _SIZE.unpack(start[-_SIZE.size :])
-    if version != VERSION:
+    if version not in VERSIONS:
         raise FedweaveValueError(
-            f"it has format version {version}, and this release reads {VERSION}. Upgrade Fedweave"
+            f"it has format version {version}, and this release reads up to {VERSIONS[-1]}. "
+            "Upgrade Fedweave"
         )
     _require_within(size, length)
     if len(start) + length > size:

@@ -144,7 +144,7 @@ def record_of(program: Program, writer: Writer) -> records.ProgramRecord:
 def seal(program: Program) -> envelope.Sealed:
     content = record_of(program, writer := Writer())
     try:
-        sealed = envelope.seal(content, writer.blobs.data)
+        sealed = envelope.seal(content, writer.blobs.data, writer.version)
         # A file that is past one of the reader's limits is refused now, and not when it is needed.
         program_of(content, Reader(content, writer.blobs.data, absent_host))
     except FedweaveError as error:

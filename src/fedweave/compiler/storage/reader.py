@@ -137,12 +137,14 @@ class Reader:
             (record.placement is not None) == (operator in (VALUE, EVAL, ENTROPY))
             and (record.shape is not None) == (operator is ENTROPY)
             and (record.parameter is None) == (operator in (ENTROPY, CLIENT_INDEX))
-            and (operator is ZIP or not record.all_equal),
+            and (operator is ZIP or not record.all_equal)
+            and isinstance(record.mechanism, operator.mechanism or type(None)),
             f"it gives {record.name} the wrong options",
         )
         options: list[Any] = [True] if record.all_equal else []
         options += [] if record.placement is None else [Placement(record.placement)]
         options += [] if record.shape is None else [tuple(record.shape)]
+        options += [] if record.mechanism is None else [record.mechanism]
         parameter = (
             None if record.parameter is None else item(self._types, record.parameter, "type")
         )

@@ -1,4 +1,4 @@
-"""The headers of stored programs and values, in format version 1. `docs/format.md` explains them.
+"""The headers of stored programs and values, which `docs/format.md` explains.
 
 What is released here is read forever: change nothing without a new version and a migration.
 A record's stored tag is its class's name without `Record`, in lower case.
@@ -7,6 +7,8 @@ A record's stored tag is its class's name without `Record`, in lower case.
 from typing import Annotated, Literal
 
 import msgspec
+
+from fedweave.ir.private.mechanisms import Mechanism
 
 Index = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
@@ -95,6 +97,7 @@ class IntrinsicRecord(_Tagged):
     placement: Literal["SERVER", "CLIENTS"] | None = None
     shape: list[Index] | None = None
     all_equal: bool = False
+    mechanism: Mechanism | None = None  # since version 2
 
 
 Callee = VariableRecord | SelectionRecord | KernelRecord | IntrinsicRecord

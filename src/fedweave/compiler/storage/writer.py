@@ -3,9 +3,8 @@
 import math
 from weakref import WeakKeyDictionary, WeakSet
 
-from fedweave.compiler.computations import expression_of
 from fedweave.compiler.simplifier import source_of
-from fedweave.compiler.storage import records
+from fedweave.compiler.storage import envelope, records
 from fedweave.compiler.storage.encoding import Blobs, write_type
 from fedweave.errors import FedweaveValueError
 from fedweave.ir.expressions import (
@@ -19,12 +18,14 @@ from fedweave.ir.expressions import (
     Variable,
     parts,
 )
+from fedweave.ir.private.mechanisms import Mechanism
 from fedweave.kernels.base import LocalFunction
 from fedweave.kernels.host import HostFunction
 from fedweave.kernels.jax.export.saved_function import SavedFunction, saved
 from fedweave.kernels.jax.export.stablehlo import HloModule, Spec
 from fedweave.kernels.jax.function import JaxFunction
 from fedweave.language.computation import Computation
+from fedweave.language.process import expression_of
 from fedweave.passes.normalise import contents, normalise
 from fedweave.types import Placement, StructType, TensorType, Type
 
@@ -36,7 +37,7 @@ _exported: WeakKeyDictionary[JaxFunction, SavedFunction] = WeakKeyDictionary()
 
 class Writer:
     def __init__(self) -> None:
-        self.blobs = Blobs()
+        self.blobs, self.version = Blobs(), envelope.FIRST
         self.types: list[records.TypeRecord] = []
         self.kernels: list[records.AnyKernel] = []
         self._types: dict[Type, int] = {}
@@ -71,12 +72,15 @@ class Writer:
             case Kernel(function):
                 return records.KernelRecord(self._kernel(function))
             case Intrinsic(name, declared, options):
+                mechanism = next((o for o in options if isinstance(o, Mechanism)), None)
+                self.version = envelope.WITH_PRIVACY if mechanism else self.version
                 return records.IntrinsicRecord(
                     name,
                     declared.parameter and self._type(declared.parameter),
                     next((o.value for o in options if isinstance(o, Placement)), None),
                     next((list(o) for o in options if isinstance(o, tuple)), None),
                     True in options,
+                    mechanism,
                 )
         assert isinstance(expression, Lambda)
         return self._function(expression)

@@ -1,0 +1,106 @@
+"""A client's own rows as units of privacy, and the secret draws of each step over them.
+
+Adding or removing one unit changes nothing about another: a unit's rows depend on no other's, and
+every draw is independent. Nothing here raises because of what the rows hold.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedweave.ir.private.mechanisms import OverUnits
+from fedweave.types import TEXT, Array, Leaves, StructType, Type
+from fedweave.types.runtime import each_row_once
+
+
+class Units:
+    """Unit `k` has the `sizes[k]` rows that `order` lists from `starts[k]`."""
+
+    def __init__(self, batches: Iterable[Leaves], batch_type: Type, mechanism: OverUnits) -> None:
+        pieces, leaves = list(each_row_once(batches)), batch_type.leaves
+        columns = [_joined([piece[k] for piece in pieces], leaf) for k, leaf in enumerate(leaves)]
+        # Where a user's own batches have columns of unequal lengths, only whole rows count.
+        count = min(map(len, columns))
+        if mechanism.column is None:
+            self.order = self.starts = np.arange(count)
+            self.sizes = np.ones(count, np.int32)
+        else:
+            assert isinstance(batch_type, StructType)
+            before = batch_type.children[: batch_type.index(mechanism.column)]
+            self.order, self.starts, sizes = _grouped(
+                columns[len(StructType(before).leaves)][:count]
+            )
+            self.sizes = np.minimum(sizes, mechanism.max_rows).astype(np.int32)
+        self.columns = [_coded(x, mechanism.labels) if x.dtype == object else x for x in columns]
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def batch(self, unit: int) -> Leaves:
+        rows = self.order[self.starts[unit] :][: self.sizes[unit]]
+        return [column[rows] for column in self.columns]
+
+
+class Draw(NamedTuple):
+    """The units that a step sampled, two words for each, and two for each noisy number."""
+
+    units: Array
+    entropy: Array
+    noise: Array
+
+
+def draws(secret: Any, mechanism: OverUnits, units: int, numbers: int) -> Iterator[Draw]:
+    key = np.asarray(secret).astype("<u4").tobytes()
+    for step in range(mechanism.steps):
+        sampling, entropy, noise = (
+            hashlib.shake_128(key + b"%s %d" % (purpose, step))
+            for purpose in (b"sampling", b"entropy", b"noise")
+        )
+        chosen = _poisson(sampling, units, mechanism.sampling_rate)
+        yield Draw(chosen, _words(entropy, (len(chosen), 2)), _words(noise, (2, numbers)))
+
+
+def _words(stream: Any, shape: tuple[int, int]) -> Array:
+    return np.frombuffer(stream.digest(4 * math.prod(shape)), "<u4").reshape(shape)
+
+
+def _poisson(stream: Any, count: int, rate: float) -> Array:
+    """Takes each of `count` with the chance `rate`. The gaps between those taken are geometric."""
+    if rate == 1:
+        return np.arange(count)
+    gaps = math.ceil(1.1 * count * rate) + 32
+    while True:
+        uniform = ((np.frombuffer(stream.digest(8 * gaps), "<u8") >> 11) + 1) * 2.0**-53
+        with np.errstate(over="ignore"):
+            taken = np.cumsum(np.floor(np.log(uniform) / math.log1p(-rate)) + 1) - 1
+        if taken[-1] >= count:
+            return taken[taken < count].astype(np.intp)
+        gaps *= 2
+
+
+def _joined(pieces: Leaves, leaf: Any) -> Array:
+    if len(pieces) == 1:  # A data set's own column is not copied.
+        return np.asarray(pieces[0])
+    none = np.zeros((0, *leaf.shape[1:]), object if leaf.dtype == TEXT else leaf.dtype)
+    return np.concatenate([none, *pieces])
+
+
+def _grouped(ids: Array) -> tuple[Array, Array, Array]:
+    """A row with no id is left out, since it might be that of a unit that has others."""
+    if ids.dtype == object:
+        numbers = {"": math.nan}
+        ids = np.array([numbers.setdefault(id_, len(numbers)) for id_ in ids.tolist()], float)
+    known = np.flatnonzero(ids == ids)
+    order = known[np.argsort(ids[known], kind="stable")]
+    _, starts, sizes = np.unique(ids[order], return_index=True, return_counts=True)
+    return order, starts, sizes
+
+
+def _coded(text: Array, labels: tuple[str, ...]) -> Array:
+    if not labels:
+        return np.broadcast_to(np.int32(-1), text.shape)
+    codes = {label: code for code, label in enumerate(labels)}
+    return np.array([codes.get(x, -1) for x in text.flat], np.int32).reshape(text.shape)

@@ -1,0 +1,163 @@
+"""The guarantee of a computation or a process, from the program that runs."""
+
+import warnings
+from typing import Any
+
+from msgspec.structs import replace
+
+from fedweave.errors import FedweaveTypeError
+from fedweave.language.computation import Computation
+from fedweave.language.learning_process import LearningProcess
+from fedweave.language.process import IterativeProcess, expression_of
+from fedweave.passes.routines import needed
+from fedweave.privacy import composition
+from fedweave.privacy.flow import Carried, Flow, Leak, analyse, graph_of, units_of, without_noise
+from fedweave.privacy.price import CLIENT, Price
+from fedweave.privacy.spend import Spend
+from fedweave.types import FunctionType, StructType, Type, leaf_paths
+
+Program = Computation | IterativeProcess
+
+
+def verify(
+    program: Program,
+    *,
+    delta: float,
+    rounds: int = 1,
+    sampling_rate: float | None = None,
+    participations: int | None = None,
+    simulated: bool = False,
+) -> Spend:
+    """Derives a program's differential privacy guarantee from the program itself.
+
+    It follows the clients' data through the program, loaded or not. All that leaves a client or is
+    a result must have passed through a private operator, such as the DP aggregators and `dp_sgd`
+    use. The operators give the unit of privacy, and the noise.
+
+    Where a part rests on someone's word, as your own `bounded_sum` does, the result has
+    `verified=False` and the `reason`.
+
+    Args:
+        program: A computation, or a process.
+        delta: The delta of the guarantee, in (0, 1).
+        rounds: The number of calls. Count every attempt whose result anyone saw.
+        sampling_rate: The probability with which each client joined each round. Give it only for
+            Poisson sampling whose cohorts are secret. It amplifies only a guarantee for whole
+            clients.
+        participations: The most rounds that any one client joined. By default, all of them.
+        simulated: Whether to label the guarantee as that of a run whose noise was seeded.
+
+    Returns:
+        The guarantee of all the rounds together.
+
+    Raises:
+        FedweaveError: If data leaves unprotected. The error names the line.
+
+    Examples:
+        >>> @fw.federated_computation("{float32}@CLIENTS")
+        ... def total(values):
+        ...     return fw.privacy.sum_over_clients(values, clip=1.0, noise_multiplier=1.0)
+        >>> spend = fw.privacy.verify(total, delta=1e-5)
+        >>> print(round(spend.epsilon, 2), spend.unit, spend.verified)
+        4.38 one whole client True
+    """
+    return price_of(program).spend(
+        delta=delta,
+        rounds=rounds,
+        sampling_rate=sampling_rate,
+        participations=participations,
+        simulated=simulated,
+    )
+
+
+def price_of(program: Program) -> Price:
+    """For the first unit that it protects. With a DP aggregator, that is a whole client."""
+    if not isinstance(program, Program):
+        raise FedweaveTypeError(f"Expected a computation or a process, found {program!r}.")
+    process = program if isinstance(program, IterativeProcess) else None
+    expression = expression_of(process.next if process else program)
+    declared = composition.declared_price(process.aggregator) if process else None
+    units = units_of(expression)
+    if declared and not units:
+        graph = graph_of(expression)
+        if exact := without_noise(graph, graph.results):
+            fault = f"process.aggregator has DP, but no noise reaches this {exact.operator}"
+            raise Leak(CLIENT, fault, exact.location)
+        return replace(declared, reason="the program has no private operator, so this is what "
+                       "process.aggregator declares")  # fmt: skip
+    carried, leaks = _carried(expression.type, process), []
+    for unit in [CLIENT] if not units or (declared and CLIENT in units) else units:
+        try:
+            flow = analyse(expression, unit, carried, trusting=declared is not None)
+        except Leak as leak:
+            leaks.append(leak)
+        else:
+            return _with_sound_tree(flow, process) if process and flow.trees else flow.price
+    raise leaks[0]
+
+
+def promised(process: IterativeProcess) -> Price | None:
+    """None if it has no DP. It raises if it leaks, unless nothing said that it was private."""
+    units, declares = (
+        units_of(expression_of(process.next)),
+        composition.is_private(process.aggregator),
+    )
+    if not (units or declares):
+        return None
+    try:
+        return price_of(process)
+    except Leak as leak:
+        if declares or units != [CLIENT]:
+            raise
+        warnings.warn(f"The process adds noise, but has no epsilon. {leak}", stacklevel=3)
+        return None
+
+
+def _carried(type_: Any, process: IterativeProcess | None) -> list[Carried]:
+    """The server's state comes first, and the clients' third, as in a `LearningProcess`."""
+    assert isinstance(type_, FunctionType)
+    taken, given = _fields(type_.parameter), _fields(type_.result)
+    known = process is not None and process.initialize_client is not None
+    pairs = [(0, taken[0], given[0], True)] if taken and given else []
+    if process:
+        state = process.state_type
+        alone = len(type_.result.leaves) == len(state.leaves)
+        pairs = [(0, (0, state), (0, type_.result) if alone else given[0], True)]
+    if len(taken) == len(given) == 3:
+        pairs.append((2, taken[2], given[2], known))
+    carried = []
+    for position, (start, before), (end, after), public in pairs:
+        if len(before.leaves) != len(after.leaves):
+            continue
+        # A call takes a mapping's fields by name.
+        names, others = leaf_paths(before, ""), leaf_paths(after, "")
+        places = {path: k for k, path in enumerate(others)} if {*names} == {*others} else {}
+        for k, (path, leaf) in enumerate(zip(names, before.leaves, strict=True)):
+            own = places.get(path, k)
+            could_be_data = position == 0 and not process and leaf.per_client  # type: ignore[attr-defined]
+            if not could_be_data and (process or leaf.is_assignable_from(after.leaves[own])):
+                carried.append(Carried(start + k, end + own, public))
+    return carried
+
+
+def _fields(type_: Type | None) -> list[tuple[int, Type]]:
+    """Each field of a struct, with the position of its first leaf."""
+    fields, start = [], 0
+    for child in type_.children if isinstance(type_, StructType) else ():
+        fields.append((start, child))
+        start += len(child.leaves)
+    return fields
+
+
+def _with_sound_tree(flow: Flow, process: IterativeProcess) -> Price:
+    """A tree must start at its first leaf, and be no part of the model."""
+    first, doubts = graph_of(process.initialize._expression), [flow.price.reason]
+    counters = [var for k in flow.trees if not (var := first.results[k]).type.shape]  # type: ignore[attr-defined]
+    if any(first.constants.get(var, 1) != 0 for var in counters):
+        doubts.append("the tree's first round is not the constant 0")
+    if isinstance(process, LearningProcess):
+        graph = graph_of(process.get_params._expression)
+        read = {*graph.results, *(v for s in needed(graph.steps, graph.results) for v in s.inputs)}
+        if any(graph.parameters[k] in read for k in flow.trees):
+            doubts.append("get_params reads the tree's noise")
+    return replace(flow.price, reason="; ".join(filter(None, doubts)))
