@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import pytest
 
 import fedweave as fw
 
@@ -31,6 +32,7 @@ TYPE, COHORT = DATA.batch_type, DATA.batches(16)
 SECURE = fw.analytics.secure(RANGES)
 
 dp = functools.partial(fw.analytics.dp, delta=1e-6, noise_multiplier=2.0, max_rows=30)
+FEW_CLIENTS = pytest.mark.filterwarnings("ignore:The noise will drown")
 
 
 def radius(name):

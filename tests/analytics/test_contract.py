@@ -8,9 +8,9 @@ import pytest
 
 import fedweave as fw
 from fedweave import analytics
-from tests.analytics.table import DATA, RANGES, SECURE, TYPE, dp
+from tests.analytics.table import DATA, FEW_CLIENTS, RANGES, SECURE, TYPE, dp
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.usefixtures("quick_compiles"), FEW_CLIENTS]
 
 PROTECTIONS = {
     "plain": None,
@@ -72,6 +72,13 @@ def test_what_leaves_the_clients_and_how_they_run(name, protection):
     sent = {upload.protection for phase in phases for upload in phase.uploads}
     assert sent == {"secure" if "secure" in protection else "plain"}
     assert (statistic.guarantee is not None) == ("dp" in protection)
+    if "dp" in protection:
+        unproved = name == "heavy_hitters"
+        assert statistic.guarantee.verified != unproved
+        assert ("threshold" in statistic.guarantee.reason) == unproved
+    else:
+        with pytest.raises(fw.FedweaveError, match="no guarantee would hold"):
+            fw.privacy.verify(statistic, delta=1e-6)
     if name not in ("count", "heavy_hitters"):
         assert all(phase.strategy.startswith("one compiled loop") for phase in phases)
     if (name, protection) == ("quantiles", "plain"):
@@ -86,6 +93,10 @@ def test_it_is_the_same_saved_and_then_sharded(name, protection, tmp_path):
     statistic, data = built(name, protection), data_for(name)
     fw.save(statistic, tmp_path / "statistic.fw")
     run = fw.load(tmp_path / "statistic.fw", host=analytics.HOST_KERNELS)
+    if "dp" in protection:
+        derived, stated = fw.privacy.verify(run, delta=1e-6), statistic.guarantee
+        assert (derived.epsilon, derived.reason) == (stated.epsilon, stated.reason)
+        assert derived.verified == stated.verified
     if name != "quantiles":
         form = fw.compiler.to_mergeable_form(run)
         run = functools.partial(form.run, backends=[fw.backends.Compiled(1)] * 2)

@@ -5,9 +5,9 @@ import pytest
 import fedweave as fw
 from fedweave import analytics
 from fedweave.analytics import sums
-from tests.analytics.table import cohort_of, data_of, dp
+from tests.analytics.table import FEW_CLIENTS, cohort_of, data_of, dp
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.usefixtures("quick_compiles"), FEW_CLIENTS]
 
 X, RANGE = "<x=float64[?,2]>", {"x": (10, 30)}
 BUILDERS = {

@@ -44,4 +44,5 @@ def outcome(name, secure):
 )
 def test_the_epsilon_the_sensitivity_and_the_noise_do_not_change(name, secure):
     expected = json.loads(GOLDEN.read_text("utf-8"))[name + " secure" * secure]
-    assert outcome(name, secure) == pytest.approx(expected, rel=1e-7)
+    near = [pytest.approx(x, rel=1e-7) if isinstance(x, float) else x for x in expected]
+    assert outcome(name, secure) == near

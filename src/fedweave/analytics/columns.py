@@ -11,7 +11,7 @@ import numpy as np
 
 import fedweave as fw
 from fedweave.errors import FedweaveKeyError, FedweaveTypeError, FedweaveValueError
-from fedweave.types import TEXT, Array
+from fedweave.types import TEXT, Array, values
 
 Names = str | Iterable[str] | None
 Batch = Sequence[jax.Array]  # the chosen columns of a batch, in order
@@ -21,11 +21,17 @@ CODES = "fedweave.analytics.codes.v1"
 
 
 class Columns:
-    """Fields of a batch that hold one of `kinds`: those that are named, or else all that do."""
+    """Fields of a batch that hold one of `kinds`: those named, or else all that do but `ids`."""
 
-    def __init__(self, batch_type: Any, names: Names, kinds: Sequence[str] = (NUMBERS,)) -> None:
+    def __init__(
+        self,
+        batch_type: Any,
+        names: Names,
+        kinds: Sequence[str] = (NUMBERS,),
+        ids: str | None = None,
+    ) -> None:
         self.batch_type = fw.to_type(batch_type)
-        self.types = _chosen(self.batch_type, names, kinds)
+        self.types = _chosen(self.batch_type, names, kinds, ids)
         self.shapes = {name: type_.shape[1:] for name, type_ in self.types.items()}
         self.widths = [math.prod(shape) for shape in self.shapes.values()]
         self.width = sum(self.widths)
@@ -80,6 +86,21 @@ class Columns:
             return fw.federated_map(lambda batches: at_client(batches), cohort)
         return fw.federated_map(lambda batches, rest: at_client(batches, *rest), (cohort, given))
 
+    def labels(self, categories: Mapping[str, Sequence[str]]) -> list[str]:
+        """The strings that an operator over units must tell apart, for `decoded`."""
+        return ["", *sorted(set().union(*categories.values()))] if self.text else []
+
+    def decoded(self, rows: Any, categories: Mapping[str, Sequence[str]]) -> Batch:
+        """The columns as `fold` gives them, of `rows` whose text is its position in `labels`."""
+        type_: Any = self.batch_type
+        fields = dict(zip(type_.names, values.fields(rows, type_, "rows"), strict=True))
+        labels = np.array(self.labels(categories), object)
+        for name in self.text:
+            known = np.array(categories.get(name, [""]), object)
+            # Text that is not among the labels is at -1, which is the table's last entry.
+            fields[name] = jnp.asarray(np.append(codes(labels, known), len(known)))[fields[name]]
+        return [fields[name] for name in self.types]
+
     def zeros_like(self, summarise: Callable[[Batch], Any]) -> Any:
         """Zeros in the shape of what `summarise` gives for a batch."""
         row = [jax.ShapeDtypeStruct((1, *shape), np.float64) for shape in self.shapes.values()]
@@ -101,15 +122,22 @@ def _kind(type_: fw.Type) -> str | None:
     return STRINGS if type_.dtype == TEXT else None if type_.dtype.kind == "c" else NUMBERS
 
 
-def _chosen(batch_type: fw.Type, names: Names, kinds: Sequence[str]) -> dict[str, Any]:
+def _chosen(
+    batch_type: fw.Type, names: Names, kinds: Sequence[str], ids: str | None
+) -> dict[str, Any]:
     if not isinstance(batch_type, fw.StructType) or None in batch_type.names:
         raise FedweaveTypeError(
             f"batch_type: expected named columns, such as <x=float32[?]>, found {batch_type}. "
             "Pass data.batch_type, of data that was made from a dict."
         )
     fields, wanted = {str(name): type_ for name, type_ in batch_type.elements}, " or ".join(kinds)
+    if ids is not None and ids not in fields:
+        raise FedweaveKeyError(
+            f"unit must be 'client', 'row' or a column's name, got {ids!r}. "
+            f"The columns are {[*fields]}."
+        )
     if names is None:
-        names = [name for name, type_ in fields.items() if _kind(type_) in kinds]
+        names = [name for name, type_ in fields.items() if _kind(type_) in kinds and name != ids]
     chosen = {}
     for name in [names] if isinstance(names, str) or not isinstance(names, Iterable) else names:
         if not isinstance(name, str) or name not in fields:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import fedweave as fw
 from fedweave.analytics.columns import Batch, Columns
@@ -109,11 +110,14 @@ class Estimator:
     def _protected(self, name: str, report: Callable[[Moments], Any]) -> Statistic:
         low, high = self._protection.ends(self._columns)
         centre, radius, width = low / 2 + high / 2, (high - low) / 2, self._columns.width
+        # Text is only counted. For whole clients it is charged as a number, as it always was.
+        numeric = [name not in self._columns.text for name in self._columns.types]
+        measured = np.repeat(numeric, self._columns.widths) | (not self._protection.at_clients)
 
         def terms(batch: Batch) -> dict[str, Any]:
             x = self._columns.matrix(batch)
             present = self._present(x)
-            z = jnp.where(present, jnp.clip((x - centre) / radius, -1, 1), 0)
+            z = jnp.where(present & measured, jnp.clip((x - centre) / radius, -1, 1), 0)
             sums = {"count": present.sum(0), "missing": (~present).sum(0), "values": z.sum(0)}
             return {**sums, "products": self._spread and self._products(z)}
 
@@ -130,7 +134,8 @@ class Estimator:
             return report(Moments(count, sums["missing"], mean, spread))
 
         # A value is counted as present or as missing, and never as both.
-        largest = 1 + width + width**2 if self._joint else width * (3 if self._spread else 2)
+        powers = int(measured.sum()) * (2 if self._spread else 1)
+        largest = 1 + width + width**2 if self._joint else width + powers
         sums = Sums(self._columns, self._protection, terms, math.sqrt(largest), ranged=True)
         return sums.statistic(name, finished)
 

@@ -33,8 +33,8 @@ def extremes(
     chosen, protection = Columns(batch_type, columns), resolved(protection)
     if not protection.plain:
         raise FedweaveValueError(
-            "A minimum or a maximum is one client's raw value, so it cannot be protected. "
-            "Ask for quantiles, such as q=[0.01, 0.99]."
+            "A minimum or a maximum is one client's raw value, so it cannot be protected, for "
+            "any unit. Ask for quantiles, such as q=[0.01, 0.99]."
         )
     return Statistic("extremes", chosen, lambda cohort: pooled_extremes(chosen, cohort), protection)
 

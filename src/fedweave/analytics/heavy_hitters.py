@@ -13,13 +13,17 @@ from fedweave.analytics.columns import STRINGS, Columns, Names
 from fedweave.analytics.protection import Protection, resolved
 from fedweave.analytics.statistic import Statistic
 from fedweave.analytics.thresholding import MOST_WORDS, Release, require_fit
-from fedweave.errors import require_count
+from fedweave.errors import FedweaveValueError, require_count
 from fedweave.privacy.noise import gaussian_noise
+from fedweave.privacy.operators import claimed
 from fedweave.types import Array
 
 ENCODE, REPORT = "fedweave.analytics.sketch.v1", "fedweave.analytics.heavy_hitters.v1"
 
 _RESULT = {"strings": "str[?]", "counts": "int64[?]", "complete": "bool"}
+_UNPROVED = (
+    "the heavy hitters' votes, noise and threshold are Python functions, which cannot be checked"
+)
 
 
 def heavy_hitters(
@@ -40,7 +44,8 @@ def heavy_hitters(
 
     DP always counts clients, with `per_client` at most `max_rows`. Counts get Gaussian noise of
     `noise_stddev`, and are rounded. A string is shown only above the statistic's `threshold`, and a
-    sketch that is too full shows none.
+    sketch that is too full shows none. `fw.privacy.verify` cannot check that rule, so the guarantee
+    has `verified=False`.
 
     Args:
         batch_type: The type of one batch, usually `data.batch_type`.
@@ -58,7 +63,8 @@ def heavy_hitters(
             the most frequent string first.
 
     Raises:
-        FedweaveError: If a client's sketch would take more than a GiB.
+        FedweaveError: If a client's sketch would take more than a GiB, or the unit of DP is not the
+            whole client.
 
     References:
         Goodrich and Mitzenmacher, "Invertible Bloom Lookup Tables", 2011.
@@ -72,6 +78,11 @@ def heavy_hitters(
         (['Oslo', 'Lima'], [2, 1])
     """
     chosen, protection = Columns(batch_type, columns, (STRINGS,)), resolved(protection)
+    if protection.at_clients:
+        raise FedweaveValueError(
+            f"heavy_hitters protects only whole clients, got unit={protection.unit!r}: a client's "
+            "sketch shows its strings to the server. Ask for a histogram of declared categories."
+        )
     words = sketch.words_for(require_count("max_bytes", max_bytes, 1))
     capacity = require_fit(1, require_count("capacity", capacity, 1), words)
     votes = 0 if per_client is None else require_count("per_client", per_client, 1)
@@ -104,7 +115,10 @@ def heavy_hitters(
         return fw.federated_map(at_server, (total, key, draws, rule))
 
     def body(cohort: fw.Value) -> fw.Value:
-        return fw.federated_zip({name: of_column(cohort, name) for name in chosen.types})
+        found = fw.federated_zip({name: of_column(cohort, name) for name in chosen.types})
+        if not (budget and noise):
+            return found
+        return claimed(found, epsilon=noise.epsilon, delta=budget.delta, reason=_UNPROVED)
 
     return Statistic("heavy_hitters", chosen, body, protection, noise, release.threshold)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedweave.analytics.columns import NUMBERS, STRINGS, Batch, Columns
+from fedweave.analytics.columns import NUMBERS, STRINGS, Batch
 from fedweave.analytics.protection import Protection, numbers_of, resolved
 from fedweave.analytics.statistic import Statistic
 from fedweave.analytics.sums import Sums
@@ -45,7 +45,8 @@ def histogram(
         raise FedweaveTypeError(
             f"columns must map names to bin edges, as in {{'age': [0, 18, 65]}}, got {columns!r}."
         )
-    chosen = Columns(batch_type, columns, (NUMBERS, STRINGS))
+    protection = resolved(protection)
+    chosen = protection.columns(batch_type, columns, (NUMBERS, STRINGS))
     categories = {name: _categories(name, columns[name]) for name in chosen.text}
     edges = {
         name: np.arange(len(categories[name]) + 1) - 0.5 if name in categories else _edges(name, e)
@@ -60,7 +61,7 @@ def histogram(
         rest = {"other": above} if name in categories else {"below": below, "above": above}
         return {"counts": inside, **rest}
 
-    sums = Sums(chosen, resolved(protection), terms, math.sqrt(chosen.width), categories=categories)
+    sums = Sums(chosen, protection, terms, math.sqrt(chosen.width), categories=categories)
     return sums.statistic("histogram", lambda all_: {n: labelled(n, c) for n, c in all_.items()})
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedweave.analytics.columns import Columns, Names
+from fedweave.analytics.columns import Names
 from fedweave.analytics.estimator import Estimator
 from fedweave.analytics.protection import Protection, resolved
 from fedweave.analytics.statistic import Statistic
@@ -32,8 +32,9 @@ def mean(
         >>> print(mean_age(data.batches(100))["age"])
         40.0
     """
-    chosen = Columns(batch_type, columns)
-    estimator = Estimator(chosen, resolved(protection), spread=None, ddof=0)
+    protection = resolved(protection)
+    chosen = protection.columns(batch_type, columns)
+    estimator = Estimator(chosen, protection, spread=None, ddof=0)
     return estimator.statistic("mean", lambda moments: chosen.split(moments.mean))
 
 
@@ -56,8 +57,9 @@ def variance(
     Returns:
         A statistic that gives `{column: variance}`. With at most `ddof` values, a variance is NaN.
     """
-    chosen = Columns(batch_type, columns)
-    estimator = Estimator(chosen, resolved(protection), "variance", ddof)
+    protection = resolved(protection)
+    chosen = protection.columns(batch_type, columns)
+    estimator = Estimator(chosen, protection, "variance", ddof)
     return estimator.statistic("variance", lambda moments: chosen.split(moments.spread))
 
 
@@ -79,5 +81,6 @@ def covariance(
         A statistic that gives one matrix, in the order of `columns`. A column of vectors counts as
             one for each element. With at most `ddof` rows and no DP, the entries are NaN.
     """
-    estimator = Estimator(Columns(batch_type, columns), resolved(protection), "covariance", ddof)
+    protection = resolved(protection)
+    estimator = Estimator(protection.columns(batch_type, columns), protection, "covariance", ddof)
     return estimator.statistic("covariance", lambda moments: moments.spread)

@@ -1,14 +1,14 @@
 """The one argument that says how a statistic protects its clients."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 import fedweave as fw
-from fedweave.analytics.columns import Columns
+from fedweave.analytics.columns import NUMBERS, Columns, Names
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, require_count, require_number
 from fedweave.privacy.accounting import require_delta
 from fedweave.types import Array
@@ -44,14 +44,16 @@ class Protection:
     Attributes:
         secure: Whether the server sees only secure sums.
         budget: Under DP, its delta, and its epsilon or noise multiplier. Otherwise None.
-        max_rows: The most rows that one client may have or, under DP, may count as.
+        max_rows: The most rows that one client may have or, under DP, that one unit counts as.
         ranges: The public `(low, high)` of each column that has one.
+        unit: What DP protects: `"client"`, `"row"`, or the name of a column of ids.
     """
 
     secure: bool
     budget: Budget | None
     max_rows: int
     ranges: Ranges
+    unit: str = "client"
 
     def __post_init__(self) -> None:
         if require_count("max_rows", self.max_rows, 1) > _MOST_ROWS:
@@ -60,6 +62,20 @@ class Protection:
     @property
     def plain(self) -> bool:
         return not (self.secure or self.budget)
+
+    @property
+    def at_clients(self) -> bool:
+        """Whether each client adds noise of its own, as it does for any unit within a client."""
+        return self.unit != "client"
+
+    @property
+    def ids(self) -> str | None:
+        """The column that tells the units apart, if one does."""
+        return None if self.unit in ("client", "row") else self.unit
+
+    def columns(self, batch_type: Any, names: Names, kinds: Sequence[str] = (NUMBERS,)) -> Columns:
+        """The columns that are named, or else all of these `kinds` but the units' ids."""
+        return Columns(batch_type, names, kinds, self.ids)
 
     def ends(self, columns: Columns) -> tuple[Array, Array]:
         """The low and the high end of the range of each of the matrix's columns."""
@@ -100,37 +116,51 @@ def dp(
     epsilon: float | None = None,
     *,
     delta: float,
-    max_rows: int,
+    unit: str = "client",
+    max_rows: int | None = None,
     ranges: Ranges | None = None,
     noise_multiplier: float | None = None,
     secure: bool = False,
 ) -> Protection:
-    """Protects a statistic by central, client-level differential privacy, with Gaussian noise.
+    """Protects a statistic by differential privacy, with Gaussian noise.
 
-    **Each call of the statistic spends the budget again**, and all its columns share it. The server
-    is trusted to add the noise. Choose the bounds without looking at the data.
+    **Each call of the statistic spends the budget again**, and all its columns share it. Choose the
+    bounds without looking at the data.
+
+    For whole clients, the server is trusted to add the noise, and a useful result takes many
+    clients. For any smaller unit, each client adds all the noise that its own units need, so the
+    total's noise grows with the square root of the number of clients. A unit that has rows at
+    several clients spends the budget at each.
 
     Args:
         epsilon: The epsilon of one call, to which the noise is calibrated.
         delta: The delta of one call, in (0, 1).
-        max_rows: A client with more rows is scaled down to weigh as much as this many.
+        unit: What is protected: `"client"`, `"row"`, or the name of a column, such as a patient's
+            id, for all of a client's rows that share a value of it. Rows with no id are left out.
+        max_rows: A client with more rows is scaled down to weigh as much as this many. Of a unit
+            that a column names, only the first `max_rows` rows count. `"row"` does not use it.
         ranges: The public `(low, high)` of each column, which means, variances, covariances and
             quantiles need. Values are clipped into them.
         noise_multiplier: In place of `epsilon`, the noise's standard deviation divided by the
             sensitivity.
-        secure: Whether the server sees only secure sums before it adds the noise.
+        secure: Whether the server sees only secure sums, and no one client's share.
 
     Returns:
         What to give a statistic as its `protection`.
 
     Raises:
-        FedweaveError: Unless exactly one of `epsilon` and `noise_multiplier` is given.
+        FedweaveError: Unless exactly one of `epsilon` and `noise_multiplier` is given, or if the
+            unit needs `max_rows` and has none.
 
     Examples:
         >>> protection = fw.analytics.dp(1.0, delta=1e-6, max_rows=10, ranges={"age": (0, 100)})
         >>> mean_age = fw.analytics.mean("<age=float32[?]>", protection=protection)
         >>> print(mean_age.guarantee.epsilon, round(mean_age.sensitivity, 2))
         1.0 14.14
+        >>> protection = fw.analytics.dp(1.0, delta=1e-6, unit="patient", max_rows=5)
+        >>> visits = fw.analytics.count("<patient=str[?],age=float32[?]>", protection=protection)
+        >>> print(visits.guarantee.unit, visits.sensitivity)
+        one patient 5.0
     """
     if (epsilon is None) == (noise_multiplier is None):
         raise FedweaveValueError("Give one of epsilon and noise_multiplier, and not both.")
@@ -141,7 +171,15 @@ def dp(
     )
     if not isinstance(secure, bool):
         raise FedweaveTypeError(f"secure must be True or False, got {secure!r}.")
-    return Protection(secure, budget, max_rows, _ranges(ranges))
+    if not isinstance(unit, str):
+        raise FedweaveTypeError(f"unit must be 'client', 'row' or a column's name, got {unit!r}.")
+    if unit == "row":
+        max_rows = 1
+    elif max_rows is None:
+        raise FedweaveTypeError(
+            f"DP with unit={unit!r} needs max_rows, the most rows that one unit may count as."
+        )
+    return Protection(secure, budget, max_rows, _ranges(ranges), unit)
 
 
 def resolved(protection: Protection | None) -> Protection:

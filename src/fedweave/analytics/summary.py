@@ -35,7 +35,8 @@ def summary(
         >>> print(table["age"]["mean"], table["age"]["max"], table["city"]["missing"])
         45.0 70.0 1
     """
-    chosen, protection = Columns(batch_type, columns, (NUMBERS, STRINGS)), resolved(protection)
+    protection = resolved(protection)
+    chosen = protection.columns(batch_type, columns, (NUMBERS, STRINGS))
     numeric = [name for name in chosen.types if name not in chosen.text]
     estimator = Estimator(chosen, protection, "variance", ddof)
 

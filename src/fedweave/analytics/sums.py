@@ -1,8 +1,8 @@
 """Sums over all rows, under any protection. Every protected statistic of numbers is made of them.
 
 A row adds at most 1 in size to each sum, and at most `row_norm` in L2 norm to all of them,
-whatever it holds. So a client that counts as `kept` rows has sums within `[-kept, kept]`, and moves
-the totals by at most `kept * row_norm`. Fixed point rounds toward zero, which adds nothing to that.
+whatever it holds. So a unit of privacy that counts as `max_rows` rows moves the totals by at most
+`max_rows * row_norm`. That is the clip of the private operator, which therefore biases nothing.
 """
 
 import operator
@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 
 import fedweave as fw
+from fedweave.aggregators import fixed_point
 from fedweave.analytics.columns import Batch, Columns
 from fedweave.analytics.protection import Protection
 from fedweave.analytics.statistic import Noise, Statistic
-from fedweave.privacy.noise import gaussian_noise
 
 _ONE = 2**32  # in fixed point
 
@@ -37,7 +37,7 @@ class Sums:
         categories: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         self._columns, self._protection = columns, protection
-        self._terms, self._categories = terms, categories
+        self._terms, self._categories = terms, categories or {}
         self._checked = ranged and not protection.budget
         self._noise = None
         if budget := protection.budget:
@@ -52,15 +52,36 @@ class Sums:
         return Statistic(name, self._columns, body, self._protection, self._noise)
 
     def _totals(self, cohort: fw.Value) -> fw.Value:
+        noise, secure = self._noise, self._protection.secure
+        if noise and self._protection.at_clients:
+            noised = self._over_units(cohort, noise)
+            return fixed_point.secure_sum(noised) if secure else fw.federated_sum(noised)
         zero = self._columns.zeros_like(self._tally)
         tally = self._columns.fold(cohort, self._tally, zero, _add, categories=self._categories)
-        if self._noise:
-            tally = fw.federated_map(self._scaled_down, tally)
-        totals = self._secure(tally) if self._protection.secure else fw.federated_sum(tally["sums"])
-        if self._noise:
-            type_: Any = totals.type_signature
-            totals += gaussian_noise(type_.member, self._noise.stddev)
-        return totals
+        if not noise:
+            return self._secure(tally) if secure else fw.federated_sum(tally["sums"])
+        sums = fw.federated_map(self._scaled_down, tally)
+        return fw.privacy.sum_over_clients(
+            sums, clip=noise.sensitivity, noise_multiplier=noise.multiplier, secure=secure
+        )
+
+    def _over_units(self, cohort: fw.Value, noise: Noise) -> fw.Value:
+        """Each client's sums, with the noise that protects its units."""
+
+        def contribution(rows: Any) -> Any:
+            with jax.enable_x64(True):
+                terms = self._terms(self._columns.decoded(rows, self._categories))
+                return jax.tree.map(lambda x: x.astype(jnp.float64), terms)
+
+        return fw.privacy.sum_over_units(
+            cohort,
+            contribution,
+            clip=noise.sensitivity,
+            noise_multiplier=noise.multiplier,
+            unit=self._protection.ids,
+            max_rows=self._protection.max_rows,
+            labels=self._columns.labels(self._categories),
+        )
 
     def _tally(self, batch: Batch) -> dict[str, Any]:
         outside = {}
@@ -72,11 +93,9 @@ class Sums:
         rows = jnp.asarray(batch[0].shape[0], jnp.int64)
         return {"rows": rows, "sums": self._terms(batch), "outside_range": outside}
 
-    def _scaled_down(self, tally: dict[str, Any]) -> dict[str, Any]:
-        kept = jnp.minimum(tally["rows"], self._protection.max_rows)
-        weight = kept / jnp.maximum(tally["rows"], 1)
-        sums = jax.tree.map(lambda x: jnp.clip(x * weight, -kept, kept), tally["sums"])
-        return {**tally, "rows": kept, "sums": sums}
+    def _scaled_down(self, tally: dict[str, Any]) -> Any:
+        weight = self._protection.max_rows / jnp.maximum(tally["rows"], self._protection.max_rows)
+        return jax.tree.map(lambda x: x * weight, tally["sums"])
 
     def _secure(self, tally: fw.Value) -> fw.Value:
         type_: Any = tally["sums"].type_signature
