@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fedweave.analytics.columns import NUMBERS, STRINGS, Batch, Names
+from fedweave.analytics.columns import NUMBERS, STRINGS, Batch, Columns, Names
 from fedweave.analytics.protection import Protection, resolved
 from fedweave.analytics.statistic import Statistic
 from fedweave.analytics.sums import Sums
@@ -47,7 +47,7 @@ def missing(
 
 
 def _counting(batch_type: Any, names: Names, protection: Protection, of_missing: bool) -> Statistic:
-    columns = protection.columns(batch_type, names, (NUMBERS, STRINGS))
+    columns = Columns(batch_type, names, (NUMBERS, STRINGS), protection.ids)
 
     def terms(batch: Batch) -> jax.Array:
         absent = jnp.isnan(columns.matrix(batch))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedweave.analytics.columns import NUMBERS, STRINGS, Batch
+from fedweave.analytics.columns import NUMBERS, STRINGS, Batch, Columns
 from fedweave.analytics.protection import Protection, numbers_of, resolved
 from fedweave.analytics.statistic import Statistic
 from fedweave.analytics.sums import Sums
@@ -46,7 +46,7 @@ def histogram(
             f"columns must map names to bin edges, as in {{'age': [0, 18, 65]}}, got {columns!r}."
         )
     protection = resolved(protection)
-    chosen = protection.columns(batch_type, columns, (NUMBERS, STRINGS))
+    chosen = Columns(batch_type, columns, (NUMBERS, STRINGS), protection.ids)
     categories = {name: _categories(name, columns[name]) for name in chosen.text}
     edges = {
         name: np.arange(len(categories[name]) + 1) - 0.5 if name in categories else _edges(name, e)

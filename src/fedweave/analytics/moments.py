@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedweave.analytics.columns import Names
+from fedweave.analytics.columns import Columns, Names
 from fedweave.analytics.estimator import Estimator
 from fedweave.analytics.protection import Protection, resolved
 from fedweave.analytics.statistic import Statistic
@@ -33,7 +33,7 @@ def mean(
         40.0
     """
     protection = resolved(protection)
-    chosen = protection.columns(batch_type, columns)
+    chosen = Columns(batch_type, columns, ids=protection.ids)
     estimator = Estimator(chosen, protection, spread=None, ddof=0)
     return estimator.statistic("mean", lambda moments: chosen.split(moments.mean))
 
@@ -58,7 +58,7 @@ def variance(
         A statistic that gives `{column: variance}`. With at most `ddof` values, a variance is NaN.
     """
     protection = resolved(protection)
-    chosen = protection.columns(batch_type, columns)
+    chosen = Columns(batch_type, columns, ids=protection.ids)
     estimator = Estimator(chosen, protection, "variance", ddof)
     return estimator.statistic("variance", lambda moments: chosen.split(moments.spread))
 
@@ -82,5 +82,6 @@ def covariance(
             one for each element. With at most `ddof` rows and no DP, the entries are NaN.
     """
     protection = resolved(protection)
-    estimator = Estimator(protection.columns(batch_type, columns), protection, "covariance", ddof)
+    chosen = Columns(batch_type, columns, ids=protection.ids)
+    estimator = Estimator(chosen, protection, "covariance", ddof)
     return estimator.statistic("covariance", lambda moments: moments.spread)

@@ -1,14 +1,14 @@
 """The one argument that says how a statistic protects its clients."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 import fedweave as fw
-from fedweave.analytics.columns import NUMBERS, Columns, Names
+from fedweave.analytics.columns import Columns
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, require_count, require_number
 from fedweave.privacy.accounting import require_delta
 from fedweave.types import Array
@@ -72,10 +72,6 @@ class Protection:
     def ids(self) -> str | None:
         """The column that tells the units apart, if one does."""
         return None if self.unit in ("client", "row") else self.unit
-
-    def columns(self, batch_type: Any, names: Names, kinds: Sequence[str] = (NUMBERS,)) -> Columns:
-        """The columns that are named, or else all of these `kinds` but the units' ids."""
-        return Columns(batch_type, names, kinds, self.ids)
 
     def ends(self, columns: Columns) -> tuple[Array, Array]:
         """The low and the high end of the range of each of the matrix's columns."""

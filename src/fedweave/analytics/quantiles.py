@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import fedweave as fw
-from fedweave.analytics.columns import Batch, Names
+from fedweave.analytics.columns import Batch, Columns, Names
 from fedweave.analytics.histogram import tallied
 from fedweave.analytics.protection import Protection, numbers_of, resolved
 from fedweave.analytics.selection import exact_quantiles
@@ -52,7 +52,7 @@ def quantiles(
         30.0
     """
     protection = resolved(protection)
-    chosen = protection.columns(batch_type, columns)
+    chosen = Columns(batch_type, columns, ids=protection.ids)
     levels, bins = numbers_of("q", q), require_count("bins", bins, 1)
     if levels.ndim > 1 or not levels.size or not np.all((levels >= 0) & (levels <= 1)):
         raise FedweaveValueError(f"q: expected a number in [0, 1], or a list of them, found {q!r}.")

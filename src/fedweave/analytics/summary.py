@@ -36,7 +36,7 @@ def summary(
         45.0 70.0 1
     """
     protection = resolved(protection)
-    chosen = protection.columns(batch_type, columns, (NUMBERS, STRINGS))
+    chosen = Columns(batch_type, columns, (NUMBERS, STRINGS), protection.ids)
     numeric = [name for name in chosen.types if name not in chosen.text]
     estimator = Estimator(chosen, protection, "variance", ddof)
 
