@@ -27,6 +27,7 @@ SLOW = [
     *("learning/test_adjustments.py", "learning/test_losses.py", "kernels/test_exact_sizes.py"),
     *("experiment/test_report.py", "experiment/test_resuming.py", "experiment/test_task_public.py"),
     *("deploy/test_faults.py", "deploy/test_federation.py", "deploy/test_offers.py"),
+    *("experiment/test_guarantee.py", "experiment/test_private_units.py"),
     "deploy/test_one_path.py",
 ]
 

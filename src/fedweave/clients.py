@@ -32,6 +32,8 @@ class Clients(abc.ABC):
     rows: ClientData | None = None
     #: Whether a round may simply be run again after a crash, at no cost but the time.
     can_redo = True
+    #: What a privacy guarantee must add about how these clients and their rows were made.
+    caveats: tuple[str, ...] = ()
 
     @property
     @abc.abstractmethod
@@ -54,8 +56,13 @@ class Clients(abc.ABC):
     def client_states(self, process: Any) -> Any:
         """A store, like `ClientStates`, of what `process` keeps at each client."""
 
-    def request(self, requests: Iterable[Request], calls: int) -> None:
-        """Returns once the clients will run each program `calls` times, or raises."""
+    def request(
+        self, requests: Iterable[Request], calls: int, local: Iterable[Request] = ()
+    ) -> None:
+        """Returns once the clients will run each program `calls` times, or raises.
+
+        A `local` program is never called. A client runs it for itself, and sends nothing.
+        """
         return
 
     def check_private(self, seed: int | None, sampler: Sampler) -> None:

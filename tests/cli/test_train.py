@@ -85,7 +85,7 @@ def test_more_rounds_keep_the_calibrated_noise_and_state_the_greater_epsilon(cap
     assert 0.19 < spent["epsilon"] <= 0.2
     assert not spent["simulated"]
     assert "secret Poisson" in spent["statement"]
-    assert "Warning" not in first.err
+    assert re.findall("Warning: ([^:]*)", first.err) == ["The noise will drown the signal"]
     assert "seed" not in stored("run", "config.toml")
 
     second, spent = private(file, "--out", "run", "--resume", "--rounds", 4)

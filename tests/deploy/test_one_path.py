@@ -161,3 +161,33 @@ def test_a_run_whose_spellings_were_kept_apart_resumes_with_its_own_features(add
     first = features_of("run")
     at_sites(address, "run", "--resume", "--rounds=2")
     assert features_of("run") == first and len(first[0]["target"]["labels"]) == 4
+
+
+def test_dp_sgd_for_patients_sends_no_survey_and_no_score(address):
+    """With no noise and no sampling, since a site's own entropy decides both."""
+    write_messy_tables()
+    schema = KINDS | {"ward": {"labels": ["east", "west"]}, "outcome": {"labels": ["no", "yes"]}}
+    data = {"target": "outcome", "drop": ["dose", "seen", "grade"], "schema": schema}
+    data["ranges"] = {"age": [0, 100]}
+    privacy = {"unit": "patient", "noise_multiplier": 0.0, "sampling_rate": 1.0}
+    privacy |= {"expected_batch_size": 20, "secure": True}
+    at_sites(address, operators.write_experiment(data=data, privacy=privacy), "--out=real")
+    assert command("train", "e.toml", "--set=data.path=tables", "--out=simulated") == 0
+
+    weights, expected = (load_file(f"{run}/model.safetensors") for run in ("real", "simulated"))
+    for name in expected:
+        assert expected[name].any()
+        np.testing.assert_allclose(weights[name], expected[name], atol=1e-5)
+    assert [each["column"] for each in features_of("real")[0]["inputs"]] == ["age", "ward"]
+    assert not any(key.startswith("test_") for row in lines_of("real/metrics.jsonl") for key in row)
+    assert len(lines_of("real/ledger.jsonl")) == 3 and not Path("real/survey.fw").exists()
+
+    manifest = json.loads(Path("real/manifest.json").read_text())
+    [training] = {*manifest["programs"]} - {*manifest["local"]}
+    for name in SITES:
+        assert [call["program"] for call in operators.logged(f"at-{name}", "began")] == [
+            training
+        ] * 3
+    scored = [json.loads(Path(f"at-{name}/metrics.json").read_text()) for name in SITES]
+    held_out = lines_of("simulated/metrics.jsonl")[-1]["test_num_examples"]
+    assert sum(each["num_examples"] for each in scored) == held_out > 0

@@ -40,7 +40,7 @@ class Divergence:
         """`rerun(clients)` runs the round on those alone, and gives how many it left out."""
         if not (count := row.get("num_non_finite")):
             return
-        if not row.get("num_examples"):
+        if not row.get("num_examples", count < len(cohort)):  # DP-SGD counts no examples.
             warnings.warn(f"No client's update was finite. {_ADVICE}", stacklevel=5)
             return
         others = [client for client in cohort if client not in self._named]

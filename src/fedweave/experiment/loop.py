@@ -7,19 +7,19 @@ evaluation that only a run's end gets, so a run that is extended equals one that
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import fedweave as fw
-from fedweave.aggregators import is_private
-from fedweave.clients import Clients, as_clients
+from fedweave.clients import Clients, Request, as_clients
 from fedweave.data import ClientData
 from fedweave.data.samplers import Sampler, as_sampler, everyone
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, require_count
 from fedweave.experiment.callbacks import Callback, TrainingStep, UserCallbacks
 from fedweave.experiment.divergence import Divergence
+from fedweave.experiment.guarantee import caveats_of, require_private, warn_if_drowned
 from fedweave.experiment.history import Row
 from fedweave.experiment.monitors import BestStep, Mode
 from fedweave.experiment.progress import ProgressBar, TensorBoard, tensorboard_writer
@@ -27,8 +27,10 @@ from fedweave.experiment.report.writer import ReportWriter
 from fedweave.experiment.rounds import Evaluate, LocalBatching, Rounds
 from fedweave.experiment.storage import folder as files
 from fedweave.experiment.storage import manifests
-from fedweave.experiment.storage.accounts import Account, amplifying_rate
+from fedweave.experiment.storage.accounts import Account, secret_rate
 from fedweave.experiment.storage.recorder import RunRecorder
+from fedweave.privacy.price import CLIENT
+from fedweave.privacy.verification import promised
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Result:
         state: The server's state after the last round.
         history: A flat dict of metrics for each round, as in `metrics.jsonl`.
         client_states: The store of the clients' states, if the process keeps any.
-        privacy: What all the rounds have spent, if the aggregator is differentially private.
+        privacy: What all the rounds have spent, if the process is differentially private.
         best_round: With `keep_best`, the round that `params` is from.
     """
 
@@ -94,7 +96,7 @@ def train(
         evaluate: A function from the parameters to a dict of metrics, in place of that scoring.
         evaluate_every: The rounds between evaluations. The last round is always evaluated.
         seed: Decides the shuffles and all entropy, noise included. A sampler has its own seed.
-        delta: The delta of the guarantee, if `process.aggregator` is differentially private.
+        delta: The delta of the guarantee, if the process is differentially private.
         warm_start: Initial parameters, or a run folder or safetensors file that holds them.
         out: A new folder for the model, metrics, checkpoints and report.
         resume: Whether to continue the run in `out`.
@@ -130,15 +132,23 @@ def train(
     every = require_count("evaluate_every", evaluate_every, 1)
     seed = None if seed is None else require_count("seed", seed)
     sampler = everyone() if sampler is None else as_sampler(sampler)
-    requests = [(process, clients.batches(batch_size, epochs, steps))]
+    requests, local = [(process, clients.batches(batch_size, epochs, steps))], list[Request]()
     best, users = BestStep(keep_best), UserCallbacks(callbacks, last)
     files.require_storable(config := config or {}, metadata := metadata or {})
     if out is None and (resume or tensorboard or baselines):
         raise FedweaveValueError("resume, tensorboard and baselines need a run folder. Give out=.")
     if tensorboard:
         tensorboard_writer()
-    if private := is_private(process.aggregator):
-        _check_private(process, clients, held_out, sampler, seed, delta)
+    guarantee, warm, keeps_scores = None, warm_start is not None, False
+    if price := promised(process):
+        price.spend(delta=delta, rounds=0)
+        require_private(price.unit, clients, held_out, sampler, seed)
+        warn_if_drowned(price, process, sampler.expected_size(len(clients)) or len(clients), last)
+        # A site that adds its own noise sends nothing exact, and scores the model for itself.
+        keeps_scores = price.unit != CLIENT and clients.rows is None
+        scored = evaluate is not None or not (held_out is None or keeps_scores)
+        caveats = caveats_of(price.unit, clients, warm=warm, scored=scored, stored=out is not None)
+        guarantee = files.Guarantee(price, tuple(caveats))
 
     run = Rounds(process, clients, LocalBatching(batch_size, epochs, steps, bool(shuffle)), seed)
     if not resume:
@@ -148,21 +158,21 @@ def train(
             raise FedweaveTypeError(
                 "This process has no .model to score on test. Give evaluate= too."
             )
-        requests.append(run.scorer.request(held_out))
-        evaluate = lambda params: run.scorer.pooled(params, held_out)  # noqa: E731
+        (local if keeps_scores else requests).append(run.scorer.request(held_out))
+        evaluate = None if keeps_scores else lambda params: run.scorer.pooled(params, held_out)
     # A round that fails, or is cut off by a restart, counts against a site's limit too.
-    clients.request(requests, last + last // 10 + 10)
+    clients.request(requests, last + last // 10 + 10, local)
 
     with ExitStack() as stack:
         folder = account = None
         if out is not None:
-            settings = manifests.loop_settings(run, sampler, every, delta, keep_best)
-            manifest = manifests.manifest(run, held_out, settings, config, warm_start)
+            settings = manifests.loop_settings(run, sampler, every, price, delta, keep_best)
+            manifest = manifests.manifest(run, held_out, settings, config, warm, guarantee)
             config = config or manifests.default_config(settings, last)
             folder = stack.enter_context(files.writing(Path(out), resume, manifest, config))
-        if private:
-            rate = amplifying_rate(process.aggregator, sampler, seed is not None)
-            account = Account(process.aggregator, rate, delta, seed is not None, folder)
+        if guarantee:
+            seeded = seed is not None
+            account = Account(guarantee, secret_rate(sampler, seeded), delta, seeded, folder)
 
         attached: list[Callback] = [best]
         if folder:
@@ -195,7 +205,8 @@ def _loop(
     callbacks: list[Callback],
 ) -> TrainingStep:
     """Runs the rounds that are left, and gives the last with its evaluation."""
-    divergence = Divergence(run.process, run.clients.rows)
+    # Its search reads single clients and repeats rounds, which no ledger would pay for.
+    divergence = Divergence(run.process, None if account else run.clients.rows)
 
     def step_of(row: Row, has_all_metrics: bool) -> TrainingStep:
         return TrainingStep(row["round"], row, has_all_metrics, run.history, run.process, run.state)
@@ -204,9 +215,8 @@ def _loop(
     try:
         for number in range(len(run.history) + 1, last + 1):
             cohort = sampler(run.clients.client_ids, number)
-            if account:
-                account.charge(number, cohort, len(run.clients))
-            row = run.advance(number, cohort, divergence)
+            with account.charged(number, cohort, len(run.clients)) if account else nullcontext():
+                row = run.advance(number, cohort, divergence)
             if account is None:  # Under DP, not even the size of a cohort is released.
                 row["clients"] = run.clients.answered(cohort)
             elif number.bit_count() == 1:  # Accounting takes longer than most rounds.
@@ -230,20 +240,3 @@ def _loop(
             with suppress(Exception):  # The first error is the one to show.
                 callback.on_error(step)  # type: ignore[arg-type]
         raise
-
-
-def _check_private(
-    process: fw.IterativeProcess,
-    clients: Clients,
-    held_out: Clients | None,
-    sampler: Sampler,
-    seed: int | None,
-    delta: float,
-) -> None:
-    fw.privacy.spent(process.aggregator, delta=delta, rounds=0)
-    clients.check_private(seed, sampler)
-    if held_out is not None and not {*held_out}.isdisjoint(clients):
-        raise FedweaveValueError(
-            "test has clients that train, and their exact scores would void the privacy guarantee. "
-            "Hold out whole clients, with fw.data.split_clients."
-        )

@@ -111,10 +111,11 @@ class Rounds:
         return fw.using(seed=self._derived(purpose, number))
 
     def _derived(self, purpose: str, number: int) -> int | None:
-        if self.seed is None:
-            return None
-        digest = hashlib.sha256(f"{purpose} {self.seed} {number}".encode()).digest()
-        return int.from_bytes(digest[:7])
+        return None if self.seed is None else derived_seed(self.seed, purpose, number)
+
+
+def derived_seed(seed: int, purpose: str, number: int) -> int:
+    return int.from_bytes(hashlib.sha256(f"{purpose} {seed} {number}".encode()).digest()[:7])
 
 
 def params_of(process: Any, state: Any) -> Any:

@@ -17,12 +17,16 @@ from fedweave.errors import FedweaveValueError
 from fedweave.experiment.config import builders, file, kinds, parts, settings
 from fedweave.experiment.config.file import Experiment
 from fedweave.experiment.config.parts import Part
+from fedweave.experiment.guarantee import caveats_of
 from fedweave.experiment.loop import Result, train
 from fedweave.experiment.storage import folder
 from fedweave.experiment.task import Defaults, TableSource, Task, task_of
 from fedweave.names import listed, printable
-from fedweave.privacy.composition import private_layer
+from fedweave.privacy.price import CLIENT, Price
 from fedweave.tabular import sources
+from fedweave.tabular.roles import unit_column
+
+_DP_SGD_RATE = 0.5  # of the clients, where the scale of their gradients is known
 
 
 def run(
@@ -93,6 +97,11 @@ class ReadyExperiment:
     notes: list[str]
     warnings: list[str]
 
+    @property
+    def batch_size(self) -> int:
+        """Under DP-SGD the experiment has none, and this serves only to score."""
+        return self.experiment.training.batch_size or self.task.defaults.batch_size
+
     def train(self, out: Path | None, resume: bool, progress: bool = True) -> Result:
         experiment, options = self.experiment, self.experiment.training
         is_table = experiment.data.path is not None and sources.is_table(experiment.data.path)
@@ -102,7 +111,7 @@ class ReadyExperiment:
                 self.process,
                 self.task.train,
                 experiment.rounds or 0,
-                batch_size=options.batch_size or 0,
+                batch_size=self.batch_size,
                 epochs=options.epochs or 1,
                 steps=options.steps,
                 shuffle=options.shuffle,
@@ -131,7 +140,7 @@ class ReadyExperiment:
         if scores:
             yield f"On held-out data, after round {last['round']}: {', '.join(scores)}."
         if result.privacy:
-            yield f"Privacy spent: {result.privacy} It does not cover the held-out data."
+            yield f"Privacy spent: {result.privacy}"
             if target is not None and result.privacy.epsilon > target:
                 yield "That is more than privacy.epsilon, since rounds were added or redone."
 
@@ -142,26 +151,45 @@ def planned(
     """Reads the data, unless `source` has it, settles every default and builds the process."""
     with experiment.reader.code.blaming():
         builders.check(experiment)
-        task = task_of(experiment, source)
-        ids = task.train.client_ids
-        experiment = _settled(_continued(experiment, resumed), task.defaults, len(ids))
+        is_begun = resumed is not None and (resumed / folder.MANIFEST).exists()
+        earlier = folder.RunFolder(resumed) if resumed and is_begun else None
+        by_hash = not (earlier and earlier.manifest.is_declared)  # Such a run keeps its split.
+        task = task_of(experiment, source, by_hash)
+        task.train.caveats = tuple(_caveats(experiment, by_hash))
+        ids, unit = task.train.client_ids, experiment.unit
+        if unit and unit.column:
+            unit = msgspec.structs.replace(unit, column=unit_column(task.train.sample, unit))
+        experiment = _settled(_continued(experiment, earlier), task.defaults, len(ids))
         with parts.under("sampler"):  # A cohort that cannot be had would else leave a folder.
             task.train.select(builders.sampler(experiment)(ids, 1))
         composed = builders.aggregator(experiment, ids)
-        process = builders.process(experiment, task.model, composed, len(ids))
-        spend = builders.forecast(experiment, composed, ids) if experiment.privacy else None
+        process, price = builders.process(experiment, task.model, composed, ids, unit)
+        spend = builders.forecast(experiment, price, ids) if price else None
     ready = ReadyExperiment(experiment, task, process, [*task.notes], [*task.warnings])
-    ready.notes.extend(_notes(ready, spend))
+    ready.notes.extend(_notes(ready, price, spend))
     ready.warnings.extend(_warnings(ready, spend))
     return ready
 
 
-def _continued(experiment: Experiment, resumed: Path | None) -> Experiment:
+def _caveats(experiment: Experiment, by_hash: bool) -> Iterator[str]:
+    """One unit of the table could change what these steps give for all the others."""
+    if experiment.source:
+        yield "It holds for the rows that data.function gave, and not for what that read."
+    if part := experiment.partition:
+        yield (
+            f"A client is one that the partition {part.name.rpartition(':')[2]} made, and not an "
+            "owner of the original rows. The guarantee takes that partition as fixed."
+        )
+    if not by_hash:
+        yield "It takes the choice of held-out data as fixed."
+
+
+def _continued(experiment: Experiment, resumed: folder.RunFolder | None) -> Experiment:
     """A resumed run keeps its last round unless given another, and always keeps its noise."""
-    if resumed is None or not (resumed / folder.MANIFEST).exists():
+    if resumed is None:
         return experiment
-    earlier, budget = folder.RunFolder(resumed).config, experiment.budget
-    rounds = settings.typed(f"{resumed / folder.CONFIG}: rounds", earlier.get("rounds"), int)
+    earlier, budget = resumed.config, experiment.budget
+    rounds = settings.typed(f"{resumed.path / folder.CONFIG}: rounds", earlier.get("rounds"), int)
     if budget.epsilon is not None and budget.rounds is None:
         paid_for = earlier.get("privacy", {}).get("rounds", rounds)
         budget = msgspec.structs.replace(budget, rounds=paid_for)
@@ -173,12 +201,23 @@ def _settled(experiment: Experiment, defaults: Defaults, clients: int) -> Experi
     rounds = experiment.rounds or budget.rounds or defaults.rounds
     if budget.rounds == rounds:  # Left out, so that a new run of another length is calibrated anew.
         budget = msgspec.structs.replace(budget, rounds=None)
-    training = msgspec.structs.replace(given, batch_size=given.batch_size or defaults.batch_size)
-    if given.epochs is None and given.steps is None:
-        training = msgspec.structs.replace(training, epochs=defaults.epochs, steps=defaults.steps)
+    training, privacy = given, experiment.privacy
+    if privacy and budget.unit:
+        if "expected_batch_size" in privacy.arguments:
+            plain = {"server_optimizer": "sgd", "server_rate": 1.0, "client_rate": _DP_SGD_RATE}
+            defaults = dataclasses.replace(defaults, **plain)
+        filled = {key: x for key, x in kinds.DP_SGD_DEFAULTS.items() if privacy.wants(key)}
+        privacy = dataclasses.replace(privacy, arguments=filled | privacy.arguments)
+    else:
+        size = given.batch_size or defaults.batch_size
+        training = msgspec.structs.replace(given, batch_size=size)
+        if given.epochs is None and given.steps is None:
+            passes = {"epochs": defaults.epochs, "steps": defaults.steps}
+            training = msgspec.structs.replace(training, **passes)
     return dataclasses.replace(
         experiment,
         rounds=rounds,
+        privacy=privacy,
         budget=budget,
         training=training,
         algorithm=_with_optimizers(experiment, defaults),
@@ -188,7 +227,8 @@ def _settled(experiment: Experiment, defaults: Defaults, clients: int) -> Experi
 
 def _sampler(experiment: Experiment, size: int | None, clients: int) -> Part:
     table: Any = "everyone" if size is None else {"name": "uniform", "size": size}
-    if size and experiment.privacy and not experiment.privacy.takes("restart_every"):
+    privacy = experiment.privacy if experiment.unit == CLIENT else None
+    if size and privacy and not privacy.takes("restart_every"):
         table = {"name": "poisson", "rate": float(f"{size / clients:.2g}")}
     return experiment.reader.part("sampler", table, kinds.SAMPLER)
 
@@ -209,7 +249,9 @@ def _with_optimizers(experiment: Experiment, defaults: Defaults) -> Part:
     return dataclasses.replace(algorithm, arguments=arguments)
 
 
-def _notes(ready: ReadyExperiment, spend: "fw.privacy.Spend | None") -> Iterator[str]:
+def _notes(
+    ready: ReadyExperiment, price: Price | None, spend: "fw.privacy.Spend | None"
+) -> Iterator[str]:
     experiment, task, composed = ready.experiment, ready.task, ready.process.aggregator
     if task.train.rows is None or task.test.rows is None:
         if untrained := sorted({*task.test} - {*task.train}):
@@ -227,9 +269,16 @@ def _notes(ready: ReadyExperiment, spend: "fw.privacy.Spend | None") -> Iterator
     sampler = experiment.sampler.summary() if experiment.sampler else ""
     aggregator = f" Aggregator: {experiment.aggregator.summary()}." if experiment.aggregator else ""
     yield f"Rounds: {experiment.rounds:,}. Sampler: {sampler}.{aggregator}"
-    if spend is not None and (layer := private_layer(composed)):
-        noise = layer.noise_multiplier
-        yield f"Noise multiplier: {noise:.4g}. With no round redone, it spends at most {spend}"
+    if experiment.privacy and experiment.budget.unit:
+        yield f"Each client adds its own noise, with {experiment.privacy.summary()}."
+        if task.train.rows is None:
+            yield "Each site scores the final model for itself, and sends no score."
+    if price and spend:
+        warm = experiment.training.warm_start is not None
+        caveats = caveats_of(price.unit, task.train, warm=warm, scored=False, stored=False)
+        spend = dataclasses.replace(spend, caveats=tuple(caveats))
+        noise = ", ".join(f"{each.noise_multiplier:.4g}" for each in price.gaussians) or "none"
+        yield f"Noise multiplier: {noise}. With no round redone, it spends at most {spend}"
     if is_secure(composed) and task.train.rows is not None:
         yield "Secure sums are simulated, with their bounds and rounding: no cryptography ran."
 
@@ -244,4 +293,7 @@ def _warnings(ready: ReadyExperiment, spend: "fw.privacy.Spend | None") -> Itera
         yield (
             f"The noise is set for {budget.rounds:,} rounds, so {experiment.rounds:,} spend more "
             "than privacy.epsilon. To keep within it, start a new run, with no privacy.rounds."
+            if budget.rounds
+            else "The algorithm's round releases more than the noise is set for, so the run will "
+            "spend more than privacy.epsilon."
         )

@@ -18,21 +18,20 @@ from fedweave.errors import FedweaveValueError, require_count
 from fedweave.experiment.config.file import Experiment
 from fedweave.experiment.config.parts import Part
 from fedweave.names import Names, listed
+from fedweave.privacy.price import CLIENT
 from fedweave.tabular import metadata, models, selection, sources
 from fedweave.tabular.columns import left_out, text_columns, usable_columns, with_target
 from fedweave.tabular.declarations import require_declared, require_declared_kinds
-from fedweave.tabular.holdout import hold_out
+from fedweave.tabular.holdout import DataPrivacy, hold_out
 from fedweave.tabular.inputs import Known, reach
 from fedweave.tabular.leaks import leaks
 from fedweave.tabular.models import Defaults, ModelConfig
 from fedweave.tabular.recipe import INPUTS, WITH_TARGET, TableRecipe
-from fedweave.tabular.roles import agreed_schema, columns_of, declared_schema, group_of
+from fedweave.tabular.roles import agreed_schema, columns_of, declared_schema, group_of, unit_column
 from fedweave.tabular.sources import DataConfig
 
 __all__ = ["DataConfig", "Defaults", "ModelConfig", "Task", "prepare"]
 
-# Nothing is known of the user's model, so it gets plain FedAvg at a cautious learning rate.
-_PLAIN = Defaults(100, 32, 1, None, "sgd", 0.01, "sgd", 1.0, None)
 _OWN_FEATURES = "fedweave.features"
 
 _Data = TypeVar("_Data", ClientData, TableClients)
@@ -97,15 +96,18 @@ def prepare(
         The task, whose parts go to `fw.experiment.train`.
     """
     seed = require_count("seed", seed)
-    task = _on_features(_read(data, private, source), data, model, seed, private, partition)
+    privacy = DataPrivacy() if private else None
+    task = _on_features(_read(data, privacy, source), data, model, seed, privacy, partition)
     rows: dict[str, Any] = {"train": task.train.sample, "test": task.test.sample}
     return Task(**vars(task) | rows)
 
 
-def task_of(experiment: Experiment, source: TableSource | None = None) -> Task[TableClients]:
-    """With no `source`, the experiment's data is read here."""
+def task_of(
+    experiment: Experiment, source: TableSource | None = None, by_hash: bool = True
+) -> Task[TableClients]:
+    """With no `source`, the experiment's data is read here. `by_hash` is as in `DataPrivacy`."""
     config, seed, own = experiment.data, experiment.public_seed, experiment.own_model
-    private = experiment.privacy is not None
+    private = DataPrivacy(experiment.unit, by_hash) if experiment.unit else None
 
     def table() -> TableSource:
         part = experiment.source
@@ -119,14 +121,15 @@ def task_of(experiment: Experiment, source: TableSource | None = None) -> Task[T
     task = _on_features(table(), config, experiment.model, seed, private, partition)
     if own is None:
         return task
-    model = _own_model(own, task.train, seed, outputs=len(task.model.params["layers"][-1]["b"]))
+    outputs = len(task.model.params["layers"][-1]["b"])
+    model = _own_model(own, task.train, seed, outputs, private, task.notes)
     # Under the usual key, these weights could be taken for a built-in model's.
     described = {_OWN_FEATURES: task.metadata[metadata.KEY]}
-    return dataclasses.replace(task, model=model, metadata=described, defaults=_PLAIN)
+    return dataclasses.replace(task, model=model, metadata=described, defaults=_plain(private))
 
 
-def _read(config: DataConfig, private: bool, given: ClientData | None) -> TableSource:
-    declared = declared_schema(config, private)
+def _read(config: DataConfig, private: DataPrivacy | None, given: ClientData | None) -> TableSource:
+    declared = declared_schema(config, private.unit if private else None)
     rows = sources.read(config, declared) if given is None else given
     count_rows(rows)
     test = sources.read_test(config, rows) if given is None or config.test_path else None
@@ -138,18 +141,20 @@ def _on_features(
     config: DataConfig,
     model: ModelConfig,
     seed: int,
-    private: bool,
+    private: DataPrivacy | None,
     partition: Partition | None,
 ) -> Task[TableClients]:
     clients, declared, notes = source.clients, source.declared, list[str]()
     hidden, answers = models.hidden_widths(model), None if private else source.answers
 
     # The columns' roles.
-    columns, group = columns_of(clients.sample, config, declared, notes, dropped=source.is_file)
+    unit = private.unit if private else None
+    ids = unit_column(clients.sample, unit)
+    columns, group = columns_of(clients.sample, config, declared, ids, notes, source.is_file)
     target, labels = columns[-1].name, () if config.positive else columns[-1].labels
-    names = [each.name for each in columns] + [*filter(None, [group])]
+    names = [each.name for each in columns] + [*filter(None, dict.fromkeys([group, ids]))]
     schema = agreed_schema(clients.sample, declared, names)
-    recipe = TableRecipe(schema, target, labels, group, None, seed, names, None)
+    recipe = TableRecipe(schema, target, labels, group, None, seed, names, None, ids)
     if answers is None:
         require_declared(clients.sample, columns, config, model.task)
 
@@ -177,9 +182,7 @@ def _on_features(
 
     # The model.
     built = models.build(features, models.initial_params(features, hidden, seed), train.batch_type)
-    defaults = models.defaults(
-        features, hidden, reach(features.inputs, columns), len(train), private
-    )
+    defaults = models.defaults(features, hidden, reach(features.inputs, columns), len(train), unit)
     described = metadata.metadata_of(schema, features, hidden)
     return Task(train, test, built, described, notes, warnings, defaults)
 
@@ -189,7 +192,7 @@ def _on_columns(
     config: DataConfig,
     own: Part,
     seed: int,
-    private: bool,
+    private: DataPrivacy | None,
     partition: Partition | None,
 ) -> Task[TableClients]:
     """The user's model gets the columns as they were read, with nothing fitted to them."""
@@ -199,19 +202,28 @@ def _on_columns(
     names = [*usable_columns(clients.sample)]
     group = group_of(Names(names, "The data"), config)
     schema = agreed_schema(clients.sample, source.declared, names)
-    recipe = TableRecipe(schema, None, (), group, None, seed, names, None)
+    ids = unit_column(clients.sample, private.unit if private else None)
+    recipe = TableRecipe(schema, None, (), group, None, seed, names, None, ids)
     given = source.test
     train, test, recipe = hold_out(clients, given, recipe, config, private, bool(partition), notes)
     train, test = _partitioned(train, test, partition, private)
     # Text stays only in a simulation's arrays, which a model in PyTorch may read.
     if (source.is_file and schema) or clients.rows is None:
-        if unread := [name for name in text_columns(clients.sample) if name != group]:
+        if unread := [name for name in text_columns(clients.sample) if name not in (group, ids)]:
             warnings.append(
                 f"Left out {listed(unread)}, since JAX reads no text. "
                 'Use model.inputs = "features", or encode them in a data.function.'
             )
         train, test = train.prepare(recipe, INPUTS), test.prepare(recipe, INPUTS)
-    return Task(train, test, _own_model(own, train, seed, None), {}, notes, warnings, _PLAIN)
+    model = _own_model(own, train, seed, None, private, notes)
+    return Task(train, test, model, {}, notes, warnings, _plain(private))
+
+
+def _plain(private: DataPrivacy | None) -> Defaults:
+    """Nothing is known of the user's model, so it gets a cautious learning rate."""
+    if private and private.unit != CLIENT:
+        return models.for_dp_sgd(0.01)
+    return Defaults(100, 32, 1, None, "sgd", 0.01, "sgd", 1.0, None)
 
 
 def _partition(experiment: Experiment, label: str) -> Partition | None:
@@ -222,14 +234,17 @@ def _partition(experiment: Experiment, label: str) -> Partition | None:
 
 
 def _partitioned(
-    train: TableClients, test: TableClients, partition: Partition | None, private: bool
+    train: TableClients,
+    test: TableClients,
+    partition: Partition | None,
+    private: DataPrivacy | None,
 ) -> tuple[TableClients, TableClients]:
     """Only a simulation has a partition."""
     if partition is None:
         return train, test
     assert train.rows is not None and test.rows is not None
     count_rows(rows := partition(train.rows))
-    if private:  # The new clients may happen to have the names of those that are held out.
+    if private and private.unit == CLIENT:  # The new clients may have held-out ones' names.
         owners = np.repeat(np.arange(len(test)), test.rows.sizes)
         ids = [f"test {name}" for name in test]
         test = LocalClients(test.rows.take(np.arange(len(owners)), owners, ids))
@@ -237,10 +252,20 @@ def _partitioned(
 
 
 def _own_model(
-    part: Part, train: TableClients, seed: int, outputs: int | None
+    part: Part,
+    train: TableClients,
+    seed: int,
+    outputs: int | None,
+    private: DataPrivacy | None,
+    notes: list[str],
 ) -> "fw.learning.Model":
-    """Its function gets the training rows or, at real sites, their columns with no rows."""
-    rows = train.sample.take(np.arange(0)) if train.rows is None else train.rows
+    """Its function gets the training rows. At real sites or under DP, it gets only the columns."""
+    rows = train.rows
+    if rows is None or private:
+        rows = train.sample.take(np.arange(0), np.arange(0), ["sample"])
+    if private:
+        rows.schema = None  # which has the labels that were found
+        notes.append("The model's function gets the columns and no rows, as the run is private.")
     built = part.build(rows, seed=seed, outputs=outputs)
     return part.gives(built, fw.learning.Model, "a fw.learning.Model")
 

@@ -18,6 +18,7 @@ class Spend:
         simulated: Whether the noise was seeded, so that whoever knows the seed can remove it.
         verified: Whether the guarantee was derived from the program, with nothing taken on trust.
         reason: If it is not verified, what was taken on trust.
+        caveats: From a training run, sentences on what it read or wrote outside the guarantee.
     """
 
     epsilon: float
@@ -28,13 +29,15 @@ class Spend:
     simulated: bool
     verified: bool = False
     reason: str = ""
+    caveats: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     def __str__(self) -> str:
         # Rounded up, since a printed guarantee must be true.
         shown = math.ceil(self.epsilon * 1000) / 1000 if self.epsilon < math.inf else math.inf
         doubt = f" Not verified: {self.reason}." if self.reason else ""
         label = " Simulated: whoever knows the seed can remove the noise." if self.simulated else ""
+        left_out = "".join(f" {caveat}" for caveat in self.caveats)
         return (
             f"epsilon {shown} at delta {self.delta}, for adding or removing {self.unit} "
-            f"({self.method}). Trusted: {self.trusted}.{doubt}{label}"
+            f"({self.method}). Trusted: {self.trusted}.{doubt}{label}{left_out}"
         )

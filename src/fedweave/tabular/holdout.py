@@ -1,16 +1,27 @@
 """Which rows are kept out of training, to test on."""
 
+from dataclasses import dataclass
+
 import msgspec
 import numpy as np
 
 from fedweave.clients import LocalClients, TableClients
 from fedweave.data import ClientData
-from fedweave.data.splits import split_ids
+from fedweave.data.splits import split_ids, split_ids_by_hash
 from fedweave.errors import FedweaveValueError
 from fedweave.names import listed, quoted
+from fedweave.privacy.price import CLIENT, Unit
 from fedweave.tabular.features import as_labels
 from fedweave.tabular.recipe import TableRecipe
 from fedweave.tabular.sources import DataConfig, same_column
+
+
+@dataclass(frozen=True)
+class DataPrivacy:
+    """What a private run protects. Runs that release 0.1.0 began were not split `by_hash`."""
+
+    unit: Unit = CLIENT
+    by_hash: bool = True
 
 
 def hold_out(
@@ -18,7 +29,7 @@ def hold_out(
     given: ClientData | None,
     recipe: TableRecipe,
     config: DataConfig,
-    private: bool,
+    private: DataPrivacy | None,
     partitioned: bool,
     notes: list[str],
 ) -> tuple[TableClients, TableClients, TableRecipe]:
@@ -27,16 +38,16 @@ def hold_out(
     `given` is a test set that came with the data. If `partitioned`, training will get new clients.
     """
     group, by_client = recipe.group, same_column(config.group, config.client)
-    # `_apart` would let the training rows decide the test rows, but real sites never get to it.
-    is_harmless = clients.rows is None and config.hold_out == "clients"
-    if private and (config.hold_out == "rows" or (group and not is_harmless)):
-        raise FedweaveValueError(
-            "A private run holds out whole clients, since scores on a training client's rows would "
-            + ("expose it. Drop the group's column." if group else "expose it. Remove hold_out.")
-        )
+    whole_clients = private is not None and private.unit == CLIENT
+    by_hash = private is not None and private.by_hash
+    if whole_clients:
+        _require_whole_clients(config, group, at_sites=clients.rows is None)
+    elif private:
+        _require_whole_units(config, recipe, has_own_test=bool(given) or by_client)
+        group = None
     if config.test_path and config.hold_out:
         raise FedweaveValueError("Give test_path or hold_out, and not both.")
-    must_differ = by_client or (private and not partitioned)
+    must_differ = by_client or (whole_clients and not partitioned)
     shared = sorted({*given} & {*clients}) if given and must_differ else []
     if shared and config.test_path:
         raise FedweaveValueError(
@@ -46,22 +57,50 @@ def hold_out(
         notes.append(f"Testing on {'test_path' if config.test_path else 'its own test split'}.")
         return clients, _apart(LocalClients(given), clients, group, notes), recipe
 
+    share = f"{'about ' * by_hash}{config.test:.0%}"
     unowned = partitioned and len(clients) == 1  # Such rows belong to no client yet.
     single_rows = clients.rows is not None and len(clients) > 1 >= clients.rows.sizes.max()
-    wanted = private or by_client or config.hold_out == "clients"
-    if not unowned and (wanted or (single_rows and not config.hold_out)):
+    wanted = whole_clients or by_client or config.hold_out == "clients"
+    if not unowned and (wanted or (not private and single_rows and not config.hold_out)):
         if len(clients) < 2:
             raise FedweaveValueError("There is only one client, so none can be held out.")
-        train_ids, test_ids = split_ids(clients.client_ids, config.test, recipe.seed)
+        split = split_ids_by_hash if by_hash else split_ids
+        train_ids, test_ids = split(clients.client_ids, config.test, recipe.seed)
         train, test = clients.split(recipe)
         train, test = train.select(train_ids), test.select(test_ids)
-        notes.append(f"Testing on {config.test:.0%} of the clients, held out whole.")
+        notes.append(f"Testing on {share} of the clients, held out whole.")
         return train, _apart(test, train, group, notes), recipe
-    unit = f"groups by {quoted(group)}" if group else "rows"
+    together = recipe.unit or recipe.group
+    unit = f"groups by {quoted(together)}" if together else "rows"
     whose = "the" if unowned else "each client's"
-    notes.append(f"Testing on {config.test:.0%} of {whose} {unit}.")
-    recipe = msgspec.structs.replace(recipe, test=config.test)
+    notes.append(f"Testing on {share} of {whose} {unit}.")
+    recipe = msgspec.structs.replace(recipe, test=config.test, hashed=by_hash)
     return *clients.split(recipe), recipe
+
+
+def _require_whole_clients(config: DataConfig, group: str | None, at_sites: bool) -> None:
+    # `_apart` would let the training rows decide the test rows, but real sites never get to it.
+    is_harmless = at_sites and config.hold_out == "clients"
+    if config.hold_out == "rows" or (group and not is_harmless):
+        raise FedweaveValueError(
+            "A private run holds out whole clients, since scores on a training client's rows would "
+            + ("expose it. Drop the group's column." if group else "expose it. Remove hold_out.")
+        )
+
+
+def _require_whole_units(config: DataConfig, recipe: TableRecipe, has_own_test: bool) -> None:
+    if recipe.group in (None, recipe.unit):
+        return
+    if recipe.unit:
+        raise FedweaveValueError(
+            f"The rows of each {quoted(recipe.unit)} are held out together, since that is "
+            "privacy.unit. Remove data.group, and drop its column."
+        )
+    if has_own_test or config.hold_out == "clients":
+        raise FedweaveValueError(
+            "In a private run, the training rows may not decide which groups are tested. "
+            "Remove data.group, or hold out rows of each client."
+        )
 
 
 def _apart(

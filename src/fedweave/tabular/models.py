@@ -11,6 +11,7 @@ import numpy as np
 
 import fedweave as fw
 from fedweave.errors import FedweaveValueError
+from fedweave.privacy.price import CLIENT, Unit
 from fedweave.tabular.features import Classes, Features, Number
 
 _HIDDEN = (64,)
@@ -87,9 +88,9 @@ def build(features: Features, params: Any, batch_type: fw.Type) -> "fw.learning.
 
 
 def defaults(
-    features: Features, hidden: tuple[int, ...], reach: float, clients: int, private: bool
+    features: Features, hidden: tuple[int, ...], reach: float, clients: int, unit: Unit | None
 ) -> Defaults:
-    """`reach` bounds the squared norm of a row of `x`.
+    """`reach` bounds the squared norm of a row of `x`, and `unit` is that of any DP.
 
     Under a squared error, SGD diverges at a learning rate above one over that, if only at the one
     client whose rows are all outliers. So the clients take small steps, and the server uses Adam,
@@ -103,9 +104,21 @@ def defaults(
     learning_rate = float(f"{np.clip(learning_rate, 1e-5, 0.05):.1g}")
     # Adam moves each of a unit's weights by its learning rate, so a wide unit needs a lower one.
     server_learning_rate = min(0.01 if hidden else 0.05, 4 / max([usual, *hidden]))
-    server = ("sgd", 1.0) if private else ("adam", float(f"{server_learning_rate:.1g}"))
+    server = "adam", float(f"{server_learning_rate:.1g}")
     cohort = _MOST_CLIENTS if clients > _MOST_CLIENTS else None
+    if unit not in (None, CLIENT):
+        return for_dp_sgd(min(server[1], 0.03), cohort)
+    server = ("sgd", 1.0) if unit else server
     return Defaults(100, 32, 1, None, "sgd", learning_rate, *server, cohort)
+
+
+def for_dp_sgd(server_rate: float, clients_per_round: int | None = None) -> Defaults:
+    """A client's step of DP-SGD is in proportion to its number of units, which is secret.
+
+    So each round is one step, and the server uses Adam, which ignores the scale of a gradient.
+    The clients' mean is then the noised gradient of all their rows, however many each has.
+    """
+    return Defaults(100, 32, 1, None, "sgd", 0.1, "adam", server_rate, clients_per_round)
 
 
 def _active_inputs(features: Features) -> int:

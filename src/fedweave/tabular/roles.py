@@ -8,6 +8,7 @@ import msgspec
 from fedweave.data import ClientData, Column, Schema
 from fedweave.errors import FedweaveValueError
 from fedweave.names import Names, listed, quoted
+from fedweave.privacy.price import Unit
 from fedweave.tabular.columns import usable_columns
 from fedweave.tabular.declarations import public_schema
 from fedweave.tabular.inputs import Known
@@ -15,18 +16,33 @@ from fedweave.tabular.sources import DataConfig, ranges_of, same_column
 from fedweave.types import TEXT
 
 
-def declared_schema(data: DataConfig, private: bool) -> Schema:
-    schema = Schema.of(data.schema)
-    if data.group and not any(same_column(data.group, n) for n in [data.client, *schema.columns]):
-        # As text, 007 is not 7, and a long id keeps its last digits.
-        columns = schema.columns | {data.group: Column("category")}
-        schema = msgspec.structs.replace(schema, columns=columns)
+def declared_schema(data: DataConfig, unit: Unit | None) -> Schema:
+    """`unit` is that of the run's differential privacy, if it has any."""
+    schema, column = Schema.of(data.schema), unit.column if unit else None
+    if same_column(column, data.client):
+        raise FedweaveValueError(
+            f'privacy.unit is the column of clients, {quoted(str(column))}. Write unit = "client".'
+        )
+    if same_column(column, data.target) or any(same_column(column, name) for name in data.drop):
+        raise FedweaveValueError(
+            f"{quoted(str(column))} is privacy.unit, so it can be neither the target nor dropped."
+        )
+    for ids in filter(None, [data.group, column]):
+        if not any(same_column(ids, name) for name in [data.client, *schema.columns]):
+            # As text, 007 is not 7, and a long id keeps its last digits.
+            columns = schema.columns | {ids: Column("category")}
+            schema = msgspec.structs.replace(schema, columns=columns)
     schema = msgspec.structs.replace(schema, header=tuple(data.columns) or schema.header)
-    return public_schema(data, schema) if private else schema
+    return public_schema(data, schema) if unit else schema
 
 
 def columns_of(
-    rows: ClientData, data: DataConfig, declared: Schema, notes: list[str], dropped: bool
+    rows: ClientData,
+    data: DataConfig,
+    declared: Schema,
+    unit: str | None,
+    notes: list[str],
+    dropped: bool,
 ) -> tuple[list[Known], str | None]:
     """The inputs and then the target, and the group's column. A table that we read is `dropped`."""
     for role, name in [("client", data.client), ("group", data.group)]:
@@ -61,7 +77,7 @@ def columns_of(
     if text := [name for name in ranges if types[name].dtype == TEXT]:
         raise FedweaveValueError(f"{listed(text)} holds text, so it has labels and no range.")
     read = rows.schema.columns if rows.schema else columns
-    inputs = [name for name in types if name not in (target, group) and gone.get(name) is None]
+    inputs = [n for n in types if n not in (target, group, unit) and gone.get(n) is None]
     shapes: dict[str, Any] = {name: type_.shape[1:] for name, type_ in types.items()}
     dates = {name for name, column in read.items() if column.kind == "date"}
     known = [
@@ -76,6 +92,19 @@ def group_of(names: Names, data: DataConfig) -> str | None:
     if not data.group or same_column(data.group, data.client):
         return None
     return names.names[names.find(data.group, "to group by")]
+
+
+def unit_column(rows: ClientData, unit: Unit | None) -> str | None:
+    """The data's own spelling of the column that identifies a unit of privacy, if one does."""
+    if unit is None or unit.column is None:
+        return None
+    names = Names(list(types := usable_columns(rows)), "The data")
+    name = names.names[names.find(unit.column, "which is privacy.unit")]
+    if shape := list(types[name].shape[1:]):
+        raise FedweaveValueError(
+            f"privacy.unit needs one id in each row, and {quoted(name)} has the shape {shape}."
+        )
+    return name
 
 
 def agreed_schema(sample: ClientData, declared: Schema, columns: list[str]) -> Schema | None:

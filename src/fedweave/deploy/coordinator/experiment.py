@@ -38,10 +38,10 @@ def at_sites(
         raise FedweaveValueError(
             f"Each site brings its own rows, so leave out {' and '.join(given)}."
         )
-    declared = declared_schema(experiment.data, private := experiment.privacy is not None)
+    declared = declared_schema(experiment.data, experiment.unit)
     sample = sample_of(experiment.data, declared)
     sites = SiteTables(coordinator, sample, out.resolve().name, wait, log)
-    if private:
+    if experiment.privacy:
         sites.check_private(experiment.seed, builders.sampler(experiment))
     if resume and (out / MANIFEST).exists():  # Its features are settled, one way or the other.
         survey = (out / SURVEY).exists()
@@ -54,7 +54,6 @@ def at_sites(
 
 def hand_out(ready: ReadyExperiment, result: Result, coordinator: Coordinator, out: Path) -> None:
     """Each site gets the model, and scores it on its own held-out rows."""
-    batch_size = ready.experiment.training.batch_size or 1
-    scorer = Scorer(ready.process, batch_size, result.client_states)
+    scorer = Scorer(ready.process, ready.batch_size, result.client_states)
     evaluation, arguments = scorer.call(result.params, ready.task.test)
     coordinator._finish((out / MODEL).read_bytes(), evaluation, arguments)

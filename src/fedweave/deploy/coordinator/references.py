@@ -76,9 +76,11 @@ class SiteData(Clients):
             self._coordinator._holders.add(self._stores[process])
         return self._stores[process]
 
-    def request(self, requests: Iterable[Request], calls: int) -> None:
+    def request(
+        self, requests: Iterable[Request], calls: int, local: Iterable[Request] = ()
+    ) -> None:
         """Whoever holds the coordinator makes the offer."""
-        for program, _ in requests:
+        for program, _ in (*requests, *local):
             if not isinstance(program, IterativeProcess):
                 raise FedweaveTypeError(
                     "Sites run only what they approved. Give evaluate=, which calls that."

@@ -59,10 +59,15 @@ class SiteTables(SiteData, TableClients):
     def split(self, recipe: TableRecipe) -> tuple[Self, Self]:
         return self._holding(recipe, TRAIN, self.sample), self._holding(recipe, TEST, self.sample)
 
-    def request(self, requests: Iterable[Request], calls: int) -> None:
-        programs, cohorts = zip(*requests, strict=True)
-        distinct = dict.fromkeys(programs)
-        digest = self._coordinator._offer(self._run, distinct, cohorts, calls, self._recipe)
+    def request(
+        self, requests: Iterable[Request], calls: int, local: Iterable[Request] = ()
+    ) -> None:
+        called, silent = [*requests], [*local]
+        cohorts = [cohort for _, cohort in called + silent]
+        programs, scoring = (dict.fromkeys(each for each, _ in side) for side in (called, silent))
+        digest = self._coordinator._offer(
+            self._run, programs, cohorts, calls, self._recipe, local=scoring
+        )
         self._log(f"Waiting for the sites to approve the manifest {digest}")
         self._log(f"Ready: {listed(self._coordinator.wait(self._wait))}.")
 

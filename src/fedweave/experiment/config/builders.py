@@ -4,6 +4,7 @@ The number of clients is taken as public: it sets the divisor under DP.
 """
 
 import contextlib
+import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,10 +16,13 @@ from fedweave.data.samplers import Sampler, as_sampler, everyone
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment.config.file import Experiment
 from fedweave.experiment.config.parts import Part, under
-from fedweave.experiment.storage.accounts import amplifying_rate
-from fedweave.privacy.composition import layers, private_layer
+from fedweave.experiment.storage.accounts import is_amplified, secret_rate
+from fedweave.privacy.composition import declared_price, layers, private_layer, tree_period
+from fedweave.privacy.price import Price, Unit
+from fedweave.privacy.verification import promised
 
 _ROOM_TO_ADAPT = 100  # how far a secure sum lets an adaptive clip grow
+_LARGEST_UPDATE = 2.0**10  # in a secure sum of DP-SGD's updates, whose noise has no bound
 
 
 def check(experiment: Experiment) -> None:
@@ -63,27 +67,33 @@ def aggregator(experiment: Experiment, client_ids: Sequence[str]) -> Aggregator 
             "privacy.clients_per_round is missing: the size of your sampler's cohorts is unknown."
         )
     composed = _composed(experiment, size)
-    if budget.epsilon is None:
+    if budget.epsilon is None or budget.unit:
         return composed
-    terms = _terms(experiment, composed, client_ids, budget.rounds or experiment.rounds or 0)
+    terms = _terms(experiment, tree_period(composed) is None, client_ids, _paid_for(experiment))
     with under("privacy"):
         return fw.privacy.calibrated(composed, epsilon=budget.epsilon, **terms)
 
 
 def forecast(
-    experiment: Experiment, composed: Any, client_ids: Sequence[str]
+    experiment: Experiment, priced: Price | Aggregator, client_ids: Sequence[str]
 ) -> "fw.privacy.Spend":
     """The most that all the rounds will spend, if none has to be redone."""
-    terms = _terms(experiment, composed, client_ids, experiment.rounds or 0)
-    return fw.privacy.spent(composed, simulated=experiment.seed is not None, **terms)
+    price = priced if isinstance(priced, Price) else declared_price(priced)
+    assert price is not None
+    terms = _terms(experiment, is_amplified(price), client_ids, experiment.rounds or 0)
+    return price.spend(simulated=experiment.seed is not None, **terms)
+
+
+def _paid_for(experiment: Experiment) -> int:
+    return experiment.budget.rounds or experiment.rounds or 0
 
 
 def _terms(
-    experiment: Experiment, composed: Any, ids: Sequence[str], rounds: int
+    experiment: Experiment, amplified: bool, ids: Sequence[str], rounds: int
 ) -> dict[str, Any]:
     """What the ledger will account by, as far as it can be known now."""
     part, chooser = experiment.sampler, sampler(experiment)
-    rate = amplifying_rate(composed, chooser, experiment.seed is not None)
+    rate = secret_rate(chooser, experiment.seed is not None) if amplified else None
     terms = {"delta": experiment.budget.delta, "rounds": rounds, "sampling_rate": rate}
     if rate is not None or part is None or part.name == "everyone":
         return terms
@@ -102,6 +112,9 @@ def _composed(experiment: Experiment, cohort_size: float | None) -> Aggregator |
             raise FedweaveValueError("aggregator: a function that gives DP belongs in [privacy].")
     if privacy is None:
         return inner
+    if experiment.budget.unit:  # The clients add the noise.
+        secure = experiment.budget.secure
+        return fw.aggregators.secure(_LARGEST_UPDATE, max_weight=1.0) if secure else inner
     if experiment.budget.secure:
         room = _ROOM_TO_ADAPT if privacy.name == "dp_adaptive" else 1
         if "clip" not in privacy.arguments:
@@ -120,18 +133,45 @@ def process(
     experiment: Experiment,
     model: "fw.learning.Model",
     composed: Aggregator | None,
-    num_clients: int,
-) -> Any:
+    client_ids: Sequence[str],
+    unit: Unit | None,
+) -> tuple[Any, Price | None]:
+    """And the price of its round, for the `unit` as the data spells it."""
     part = experiment.algorithm
-    built = part.build(model, aggregator=composed, num_clients=num_clients)
+    if experiment.privacy and unit and experiment.budget.unit:
+        local = _private_optimizer(experiment, experiment.privacy, client_ids, unit)
+        part = dataclasses.replace(part, arguments=part.arguments | {"client_optimizer": local})
+    built = part.build(model, aggregator=composed, num_clients=len(client_ids))
     part.gives(built, fw.learning.LearningProcess, "a LearningProcess")
-    # The ledger goes by `built.aggregator`, and the preparation of the data by the file.
     kept = built.aggregator
     if composed is not None and not any(layer is composed for layer in layers(kept)):
         raise FedweaveValueError(
             "algorithm.function must take aggregator and use it, as Server does, or "
             "[aggregator] and [privacy] would have no effect."
         )
-    if is_private(kept) and private_layer(kept) is not private_layer(composed):
+    # The ledger goes by the program, and the preparation of the data by the file.
+    price = promised(built)
+    if (price and not unit) or private_layer(kept) is not private_layer(composed):
         raise FedweaveValueError("algorithm.function has DP of its own. Declare it in [privacy].")
-    return built
+    if unit and (price is None or price.unit != unit):
+        found = price.unit if price else "none"
+        raise FedweaveValueError(
+            f"[privacy] is for {unit}, and the algorithm protects {found}. "
+            "Its function must train with the client_optimizer that it is given."
+        )
+    return built, price
+
+
+def _private_optimizer(
+    experiment: Experiment, privacy: Part, client_ids: Sequence[str], unit: Unit
+) -> Any:
+    """DP-SGD around the clients' optimizer, calibrated for the client that takes part most."""
+    given, budget = experiment.algorithm.arguments.get("client_optimizer"), experiment.budget
+    if given is None:
+        raise FedweaveValueError("algorithm.client_optimizer is missing: privacy.unit needs it.")
+    target: dict[str, Any] = {}
+    if budget.epsilon is not None:
+        terms = _terms(experiment, False, client_ids, _paid_for(experiment))
+        most = max(terms.get("participations", terms["rounds"]), 1)
+        target = {"epsilon": budget.epsilon, "delta": budget.delta, "rounds": most}
+    return privacy.build(given.build(), unit=unit.column, **target)

@@ -17,6 +17,7 @@ from fedweave.experiment.config.own_code import is_reference
 from fedweave.experiment.config.parts import Part, PartReader
 from fedweave.experiment.config.settings import Table, shown
 from fedweave.names import printable
+from fedweave.privacy.price import CLIENT, ROW, Unit
 from fedweave.tabular.models import ModelConfig
 from fedweave.tabular.sources import DataConfig
 
@@ -45,6 +46,7 @@ class PrivacyConfig(msgspec.Struct):
     delta: float = 1e-6
     rounds: int | None = None
     secure: bool = False
+    unit: str | None = None  # for a whole client
 
 
 class OwnModel(msgspec.Struct):
@@ -76,6 +78,13 @@ class Experiment:
     def public_seed(self) -> int:
         """For what no guarantee needs hidden, and a resumed run needs again, such as the split."""
         return self.seed or 0
+
+    @property
+    def unit(self) -> Unit | None:
+        """What its differential privacy protects, if it has any."""
+        if (name := self.budget.unit) is None:
+            return CLIENT if self.privacy else None
+        return Unit.within_clients(None if name == "row" else name)
 
     def tables(self) -> Table:
         """What `parse` reads back as this experiment, from any folder."""
@@ -155,7 +164,7 @@ def _parsed(tables: Table, reader: PartReader) -> Experiment:
             'privacy.secure, and make "secure" the innermost aggregator.'
         )
     seed = _count("seed", top.get("seed", None if privacy else 0), 0)
-    return Experiment(
+    experiment = Experiment(
         seed=seed,
         rounds=_count("rounds", top.get("rounds"), 1),
         data=data,
@@ -173,6 +182,30 @@ def _parsed(tables: Table, reader: PartReader) -> Experiment:
         backend=part("backend", kinds.BACKEND),
         reader=reader,
     )
+    if budget.unit is not None:
+        _require_fit_for_dp_sgd(experiment)
+    return experiment
+
+
+def _require_fit_for_dp_sgd(experiment: Experiment) -> None:
+    for key in "batch_size", "epochs", "steps":
+        if getattr(experiment.training, key) is not None:
+            raise FedweaveValueError(
+                f"training.{key} has no effect with privacy.unit, since DP-SGD samples its own "
+                "batches. Set privacy.sampling_rate and privacy.steps."
+            )
+    if not experiment.algorithm.takes("client_optimizer"):
+        raise FedweaveValueError(
+            "privacy.unit needs an algorithm with a client_optimizer, and "
+            f"{printable(experiment.algorithm.name)} has none."
+        )
+    part = experiment.partition
+    if part and not part.is_own and experiment.unit != ROW:
+        raise FedweaveValueError(
+            f"partition: {part.name} would spread the rows of one {shown(experiment.budget.unit)} "
+            "over many clients, and each would spend epsilon. Give a function that keeps them "
+            "together, or name data.client."
+        )
 
 
 def _require_scalars_on_top(top: Table) -> None:
@@ -235,8 +268,13 @@ def _privacy(given: Any, reader: PartReader) -> tuple[Part | None, PrivacyConfig
     if given is None:
         return None, PrivacyConfig()
     fields = PrivacyConfig.__struct_fields__
-    part = reader.part("privacy", given, kinds.PRIVACY, "dp", fields)
     budget = _struct("privacy", _among("privacy", given, fields), PrivacyConfig)
+    if budget.unit is not None and not budget.unit.strip():
+        raise FedweaveValueError('privacy.unit must be "client", "row" or the name of a column.')
+    unit = settings.match(budget.unit, ["client", "row"]) or budget.unit
+    budget = msgspec.structs.replace(budget, unit=None if unit == "client" else unit)
+    kind, default = (kinds.UNIT_PRIVACY, "dp_sgd") if budget.unit else (kinds.PRIVACY, "dp")
+    part = reader.part("privacy", given, kind, default, fields)
     require_number("privacy.delta", budget.delta, "(0, 1)")
     _count("privacy.rounds", budget.rounds, 1)
     noisy = "noise_multiplier" in part.arguments

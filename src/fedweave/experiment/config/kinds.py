@@ -53,6 +53,14 @@ OPTIMIZER = Kind(_beside(optax.sgd))
 SCHEDULE = Kind(_beside(optax.linear_schedule), ("round",), direct=True)
 AGGREGATOR = Kind({name: f for name, f in _AGGREGATORS.items() if name not in _PRIVATE})
 PRIVACY = Kind(_PRIVATE, offered=("inner",), defaulted=("noise_multiplier", "clients_per_round"))
+# [privacy] with a unit below the client. The run gives its function the clients' optimizer.
+DP_SGD_DEFAULTS = {"clip": 1.0, "sampling_rate": 0.2, "steps": 1, "expected_batch_size": 100.0}
+UNIT_PRIVACY = Kind(
+    {"dp_sgd": fw.learning.dp_sgd},
+    ("optimizer",),
+    ("unit", "epsilon", "delta", "rounds"),
+    ("noise_multiplier", *DP_SGD_DEFAULTS),
+)
 SAMPLER = Kind(
     _public(fw.data.samplers, lambda name, _: name != "as_sampler"),
     ("client_ids", "round"),

@@ -52,11 +52,14 @@ def privacy(runs: Sequence[Reading]) -> Html:
     for position, run in enumerate(runs):
         said = ["No differential privacy, so no guarantee of what the model reveals."]
         if run.privacy:
-            noise = run.manifest.settings["loop.noise_multiplier"]
-            said = [f"Spent: {run.privacy.statement}", f"The noise multiplier is {noise:.4g}."]
+            said = [f"Spent: {run.privacy.statement}"]
+            gaussians = run.manifest.guarantee.price.gaussians if run.manifest.guarantee else ()
+            if noise := ", ".join(f"{each.noise_multiplier:.4g}" for each in gaussians):
+                said.append(f"The noise multiplier is {noise}.")
             if run.summary is None:
                 said.append("This is what the ledger held. A run that goes on spends more.")
-            if any(name.startswith("test_") for name in run.curves):
+            is_scored = any(name.startswith("test_") for name in run.curves)
+            if is_scored and "test_" not in run.privacy.statement:  # as in an earlier release's
                 said.append("The test_ metrics are exact, and the guarantee does not cover them.")
         if run.secure and run.manifest.settings.get("loop.at_sites"):
             said.append("The sites' updates reached the coordinator only within secure sums.")

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import fedweave as fw
-from fedweave.aggregators import is_secure
 from fedweave.clients import Clients
 from fedweave.data import ClientData
 from fedweave.errors import FedweaveError
@@ -45,7 +44,8 @@ class ReportWriter(Callback):
         seconds = max(time.monotonic() - self.started, _LEAST_SECONDS)
         process, chosen = self.run.process, self.best.chosen(step)
         privacy = self.account.recorded() if self.account else None
-        summary = Summary(step.round, None, None, is_secure(process.aggregator), privacy)
+        secure = bool(self.folder.manifest.settings.get("loop.secure"))
+        summary = Summary(step.round, None, None, secure, privacy)
         summary.best_round = chosen.round if chosen.round < step.round else None
         with _or_noted("The count of bytes", summary.details):
             summary.bytes_down, summary.bytes_up = _bytes_sent(process)

@@ -13,24 +13,37 @@ from typing import Any, TypeVar
 
 import filelock
 import msgspec
+from msgspec.structs import replace
 
 from fedweave.errors import FedweaveRuntimeError, FedweaveTypeError, FedweaveValueError, adopted
 from fedweave.experiment.history import Row
 from fedweave.experiment.storage.summaries import Summary
 from fedweave.files import write_atomically
 from fedweave.kernels.fingerprints import Fingerprint
+from fedweave.privacy.price import CLIENT, Gaussian, Price
 
 FORMAT = 1
 MANIFEST, CONFIG, METRICS, SUMMARY = "run.json", "config.toml", "metrics.jsonl", "summary.json"
 MODEL, REPORT = "model.safetensors", "report.html"
 LEDGER, CHECKPOINTS = "ledger.jsonl", "checkpoints"
 
+WARM_START = "The guarantee does not cover the data that the warm start was trained on."
+
+_DECLARED = "release 0.1.0 began the run, and recorded only the noise that its aggregator declared"
+_PRICED = "loop.noise_multiplier", "loop.restart_every"  # which the price repeats
 _LOCK, _PARTIAL = ".lock", ".*.partial"
 _Record = TypeVar("_Record")
 
 
 class _RunFormat(msgspec.Struct):
     format: int
+
+
+class Guarantee(msgspec.Struct, frozen=True):
+    """What one round costs, and sentences on what the run leaves out."""
+
+    price: Price
+    caveats: tuple[str, ...] = ()
 
 
 class RunManifest(_RunFormat):
@@ -43,10 +56,27 @@ class RunManifest(_RunFormat):
     warm: bool = False  # whether the first round began from given weights
     counts: dict[str, int] = {}  # of the data, to say how it changed
     kernels: dict[str, Fingerprint] = {}  # of the host kernels, whose code `program` does not see
+    privacy: Guarantee | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def guarantee(self) -> Guarantee | None:
+        """Release 0.1.0 stored none, but had the terms of one for whole clients in `settings`."""
+        if not self.is_declared:
+            return self.privacy or None
+        noise, period = map(self.settings.get, _PRICED)
+        secure = bool(self.settings.get("loop.secure"))
+        price = Price(CLIENT, (Gaussian(noise),), period, (), secure, _DECLARED)
+        return Guarantee(price, (WARM_START,) * self.warm)
+
+    @property
+    def is_declared(self) -> bool:
+        """Whether it is of a private run that release 0.1.0 began."""
+        return not self.privacy and _PRICED[0] in self.settings
 
     def changes_from(self, first: "RunManifest") -> list[str]:
         old, new = first.settings, self.settings
         keys = [key for key in sorted(old.keys() | new.keys()) if old.get(key) != new.get(key)]
+        keys = [key for key in keys if key not in _PRICED]
         if self.data == first.data:  # The same rows may have been moved.
             keys = [key for key in keys if key not in ("data.path", "data.test_path")]
         # The loop's own settings repeat those of an experiment, which the user knows better.
@@ -59,6 +89,8 @@ class RunManifest(_RunFormat):
                 if self.counts.get(what, count) != count
             ]
             changes += counts or ["the data's clients, columns or values differ"]
+        if not self._is_priced_as(first) and all(key.startswith("loop.") for key in keys):
+            changes = [f"a round's privacy was {_cost(first)}, and is now {_cost(self)}"]
         if changes or self.software != first.software:
             return changes
         parts = {part for new, old in self._kernels_beside(first) for part in new.changes_from(old)}
@@ -71,8 +103,37 @@ class RunManifest(_RunFormat):
         doubts = {x for new, old in self._kernels_beside(first) for x in new.doubts_about(old)}
         return sorted(doubts)
 
+    def _is_priced_as(self, first: "RunManifest") -> bool:
+        """Whether the ledger may go on charging each round at the price of the first."""
+        if not (self.guarantee and first.guarantee):
+            return self.guarantee is first.guarantee
+        new, old = self.guarantee.price, first.guarantee.price
+        if first.is_declared:  # The program may prove a lower price than was declared.
+            least = old.gaussians[0].noise_multiplier * (1 - 1e-9)
+            if [each.noise_multiplier >= least for each in new.gaussians] == [True]:
+                new = replace(new, gaussians=old.gaussians)
+        elif bool(new.reason) != bool(old.reason):
+            return False
+        return replace(new, reason=old.reason) == old
+
     def _kernels_beside(self, first: "RunManifest") -> list[tuple[Fingerprint, Fingerprint]]:
         return [(self.kernels[n], old) for n, old in first.kernels.items() if n in self.kernels]
+
+
+def _cost(manifest: RunManifest) -> str:
+    if manifest.guarantee is None:
+        return "none"
+    price = manifest.guarantee.price
+    parts = [
+        f"noise multiplier {each.noise_multiplier:g}"
+        + f" at rate {each.sampling_rate:g}" * (each.sampling_rate < 1)
+        + f" in each of {each.steps:,} steps" * (each.steps > 1)
+        for each in price.gaussians
+    ]
+    parts += [f"a claim of ({epsilon:g}, {delta:g})" for epsilon, delta in price.claims]
+    parts += [f"a tree of {price.restart_every} rounds"] * bool(price.restart_every)
+    parts += ["a secure sum"] * price.secure
+    return f"{' and '.join(parts)} for {price.unit}{', unverified' * bool(price.reason)}"
 
 
 def _value(setting: Any) -> str:
@@ -110,7 +171,7 @@ class RunFolder:
 
     @property
     def is_private(self) -> bool:
-        return "loop.noise_multiplier" in self.manifest.settings
+        return self.manifest.guarantee is not None
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         write_atomically(self.path / CONFIG, [as_toml(config)])

@@ -15,11 +15,15 @@ from fedweave.files import append
 
 
 class Charge(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """With no `clients`, any of them may have taken part. A seeded run has the `cohort`'s hash."""
+    """With no `clients`, any of them may have taken part. A seeded run has the `cohort`'s hash.
+
+    A round is `simulated` if its run has no seed, but `fw.using` gave its noise one.
+    """
 
     round: Annotated[int, msgspec.Meta(ge=1, le=10**8)]
     clients: list[str] | None
     cohort: str | None = None
+    simulated: bool = False
 
 
 class Ledger:
@@ -31,6 +35,7 @@ class Ledger:
     def __init__(self, path: Path | None, replays: bool) -> None:
         self._path, self._replays = path, replays
         self.lines = 0
+        self.simulated = False  # whether any round was
         self.restarts = 0  # how often a run went back to redo a round, and paid for it
         self.participations: list[int] = []  # after each attempt, the most that any client has
         self._cohorts: list[str | None] = []  # of each round so far, if known
@@ -41,8 +46,7 @@ class Ledger:
         for line in data.splitlines():
             self._add(_parsed(line))
 
-    def charge(self, number: int, clients: Sequence[str] | None, cohort: str | None) -> None:
-        charge = Charge(number, None if clients is None else list(clients), cohort)
+    def charge(self, charge: Charge) -> None:
         if self._path is not None:
             line = b"\n" * self._torn + msgspec.json.encode(charge) + b"\n"
             append(self._path, line, durable=True)
@@ -63,6 +67,7 @@ class Ledger:
                 self.restarts += 1
                 self.cover(len(self._cohorts) + 1)
             return
+        self.simulated |= charge.simulated
         self.cover(charge.round - 1)
         if charge.round <= len(self._cohorts):
             if self._replays and self._cohorts[charge.round - 1] in (None, charge.cohort):

@@ -16,20 +16,19 @@ from fedweave.clients import Clients
 from fedweave.data.samplers import Sampler
 from fedweave.experiment.history import Row
 from fedweave.experiment.rounds import Rounds
-from fedweave.experiment.storage.folder import FORMAT, RunManifest, flattened
+from fedweave.experiment.storage.folder import FORMAT, Guarantee, RunManifest, flattened
 from fedweave.ir.expressions import Kernel, Literal, walk
 from fedweave.kernels.fingerprints import Fingerprint, digest
 from fedweave.kernels.host import HostFunction
 from fedweave.kernels.jax.function import JaxFunction
-from fedweave.privacy.composition import private_layer, tree_period
+from fedweave.privacy.price import CLIENT, Price
 from fedweave.types import TEXT
 
 
 def loop_settings(
-    rounds: Rounds, sampler: Sampler, every: int, delta: float, keep_best: Any
+    rounds: Rounds, sampler: Sampler, every: int, price: Price | None, delta: float, keep_best: Any
 ) -> Row:
-    """They include all that the ledger's account rests on, which must not change in mid-run."""
-    aggregator = rounds.process.aggregator
+    """With the price, they are all that the ledger's account rests on, and must not change."""
     settings = asdict(rounds.batching) | {
         "seed": rounds.seed,
         "evaluate_every": every,
@@ -37,24 +36,31 @@ def loop_settings(
         "sampling_rate": sampler.sampling_rate,
         "secret_cohorts": sampler.secret,
         "sampler_seed": getattr(sampler, "seed", None),
-        "secure": is_secure(aggregator),
+        "secure": price.secure if price else is_secure(rounds.process.aggregator),
     }
     settings |= rounds.clients.settings | ({"keep_best": keep_best} if keep_best else {})
-    if (layer := private_layer(aggregator)) is not None:
-        settings |= {"noise_multiplier": float(layer.noise_multiplier), "delta": float(delta)}
-        settings["restart_every"] = tree_period(aggregator)
-    return settings
+    if price is None:
+        return settings
+    if price.unit == CLIENT and price.gaussians and not price.claims:  # as release 0.1.0 reads it
+        noise = float(price.gaussians[0].noise_multiplier)
+        settings |= {"noise_multiplier": noise, "restart_every": price.restart_every}
+    return settings | {"delta": float(delta)}
 
 
 def default_config(settings: Row, last: int) -> Row:
     """Reports show it, and under DP the size of a cohort may tell how many clients there are."""
-    withheld = {"cohort_size"} if "noise_multiplier" in settings else set()
+    withheld = {"cohort_size"} if "delta" in settings else set()
     given = {k: v for k, v in settings.items() if v is not None and k not in withheld}
     return {"rounds": last} | given
 
 
 def manifest(
-    rounds: Rounds, test: Clients | None, settings: Row, config: Mapping[str, Any], warm_start: Any
+    rounds: Rounds,
+    test: Clients | None,
+    settings: Row,
+    config: Mapping[str, Any],
+    warm: bool,
+    guarantee: Guarantee | None,
 ) -> RunManifest:
     try:
         program = fw.compiler.content_hash(rounds.process.next)
@@ -65,11 +71,10 @@ def manifest(
     data = " ".join(each.fingerprint for each in (rounds.clients, test) if each is not None)
     stored = msgspec.json.decode(msgspec.json.encode(declared | flattened(settings, "loop.")))
     software = ", ".join(f"{name} {version(name)}" for name in ("fedweave", "jax", "optax"))
-    counts = {} if "noise_multiplier" in settings else _counts(rounds.clients, test)
+    counts = {} if guarantee else _counts(rounds.clients, test)
     kernels = _host_kernels(rounds.process.next)
-    return RunManifest(
-        FORMAT, stored, data, program, software, warm_start is not None, counts, kernels
-    )
+    privacy = guarantee or msgspec.UNSET
+    return RunManifest(FORMAT, stored, data, program, software, warm, counts, kernels, privacy)
 
 
 def _digest_of_traces(one_round: fw.Computation) -> str:
