@@ -1,15 +1,19 @@
 """The DP aggregators: their formulas, their noise, and all that they release."""
 
 import dataclasses
-import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import fedweave as fw
 from fedweave import aggregators as a
+from fedweave.ir import operator
+from fedweave.ir.private import gaussian
+from fedweave.ir.private.mechanisms import OverClients
+from fedweave.passes import flatten
 from fedweave.privacy import composition
 from tests.aggregators.catalogue import (
     PRIVATE,
@@ -123,25 +127,22 @@ def test_one_hostile_client_moves_the_sum_by_at_most_the_clip(name):
 def test_rounding_raises_no_norm(inner):
     layer = a.dp(1.0, 1.0, 1, inner)
     total = fw.federated_computation(
-        lambda x, weight: layer.clipped_sum(x, weight)[0], fw.at_clients(LONG), "{float32}@CLIENTS"
+        lambda x: layer.noisy_sum(x, 1.0, OverClients(0.0))[0], fw.at_clients(LONG)
     )
     rng = np.random.default_rng(0)
     spike = np.concatenate([[1, -1], np.zeros(SIZE - 2)])
     with fw.using(seed=0):
         for x in [spike, np.ones(SIZE), *rng.normal(size=(8, SIZE))]:
-            assert 0.4 < np.linalg.norm(total([x], [1])) <= 1
+            assert 0.4 < np.linalg.norm(total([x])) <= 1
 
 
 @pytest.mark.parametrize("name", [*PRIVATE, "metrics"])
 def test_nothing_is_released_without_noise(name, monkeypatch):
     """With NaN for noise, any released number that noise did not reach would stay finite."""
-
-    def poison(type_, stddev):
-        noise = fw.privacy.gaussian_noise(type_, stddev)
-        return fw.federated_map(lambda z: jax.tree.map(lambda x: x * jnp.nan, z), noise)
-
-    for module in "dp", "dp_adaptive", "dp_ftrl", "private":
-        monkeypatch.setattr(sys.modules[f"fedweave.aggregators.{module}"], "gaussian_noise", poison)
+    monkeypatch.setattr(gaussian, "standard_normal", lambda high, low: high * jnp.nan)
+    monkeypatch.setattr(
+        flatten, "lowering", operator.lowering.__wrapped__
+    )  # and not one that is kept
     composed = PRIVATE.get(name, a.finite(a.dp(1, 1, 1, metrics_clip=1)))
 
     @fw.federated_computation("{float32[7]}@CLIENTS", "{float32}@CLIENTS")
@@ -237,8 +238,9 @@ class Replacing(Wrapper):
     ],
 )
 def test_a_users_wrapper_that_leaks_is_refused(composed):
+    model = fw.learning.Model(0.0, lambda w, x: (w - x) ** 2, "float32[?]")
     with pytest.raises(fw.FedweaveError, match="no guarantee would hold"):
-        process_of(a.finite(composed))
+        fw.learning.fed_avg(model, optax.sgd(0.1), aggregator=composed)
     with pytest.raises(fw.FedweaveError, match="no guarantee would hold"):
         fw.privacy.spent(composed, delta=1e-5, rounds=1)
 

@@ -64,9 +64,9 @@ class Private(PrivateAggregator):
                 f"secure's bound of {layer.bound} is below the clip of {self.clip}, and DP would "
                 "hide the saturation. Raise the bound to the clip."
             )
-        if isinstance(layer, Secure) and layer.grid.max_clients < self.clients_per_round:
+        if isinstance(layer, Secure) and layer.max_clients < self.clients_per_round:
             raise FedweaveValueError(
-                f"secure has room for {layer.grid.max_clients} clients, and clients_per_round is "
+                f"secure has room for {layer.max_clients} clients, and clients_per_round is "
                 f"{self.clients_per_round}. Raise max_clients."
             )
 

@@ -75,15 +75,21 @@ def secure(
         max_clients = min(2 ** ((32 if bits <= 24 else 64) - bits), 2**23)
     require_number("max_clients", require_count("max_clients", max_clients), f"[1, {2**23}]")
     bound, max_weight = require_norm("bound", bound), require_norm("max_weight", max_weight)
-    return Secure(bound, max_weight, Grid(bits, int(max_clients), bound))
+    Grid(bits, int(max_clients))  # which raises if the total does not fit
+    return Secure(bound, bits, max_weight, int(max_clients))
 
 
 @dataclass(frozen=True)
 class Secure(Lossy, SecureAggregator, Encoder):
     bound: float
+    bits: int
     max_weight: float
-    grid: Grid
+    max_clients: int
     secure: ClassVar[bool] = True
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.bits, self.max_clients, self.bound)
 
     def compressed_mean(self, value: fw.Value, weight: fw.Value) -> tuple[Any, dict[str, Any]]:
         type_ = vectors.member(value)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from fedweave.backends.context import current
@@ -19,10 +20,13 @@ from fedweave.passes.flatten import Graph
 from fedweave.passes.fuse import Fused
 from fedweave.passes.routines import Step, Var
 from fedweave.passes.split import aggregation, is_collection, is_secure_sum
+from fedweave.privacy.flow import Leak
+from fedweave.privacy.verification import Program, has_noise, verify
 from fedweave.types import CLIENTS, TEXT, FederatedType, TensorType, Type, leaf_paths
 from fedweave.types.notation import quoted
 
 SECURE, PLAIN, COLLECTED = "secure", "plain", "collected"
+_DELTA = 1e-5
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,15 @@ class Explanation:
     phases: tuple[ExplainedPhase, ...]
     finish: tuple[str, ...]
     kept: tuple[Item, ...]  # results that stay at the clients
+    _program: Program = field(compare=False)
+
+    @cached_property
+    def privacy(self) -> str | None:
+        """The guarantee of one call or, if it adds noise and leaks all the same, where it does."""
+        try:
+            return str(verify(self._program, delta=_DELTA)) if has_noise(self._program) else None
+        except Leak as leak:
+            return str(leak)
 
     def __repr__(self) -> str:
         return renderer.text(self)
@@ -82,14 +95,16 @@ def explain(program: Computation | IterativeProcess) -> Explanation:
 
     Each value that leaves a client has its size and its protection. The server sees only the
     total of a `secure` one, each client's value of a `plain` one, and the program keeps each
-    client's raw value of a `collected` one. It does not say what those values reveal.
+    client's raw value of a `collected` one. If the program has differential privacy, this also
+    gives the guarantee of one call, as `fw.privacy.verify` derives it.
 
     Args:
         program: A computation, or a process, of which one round is described.
 
     Returns:
         An explanation, which prints as text and shows as a diagram in a notebook. Its `phases`
-            each have `server`, `broadcast`, `clients`, `strategy` and `uploads`.
+            each have `server`, `broadcast`, `clients`, `strategy` and `uploads`. Its `privacy` is
+            the guarantee as a sentence, or None.
 
     Raises:
         TypeError: If the computation has no declared types, or takes or returns a function.
@@ -110,7 +125,7 @@ def explain(program: Computation | IterativeProcess) -> Explanation:
     )
     phases = tuple(_phase(work, graph) for work in executable.work)
     finish = _names(executable.plan.finish.all_steps())
-    return Explanation(quoted(computation.__name__), graph.type, phases, finish, kept)
+    return Explanation(quoted(computation.__name__), graph.type, phases, finish, kept, program)
 
 
 def _phase(work: ClientWork, graph: Graph) -> ExplainedPhase:

@@ -15,6 +15,7 @@ _PROTECTION = {
     "collected": "collected: the server receives each client's raw value, unprotected",
 }
 _NO_PHASES = "No phases: the clients work on no data of their own, and nothing leaves them."
+_PRIVACY = "Privacy of one call"
 _COLOUR = {"down": "#3b78c3", "secure": "#2e8b57", "plain": "#c07a12", "collected": "#cc3d3d"}
 _SHOWN_NAMES = 12
 
@@ -29,6 +30,8 @@ def text(explanation: Explanation) -> str:
         lines += ["", f"At the end, the server runs {_listed(explanation.finish)}"]
     if explanation.kept:
         lines += ["", "Results that stay at the clients", *_table(explanation.kept, "  ")]
+    if explanation.privacy:
+        lines += ["", f"{_PRIVACY}: {explanation.privacy}"]
     return "\n".join(lines)
 
 
@@ -85,6 +88,8 @@ def diagram(explanation: Explanation) -> str:
         rows += [_row("", _upload(upload), "") for upload in phase.uploads]
     kept = _box([item.path for item in explanation.kept], "stays here") if explanation.kept else ""
     rows.append(_row(_box(explanation.finish) if explanation.finish else "", "", kept))
+    if explanation.privacy:
+        rows.append(f"<div><b>{_PRIVACY}</b>: {escape(explanation.privacy)}</div>")
     title = (
         f"<details><summary><b>{escape(explanation.name)}</b></summary>"
         f"<pre>{escape(explanation.type_signature.formatted())}</pre></details>"

@@ -128,17 +128,27 @@ def require_as_declared(process: fw.IterativeProcess) -> Price:
 
 
 def _price(aggregator: Any) -> Price:
-    if not composition.is_private(aggregator):
+    if (declared := composition.declared_price(aggregator)) is None:
         raise FedweaveValueError(
             f"{aggregator!r} has no DP, and so no guarantee. Use fw.aggregators.dp, and let any "
             "wrapper of your own keep what it wraps as `.inner`."
         )
-    value = fw.to_type("float32[2]")
+    try:
+        probe = _probe(aggregator, fw.to_type("float32[2]"))
+    except FedweaveValueError:
+        raise
+    except Exception:  # A user's own layer may need a value of another type.
+        return replace(declared, reason="the aggregator cannot be traced apart from its process")
+    return require_as_declared(probe)
+
+
+def _probe(aggregator: Any, value: fw.Type) -> fw.IterativeProcess:
     initialize = fw.federated_computation(lambda: aggregator.initialize(value))
-    types = initialize.type_signature.result, f"{{<{value},float32>}}@CLIENTS"
-    one_round = fw.federated_computation(
-        lambda state, own: aggregator.aggregate(state, *own), *types
-    )
+
+    @fw.federated_computation(initialize.type_signature.result, fw.at_clients([value, "float32"]))
+    def one_round(state: fw.Value, weighted: fw.Value) -> Any:
+        return aggregator.aggregate(state, *weighted)
+
     probe = fw.IterativeProcess(initialize, one_round)
     probe.aggregator = aggregator
-    return require_as_declared(probe)
+    return probe

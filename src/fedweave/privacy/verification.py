@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from fedweave.errors import FedweaveTypeError
 from fedweave.language.computation import Computation
 from fedweave.language.learning_process import LearningProcess
-from fedweave.language.process import IterativeProcess, expression_of
+from fedweave.language.process import IterativeProcess, expression_of, fits
 from fedweave.passes.routines import needed
 from fedweave.privacy import composition
 from fedweave.privacy.flow import Carried, Flow, Leak, analyse, graph_of, units_of, without_noise
 from fedweave.privacy.price import CLIENT, Price
 from fedweave.privacy.spend import Spend
-from fedweave.types import FunctionType, StructType, Type, leaf_paths
+from fedweave.types import FederatedType, StructType, Type, leaf_paths
 
 Program = Computation | IterativeProcess
 
@@ -83,8 +83,8 @@ def price_of(program: Program) -> Price:
         if exact := without_noise(graph, graph.results):
             fault = f"process.aggregator has DP, but no noise reaches this {exact.operator}"
             raise Leak(CLIENT, fault, exact.location)
-        return replace(declared, reason="the program has no private operator, so this is what "
-                       "process.aggregator declares")  # fmt: skip
+        reason = "the program has no private operator, so this is what its aggregator declares"
+        return replace(declared, reason=reason)
     carried, leaks = _carried(expression.type, process), []
     for unit in [CLIENT] if not units or (declared and CLIENT in units) else units:
         try:
@@ -96,18 +96,22 @@ def price_of(program: Program) -> Price:
     raise leaks[0]
 
 
+def has_noise(program: Program) -> bool:
+    """Whether it has a private operator, or an aggregator that declares DP."""
+    if isinstance(program, IterativeProcess):
+        return composition.is_private(program.aggregator) or has_noise(program.next)
+    return bool(units_of(expression_of(program)))
+
+
 def promised(process: IterativeProcess) -> Price | None:
     """None if it has no DP. It raises if it leaks, unless nothing said that it was private."""
-    units, declares = (
-        units_of(expression_of(process.next)),
-        composition.is_private(process.aggregator),
-    )
-    if not (units or declares):
-        return None
     try:
-        return price_of(process)
+        return price_of(process) if has_noise(process) else None
     except Leak as leak:
-        if declares or units != [CLIENT]:
+        # A wrapper may hide a DP aggregator from its algorithm, which then sends exact metrics.
+        if composition.is_private(process.aggregator) or units_of(process.next._expression) != [
+            CLIENT
+        ]:
             raise
         warnings.warn(f"The process adds noise, but has no epsilon. {leak}", stacklevel=3)
         return None
@@ -115,44 +119,41 @@ def promised(process: IterativeProcess) -> Price | None:
 
 def _carried(type_: Any, process: IterativeProcess | None) -> list[Carried]:
     """The server's state comes first, and the clients' third, as in a `LearningProcess`."""
-    assert isinstance(type_, FunctionType)
-    taken, given = _fields(type_.parameter), _fields(type_.result)
-    known = process is not None and process.initialize_client is not None
-    pairs = [(0, taken[0], given[0], True)] if taken and given else []
-    if process:
-        state = process.state_type
-        alone = len(type_.result.leaves) == len(state.leaves)
-        pairs = [(0, (0, state), (0, type_.result) if alone else given[0], True)]
+    taken, given = (
+        t.children if isinstance(t, StructType) else [t] for t in (type_.parameter, type_.result)
+    )
+    if process is None:  # Its first argument may be data, of which only a tree can be state.
+        pairs = _matched(taken[0], given[0]) if type_.parameter and taken and given else []
+        carried = [Carried(*pair) for pair in pairs if not _is_per_client(taken[0].leaves[pair[0]])]
+    else:
+        alone = fits(process.state_type, type_.result)
+        pairs = _matched(process.state_type, type_.result if alone else given[0])
+        carried = [Carried(*pair) for pair in pairs]
     if len(taken) == len(given) == 3:
-        pairs.append((2, taken[2], given[2], known))
-    carried = []
-    for position, (start, before), (end, after), public in pairs:
-        if len(before.leaves) != len(after.leaves):
-            continue
-        # A call takes a mapping's fields by name.
-        names, others = leaf_paths(before, ""), leaf_paths(after, "")
-        places = {path: k for k, path in enumerate(others)} if {*names} == {*others} else {}
-        for k, (path, leaf) in enumerate(zip(names, before.leaves, strict=True)):
-            own = places.get(path, k)
-            could_be_data = position == 0 and not process and leaf.per_client  # type: ignore[attr-defined]
-            if not could_be_data and (process or leaf.is_assignable_from(after.leaves[own])):
-                carried.append(Carried(start + k, end + own, public))
+        start, end = (len(StructType(side[:2]).leaves) for side in (taken, given))
+        known = process is not None and process.initialize_client is not None
+        carried += [Carried(start + i, end + j, known) for i, j in _matched(taken[2], given[2])]
     return carried
 
 
-def _fields(type_: Type | None) -> list[tuple[int, Type]]:
-    """Each field of a struct, with the position of its first leaf."""
-    fields, start = [], 0
-    for child in type_.children if isinstance(type_, StructType) else ():
-        fields.append((start, child))
-        start += len(child.leaves)
-    return fields
+def _is_per_client(leaf: Type) -> bool:
+    return isinstance(leaf, FederatedType) and leaf.per_client
+
+
+def _matched(taken: Type, given: Type) -> list[tuple[int, int]]:
+    """Which leaf of `given` each leaf of `taken` gets in a call, which matches mappings by name."""
+    if not fits(taken, given):
+        return []
+    names, others = leaf_paths(taken, ""), leaf_paths(given, "")
+    places = {path: k for k, path in enumerate(others)} if {*names} == {*others} else {}
+    return [(k, places.get(path, k)) for k, path in enumerate(names)]
 
 
 def _with_sound_tree(flow: Flow, process: IterativeProcess) -> Price:
     """A tree must start at its first leaf, and be no part of the model."""
     first, doubts = graph_of(process.initialize._expression), [flow.price.reason]
-    counters = [var for k in flow.trees if not (var := first.results[k]).type.shape]  # type: ignore[attr-defined]
+    places = dict(_matched(process.state_type, first.type.result))
+    counters = [var for k in flow.trees if not (var := first.results[places[k]]).type.shape]  # type: ignore[attr-defined]
     if any(first.constants.get(var, 1) != 0 for var in counters):
         doubts.append("the tree's first round is not the constant 0")
     if isinstance(process, LearningProcess):
