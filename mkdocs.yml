@@ -81,6 +81,7 @@ nav:
       - types.md
       - programs.md
       - executor.md
+      - verification.md
       - threats.md
       - architecture.md
   - Reference:
