@@ -12,7 +12,7 @@ from fedweave.backends.shards.xla_routines import Elements, Stage
 from fedweave.errors import FedweaveError
 from fedweave.kernels.base import Padded
 from fedweave.kernels.jax.masking.padding import Unmaskable
-from fedweave.types import SequenceType
+from fedweave.types import TEXT, SequenceType
 
 _ROWS = 8  # any capacity will do, since no rule of masking refuses one
 
@@ -28,6 +28,8 @@ def strategy(work: ClientWork, backend: Backend) -> str:
         if isinstance(type_, SequenceType):
             live = jnp.int32(1) if own is None else own
             return Elements(0, live, lambda _: [stand_in(t, live) for t in type_.element.leaves])
+        if type_.dtype == TEXT:  # which no step reads, or it would be an obstacle
+            return None
         shape = [_ROWS if size is None else size for size in type_.shape]
         array = jnp.full(shape, 0 if own is None else own, type_.dtype)
         if own is None or None not in type_.shape:

@@ -97,5 +97,6 @@ def _pieces(sequence: Iterable[Leaves]) -> Iterator[Any]:
 
 
 def _table(piece: Any, element: Type) -> tables.SequenceTable:
-    table = piece if isinstance(piece, tables.SequenceTable) else tables.tabulate([piece], element)
-    return table.tight(1)
+    if isinstance(piece, tables.SequenceTable):
+        return piece.numeric(element).tight(1)
+    return tables.tabulate([piece], element).tight(1)

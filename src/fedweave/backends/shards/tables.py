@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from fedweave.kernels.jax.masking.padding import Unmaskable
-from fedweave.types import TEXT, Array, Leaves, TensorType, Type, is_static
+from fedweave.types import TEXT, Array, Leaves, SequenceType, TensorType, Type, is_static
 from fedweave.types.runtime import Rebatched
 
 MAX_CLIENTS = 4096  # in one table
@@ -86,6 +86,13 @@ class SequenceTable(Rebatched):
             return self
         return dataclasses.replace(self, order=_no_order(_order_room(self.width)))
 
+    def numeric(self, element: Type) -> "SequenceTable":
+        """Itself, with None for each column of text. A loop that reads one is never compiled."""
+        pairs = zip(self.columns, element.leaves, strict=True)
+        columns = tuple(None if _is_text(leaf) else column for column, leaf in pairs)
+        batched = tuple(b and c is not None for c, b in zip(columns, self.batched, strict=True))
+        return dataclasses.replace(self, columns=columns, batched=batched)
+
     def tight(self, clients: int) -> "SequenceTable":
         """Itself, narrowed if it is mostly padding. Raises if one long batch keeps it so."""
         if self.sizes is None:
@@ -125,7 +132,7 @@ def padded(array: Array, rows: int) -> Array:
 
 
 def table(
-    columns: Sequence[Array],
+    columns: Sequence[Array | None],
     batched: Sequence[bool],
     lengths: Array,
     starts: Array,
@@ -158,18 +165,28 @@ def _no_order(rows: int) -> Array:
     return blank([rows], np.dtype(np.int32))
 
 
-def fits_table(element: Type) -> bool:
-    """Whether each leaf is an array of numbers, with no `?` but a leading one."""
-    return all(
-        isinstance(leaf, TensorType) and leaf.dtype != TEXT and None not in leaf.shape[1:]
-        for leaf in element.leaves
-    )
+def fits_table(type_: Type) -> bool:
+    """Whether each leaf is an array of numbers, with no `?` but a leading one.
+
+    A sequence fits if its elements do. Those may hold text as well, which a table leaves out.
+    """
+    if isinstance(type_, SequenceType):
+        return all(_is_text(leaf) or _is_column(leaf) for leaf in type_.element.leaves)
+    return all(map(_is_column, type_.leaves))
+
+
+def _is_text(leaf: Type) -> bool:
+    return isinstance(leaf, TensorType) and leaf.dtype == TEXT
+
+
+def _is_column(leaf: Type) -> bool:
+    return isinstance(leaf, TensorType) and leaf.dtype != TEXT and None not in leaf.shape[1:]
 
 
 def tabulate(sequences: Sequence[Sequence[Leaves]], element: Type) -> SequenceTable:
-    """Copies each client's elements, of a type that `fits_table`, into one table."""
+    """Copies each client's elements, of a type that `fits_table`, into one `numeric` table."""
     elements = list(itertools.chain.from_iterable(sequences))
-    batched = [not is_static(leaf) for leaf in element.leaves]
+    batched = [not (is_static(leaf) or _is_text(leaf)) for leaf in element.leaves]
     lengths = {tuple(len(e[i]) for e in elements) for i in range(len(batched)) if batched[i]}
     if len(lengths) > 1:
         raise Unmaskable("arrays of different lengths in one value")
@@ -187,7 +204,9 @@ def tabulate(sequences: Sequence[Sequence[Leaves]], element: Type) -> SequenceTa
     return table(columns, batched, counts, starts, sizes if any(batched) else None, width)
 
 
-def _column(items: list[Array], leaf: TensorType, spare: int) -> Array:
+def _column(items: list[Array], leaf: TensorType, spare: int) -> Array | None:
+    if _is_text(leaf):
+        return None
     rows = sum(map(len, items)) if spare else len(items)
     shape: Any = leaf.shape[1:] if spare else leaf.shape
     least = capacity(2**16 // (math.prod(shape) * leaf.dtype.itemsize or 1), 1, 2)

@@ -182,8 +182,9 @@ class ClientWork:
         packed = []
         for var in self.sequences:
             if isinstance(column := shard.held[var], CohortColumn):
-                table = column.table(chunk)
-                packed.append(replace(table, columns=(*map(shard.target.resident, table.columns),)))
+                table = column.table(chunk).numeric(var.type.children[0])
+                columns = jax.tree.map(shard.target.resident, table.columns)
+                packed.append(replace(table, columns=columns))
             elif shard.load.fill[chunk[0]] > 1:
                 raise Unmaskable("a sequence that is too long to copy whole")
             else:

@@ -22,7 +22,7 @@ from fedweave.kernels.base import Check, LocalFunction, Padded, Traceable
 from fedweave.kernels.jax.masking.padding import Unmaskable
 from fedweave.passes.fuse import MAX_FUSED, Fused
 from fedweave.passes.routines import Map, Reduce, Routine, Stack, Step, UnitLoop, Unstack
-from fedweave.types import Leaves, SequenceType
+from fedweave.types import Leaves
 from fedweave.types.notation import quoted
 
 _OPTIONS, _FRUGAL = dict[str, Any](), dict[str, Any]()
@@ -63,7 +63,7 @@ def elements(table: SequenceTable, client: Any) -> Elements:
         arrays = in_order() if table.order is None else lax.cond(table.shuffled, shuffled, in_order)
         batches = (array if live is None else Padded(array, live) for array in arrays)
         pairs = zip(table.columns, table.batched, strict=True)
-        return [next(batches) if batched else row(column, j) for column, batched in pairs]
+        return [next(batches) if b else None if c is None else row(c, j) for c, b in pairs]
 
     return Elements(row(table.first, client), row(table.first, client + 1), at)
 
@@ -91,7 +91,7 @@ def obstacle(*routines: Routine) -> str | None:
         if isinstance(step.op, LocalFunction) and not isinstance(step.op, Traceable):
             return f"the host kernel {quoted(step.op.name)}"
     for var in [v for r in routines for v in r.inputs] + [v for s in steps for v in s.inputs]:
-        if not fits_table(var.type.element if isinstance(var.type, SequenceType) else var.type):
+        if not fits_table(var.type):
             return f"a value of type {var.type}"
     if sum(len(step.op.body.steps) for step in steps if isinstance(step.op, Fused)) > MAX_FUSED:
         return f"more than {MAX_FUSED} calls"
