@@ -514,7 +514,7 @@ class Model:
 
         def trial(weights: Any, batch: Any) -> Any:
             def after(state: Any) -> Any:
-                return self._losses(self.join(params, state), batch, jax.random.key(0), True)[1]
+                return self.gradient(self.join(params, state), batch, jax.random.key(0))[1]
 
             params, state = self.split(weights)
             jaxpr = jax.make_jaxpr(after)(state).jaxpr

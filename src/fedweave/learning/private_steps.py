@@ -4,6 +4,7 @@ The rows are read only by `fw.privacy.reduce_over_units`, which samples, clips a
 Everything else here works on its noised sums, so nothing here has to be trusted.
 """
 
+import copy
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -29,6 +30,9 @@ class Progress(NamedTuple):
 def train(
     model: "Model", start: Start, cohort: fw.Value, descent: Descent, extras: Given, dp: DpSgd
 ) -> Local:
+    model = copy.copy(model)
+    model.metrics = {}  # None is reported, so none need run for each unit.
+
     def begin(given: Any) -> Progress:
         read = {name: given[name] for name in extras if name != "optimizer_entropy"}
         return Progress(descent.begin(given), given["state"], read)
