@@ -17,6 +17,7 @@ from fedweave.cluster import backend as driver
 from fedweave.cluster import worker_pool
 from fedweave.cluster.payloads import Shipped
 from tests import programs
+from tests.learning import patients
 from tests.learning import test_contract as contract
 from tests.learning.problem import DATA, MODEL, assert_close
 
@@ -95,6 +96,11 @@ def test_every_algorithm(backend, name):
     contract.assert_same(
         contract.two_rounds(contract.plain(name), backend), contract.expected(name)
     )
+
+
+def test_dp_sgd_on_patients(backend):
+    process = fw.learning.fed_avg(patients.MODEL, patients.noisy())
+    assert_close(patients.trained(process, backend=backend), patients.trained(process))
 
 
 def test_an_error_names_its_client(backend):
