@@ -16,4 +16,5 @@ def approve(review):
 
 
 parts = home / name, home / "roster.toml", readings().select([name]), home / f"at-{name}"
-fw.deploy.Site(address, *parts, approve=approve).run(patience=60)
+policy = sys.argv[4] if sys.argv[4:] else None
+fw.deploy.Site(address, *parts, approve=approve, policy=policy).run(patience=60)

@@ -80,6 +80,11 @@ def test_version_1_is_read():
     )
 
 
+def test_a_budget_is_read():
+    budget = Policy(unit="patient", epsilon=2, delta=1e-6, seeds=False, unverified=True)
+    assert Policy.of(operators.GOLDEN.with_name("golden_budget_v1.toml")) == budget
+
+
 @pytest.mark.parametrize(
     ("text", "said"),
     [
@@ -89,6 +94,12 @@ def test_version_1_is_read():
         ("min_cohort = 0", "min_cohort"),
         ('plain = "no"', "plain"),
         ("max_upload_mb = nan", "max_upload_mb"),
+        ("epsilon = 1", "lacks unit and delta"),
+        ('unit = "row"\nepsilon = 1\ndelta = 1', "delta"),
+        ('unit = "row"\nepsilon = inf\ndelta = 1e-5', "epsilon"),
+        ('unit = "row"\nepsilon = nan\ndelta = 1e-5', "epsilon"),
+        ('unit = ""\nepsilon = 1\ndelta = 1e-5', "unit"),
+        ('unit = "client"\nepsilon = 1\ndelta = 1e-5', "cannot see the noise"),
         ("plain = False", "true and false in lower case"),
     ],
 )

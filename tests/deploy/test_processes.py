@@ -127,6 +127,35 @@ def address(tmp_path, monkeypatch):
     return operators.free_address()
 
 
+def test_a_budget_survives_a_kill_of_the_site(tmp_path):
+    @fw.federated_computation(fw.at_clients(fw.SequenceType(DATA.batch_type)))
+    def total(cohort):
+        options = {"clip": 1.0, "noise_multiplier": 7.5}
+        own = fw.privacy.sum_over_units(cohort, lambda row: row["y"].sum(), **options)
+        return fw.federated_sum(own)
+
+    def calls_answered(run, most):
+        """By a new process, for a new coordinator. The process is then killed."""
+        with fw.deploy.Coordinator(
+            "127.0.0.1:0", tmp_path / "hub", tmp_path / "roster.toml"
+        ) as hub:
+            words = "-m", "tests.deploy.site_process", hub.address, "north", tmp_path, policy
+            hub.offer(run, [total], [cohort := hub.data(DATA.batch_type).batches(5)], 100)
+            with python(*words, cwd=operators.ROOT) as site, fw.using(hub):
+                hub.wait(LONG)
+                with contextlib.suppress(fw.FedweaveError):
+                    for _ in range(most):
+                        total(cohort)
+            assert site.returncode == -9
+        return len(logged(tmp_path / "at-north", "Upload"))
+
+    operators.found_federation(tmp_path, ["north"])
+    policy = tmp_path / "policy.toml"
+    policy.write_text('min_cohort = 1\nunit = "row"\nepsilon = 1\ndelta = 1e-5')
+    assert [calls_answered("first", 2), calls_answered("second", 5)] == [2, 3]
+    assert "budget is spent" in logged(tmp_path / "at-north", "Refused")[0]["content"][0]
+
+
 def kill_and_resume(address, kills, seed):
     """Each life but the last has no end in sight, and is cut short in a round. Gives the rounds."""
     rng, source = random.Random(seed), ["e.toml", "--out=run", "--rounds=10000"]

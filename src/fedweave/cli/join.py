@@ -19,7 +19,7 @@ def join(
         bool, typer.Option("--check", help="Only check the manifest against data and policy.")
     ] = False,
     out: Annotated[
-        Path, typer.Option(metavar="DIR", help="For the audit log, the state, and the final model.")
+        Path, typer.Option(metavar="DIR", help="For the audit log, ledgers, state and final model.")
     ] = Path("site"),
     identity: options.IdentityFolder = options.IDENTITY,
     roster: options.RosterFile = options.ROSTER,
@@ -30,7 +30,9 @@ def join(
         list[str] | None,
         typer.Option(metavar="HASH", help="A manifest to approve. May be repeated."),
     ] = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Approve all that the policy allows.")] = False,
+    yes: Annotated[
+        bool, typer.Option("--yes", help="Approve all that the policy allows, within its budget.")
+    ] = False,
     host: Annotated[
         str | None,
         typer.Option(metavar="FILE.py:FUNCTION", help="Returns host kernels, or their process."),
@@ -52,8 +54,10 @@ def join(
 
     def approved(review: Any) -> bool:
         show(f"{review}\n")
-        if yes or review.hash in (approve or ()):
+        if (yes and not review.bypasses_budget) or review.hash in (approve or ()):
             return True
+        if yes:
+            warn("--yes does not approve a program that is outside the privacy budget.")
         if not sys.stdin.isatty():
             warn(f"There is no terminal to ask. To approve it, add: --approve {review.hash}")
             return False

@@ -87,7 +87,7 @@ class Attempt:
         work = Work(self.call, program.hash, number, cohort, self._threshold, broadcast)
         requests = dict.fromkeys(cohort, work)
         if number == 0:
-            if entropy.is_seeded and any(var.per_client for _, var in program.executable.draws):
+            if entropy.is_seeded and program.takes_seed:
                 work = replace(work, seed=entropy.secret)
             requests = {name: self.first_request(work, name, held) for name in cohort}
         self._about = program.about(self._about, requests[cohort[0]])

@@ -261,6 +261,11 @@ class Coordinator(Backend):
             try:
                 results = attempt.run(arguments, invocation)
             except Failed as failure:
+                if attempt.program.site_units:
+                    raise FedweaveRuntimeError(
+                        f"{failure.message}\nSome sites may have released noised values, so this "
+                        "call has spent its privacy budget, and another would spend it again."
+                    ) from None
                 if attempt.program.is_noisy and attempt.phase:
                     raise FedweaveRuntimeError(
                         f"{failure.message}\nNoised totals may have been broadcast, so this call "

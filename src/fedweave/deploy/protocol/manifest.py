@@ -55,6 +55,12 @@ class Manifest(Record, frozen=True, omit_defaults=True):
     local: list[str] = []  # those of `programs` that only `Finish` may run, and that send nothing
 
     @property
+    def planned(self) -> int:
+        """`rounds`, less the tenth and the 10 that an experiment adds for retries."""
+        spare = 10 + (self.rounds - 9) // 11 if self.table else 0
+        return max(self.rounds - spare, 1)
+
+    @property
     def hash(self) -> str:
         """The SHA-256 of its JSON, which is a run folder's `manifest.json`."""
         return hashlib.sha256(msgspec.json.encode(self)).hexdigest()

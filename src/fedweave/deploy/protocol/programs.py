@@ -27,6 +27,9 @@ from fedweave.kernels.base import Traceable
 from fedweave.language.computation import Computation
 from fedweave.passes.routines import Step, Var, Vars, needed, routine, unique
 from fedweave.passes.split import Phase, aggregation, is_secure_sum
+from fedweave.privacy.flow import unit_secrets, units_of
+from fedweave.privacy.price import CLIENT
+from fedweave.types import TensorType
 
 FAILED = "A kernel failed. The site's operator has the error."
 
@@ -63,12 +66,17 @@ class OfferedProgram:
         self.inputs = tuple(var for var in graph.parameters if var.per_client)
         self.common = tuple(var for var in graph.parameters if not var.per_client)
         self.kept = unique(v for v in graph.results if v.per_client and v not in self.inputs)
+        self._units = units_of(loaded.program._expression)
+        self.site_units = [unit for unit in self._units if unit != CLIENT]  # noised at the sites
+        self.secrets = unit_secrets(graph)  # the draws that no seed decides at a site
+        drawn = (var for _, var in self.executable.draws if var.per_client)
+        self.takes_seed = any(var not in self.secrets for var in drawn)
 
-    @property
+    @cached_property
     def is_noisy(self) -> bool:
-        phases = self.explanation.phases
-        names = {*self.explanation.finish, *(n for p in phases for n in (*p.server, *p.clients))}
-        return "gaussian_noise" in names
+        """Whether it adds noise for privacy that a seed would decide."""
+        draws = {*self.graph.draws} - self.secrets
+        return CLIENT in self._units or any(_is_noise(step, draws) for step in self.graph.steps)
 
     @cached_property
     def constants(self) -> Held:
@@ -92,6 +100,17 @@ class OfferedProgram:
         rows = [each if isinstance(each, Rows) else None for each in work.inputs]
         common = msgspec.structs.replace(work, inputs=(), keep=())
         return hashlib.sha256(msgspec.msgpack.encode([earlier, common, rows])).digest()
+
+
+def _is_noise(step: Step, draws: set[Var]) -> bool:
+    """Whether it makes each of its numbers from 64 random bits of its own, as secret noise must.
+
+    Other randomness, such as dropout, expands one short key.
+    """
+    bits = sum(bytes_of([var]) or 0 for var in step.inputs if var in draws)
+    types = [var.type for var in step.outputs]
+    is_wide = all(isinstance(each, TensorType) and each.dtype == "float64" for each in types)
+    return is_wide and 0 < bits == bytes_of(step.outputs)
 
 
 def _cut(phase: Phase, varying: set[Var]) -> Cut:

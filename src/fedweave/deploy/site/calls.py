@@ -1,6 +1,6 @@
 """One call of an approved program: a site's side of the walk through its plan, with no network."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,11 +29,13 @@ from fedweave.deploy.protocol.messages import (
 )
 from fedweave.deploy.protocol.programs import Cut, OfferedProgram, packed, unpacked
 from fedweave.deploy.protocol.secure_site import SecureSite
+from fedweave.deploy.site.account import SiteAccount
 from fedweave.deploy.site.folder import SiteFolder
 from fedweave.deploy.site.policy import Policy
+from fedweave.deploy.site.proofs import Proof
 from fedweave.errors import FedweaveError
 from fedweave.names import quoted
-from fedweave.passes.routines import Var
+from fedweave.passes.routines import Var, Vars
 from fedweave.types import at_clients
 
 
@@ -48,6 +50,8 @@ class Setting:
     manifest: Manifest
     programs: Mapping[str, OfferedProgram]
     data: Mapping[str, ClientData]
+    proofs: Mapping[str, Proof]
+    account: SiteAccount | None
     log: Callable[[str], None]
 
     def program(self, work: Work) -> OfferedProgram:
@@ -55,12 +59,18 @@ class Setting:
             raise Violation("That program is not in the manifest that this site approved.")
         return self.programs[work.program]
 
-    def inputs(self, work: Work) -> Held:
-        """For each of the program's parameters at the clients, a column of this one site."""
-        variables = self.program(work).inputs
-        if len(work.inputs) != len(variables):
-            raise Violation(f"The program takes {len(variables)} inputs at a site.")
-        return dict(zip(variables, map(self._input, variables, work.inputs), strict=True))
+    def require_listed(self, work: Work) -> None:
+        if len(work.inputs) != (count := len(self.program(work).inputs)):
+            raise Violation(f"The program takes {count} inputs at a site.")
+        for given in (each for each in work.inputs if isinstance(each, Rows)):
+            if given.source not in self.data:
+                raise Violation("That data is not in the manifest that this site approved.")
+            if given.batching not in self.manifest.sources[given.source].batchings:
+                raise Violation("That batching is not in the manifest that this site approved.")
+
+    def inputs(self, variables: Vars, given: Sequence[Rows | Kept | Given]) -> Held:
+        """For each of a program's parameters at the clients, a column of this one site."""
+        return dict(zip(variables, map(self._input, variables, given), strict=True))
 
     def _input(self, var: Var, given: Rows | Kept | Given) -> Any:
         if isinstance(given, Given):
@@ -73,10 +83,6 @@ class Setting:
                 raise Violation(
                     "That result of an earlier call does not fit the program."
                 ) from None
-        if given.source not in self.data:
-            raise Violation("That data is not in the manifest that this site approved.")
-        if given.batching not in self.manifest.sources[given.source].batchings:
-            raise Violation("That batching is not in the manifest that this site approved.")
         try:
             cohort = self.data[given.source].batches(
                 **asdict(given.batching), shuffle=given.shuffle
@@ -87,7 +93,7 @@ class Setting:
 
 
 class SiteCall:
-    """Building one checks the request, and charges it to the limit on rounds."""
+    """Building one checks the request, and charges it to the limit on rounds and the budget."""
 
     def __init__(self, setting: Setting, work: Work) -> None:
         manifest, folder = setting.manifest, setting.folder
@@ -103,13 +109,14 @@ class SiteCall:
             raise Violation("This site has begun that call before, and answers once.")
         if folder.counts[manifest.run, work.program] >= manifest.rounds:
             raise Violation(f"The {manifest.rounds:,} rounds that were approved are used up.")
-        if work.seed and self.program.is_noisy:
-            raise Violation("The program adds noise, and a seed would let it be removed.")
-        entropy = Entropy(work.seed) if work.seed else Entropy()
-        executable = self.program.executable
-        columns = executable.generated(entropy, work.cohort.index(setting.identity.name))
-        self._held = {var: column[0] for var, column in (columns | setting.inputs(work)).items()}
-        self._walk = executable.walk(self._held)
+        setting.require_listed(work)
+        columns, proof = self._drawn(work), setting.proofs.get(work.program)
+        inputs = proof.checked(work.inputs, folder.private[work.program]) if proof else work.inputs
+        columns |= setting.inputs(self.program.inputs, inputs)
+        if proof:
+            self._charge(work, proof)
+        self._held = {var: column[0] for var, column in columns.items()}
+        self._walk = self.program.executable.walk(self._held)
         folder.audit("began", durable=False, run=manifest.run, program=work.program, call=work.call)
         folder.keep_only(manifest.run, work.keep)
 
@@ -120,6 +127,27 @@ class SiteCall:
             raise Violation("This site is in no secure sum.")
         reply = self._secure.answer(request)
         return replace(reply, plain=self._plain) if isinstance(reply, Masked) else reply
+
+    def _drawn(self, work: Work) -> Held:
+        """A private operator's draws are this site's own, whatever seed was sent."""
+        program, position = self.program, work.cohort.index(self._setting.identity.name)
+        own = program.executable.generated(Entropy(), position)
+        if not work.seed:
+            return own
+        if program.is_noisy:
+            raise Violation("The program adds noise, and a seed would let it be removed.")
+        if program.takes_seed and not self._setting.policy.seeds:
+            raise Violation("A seed would decide this site's random draws, and seeds is false.")
+        seeded = program.executable.generated(Entropy(work.seed), position)
+        return {var: (own if var in program.secrets else seeded)[var] for var in own}
+
+    def _charge(self, work: Work, proof: Proof) -> None:
+        """It is on the disk before anything is computed, and stands whether or not that ends."""
+        setting, cost, names = self._setting, proof.price.gaussians, []
+        if setting.account and cost:
+            names = setting.account.charge(proof.sources(work.inputs), cost)
+        run = setting.manifest.run
+        setting.folder.audit("private", run=run, program=work.program, call=self.id, content=names)
 
     def _next_phase(self, work: Work) -> Body:
         program, held, setting = self.program, self._held, self._setting

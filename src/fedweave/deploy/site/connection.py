@@ -61,8 +61,8 @@ class Site:
         roster: This site's copy of the roster, or its path.
         data: This site's rows: a `ClientData`, a dict of them by the names that the coordinator
             gives to `Coordinator.data`, or for `fedweave serve` a file.
-        out: The folder for the audit log, the state that stays at the site, and the final model.
-            A site that restarts with the same folder goes on where it stopped.
+        out: The folder for the audit log, the privacy ledgers, the state that stays at the site,
+            and the final model. A site that restarts with the same folder goes on where it stopped.
         approve: Called once for each manifest that `policy` allows, with a review of it. Printing
             the review shows all that would leave the site, and `review.hash` names the manifest.
             The site takes part only if this returns True.
@@ -201,11 +201,13 @@ class Site:
             self._connection.hang_up()
             raise
         parts = self._identity, self._roster, self._policy, self._folder, manifest
-        self._setting = Setting(*parts, review.programs, review.data, self._log)
+        privacy = review.proofs, review.account
+        self._setting = Setting(*parts, review.programs, review.data, *privacy, self._log)
         return Ready()
 
     def _reviewed(self, offer: Offer) -> Review:
-        return reviewed(offer, self._identity.name, self._policy, self._host, self._data)
+        own = self._policy, self._host, self._data, self._folder
+        return reviewed(offer, self._identity.name, *own)
 
     def _worked(self, request: Body) -> Body:
         if self._setting is None:
@@ -227,12 +229,15 @@ class Site:
         try:
             if finish.scoring:
                 self._score(setting, finish.scoring)
-        except FedweaveError as error:  # No limit counts these calls, so not even this may leave.
-            self._log(f"The final model cannot be scored: {printable(error.message)}")
+        except Exception as error:  # No limit counts these calls, so not even a failure may show.
+            said = error.message if isinstance(error, FedweaveError) else repr(error)
+            self._log(f"The final model cannot be scored: {printable(said)}")
 
     def _score(self, setting: Setting, work: Work) -> None:
         program = setting.program(work)
-        held = unpacked(program.common, work.broadcast) | setting.inputs(work)
+        setting.require_listed(work)
+        own = setting.inputs(program.inputs, work.inputs)
+        held = unpacked(program.common, work.broadcast) | own
         arguments = [held[var] for var in program.graph.parameters]
         alone = Invocation(Entropy(), 1)
         leaves = Compiled(1).run(program.computation._expression, arguments, alone)

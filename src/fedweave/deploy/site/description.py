@@ -8,7 +8,10 @@ from fedweave.compiler.explanation import COLLECTED, PLAIN, SECURE, ExplainedPha
 from fedweave.data import ClientData
 from fedweave.deploy.protocol.manifest import Manifest
 from fedweave.deploy.protocol.programs import OfferedProgram
-from fedweave.deploy.site.policy import USUAL_CALLS
+from fedweave.deploy.site.account import SiteAccount
+from fedweave.deploy.site.costs import budget_lines, cost_lines
+from fedweave.deploy.site.policy import USUAL_CALLS, Policy
+from fedweave.deploy.site.proofs import Proof
 from fedweave.names import listed, printable, quoted
 from fedweave.tabular.recipe import LABELS, NUMBERS, TableRecipe
 from fedweave.types import TensorType
@@ -22,12 +25,20 @@ _WIDTH = 100
 
 
 def described(
-    manifest: Manifest, programs: Iterable[OfferedProgram], data: Mapping[str, ClientData]
+    manifest: Manifest,
+    programs: Iterable[OfferedProgram],
+    data: Mapping[str, ClientData],
+    policy: Policy,
+    verdicts: Mapping[str, Proof | str],
+    account: SiteAccount | None,
 ) -> Iterator[str]:
     """Lines. A long one goes on at an indent of its own, so no name can pass for a line."""
-    lines = [*_terms(manifest, data)]
+    lines = [*_terms(manifest, data), *(budget_lines(account) if account else ())]
     for program in programs:
-        lines += _program(program, program.hash in manifest.local)
+        lines += "", f"Program {quoted(program.computation.__name__)}, {program.hash[:16]}"
+        if program.hash in verdicts:
+            lines += cost_lines(verdicts[program.hash], manifest, account)
+        lines += _program(program, program.hash in manifest.local, policy.seeds)
     for line in map(printable, lines):
         wrapped = textwrap.wrap(line, _WIDTH, subsequent_indent=" " * 6, break_on_hyphens=False)
         yield from wrapped or [""]
@@ -54,20 +65,27 @@ def _terms(manifest: Manifest, data: Mapping[str, ClientData]) -> Iterator[str]:
 
 def _columns(table: TableRecipe) -> Iterator[str]:
     roles = {table.target: " (the target)", table.group: " (the group)"}
+    roles[table.unit] = " (the unit of privacy)"
     names = ", ".join(quoted(name) + roles.get(name, "") for name in table.columns)
     yield f"Columns read, and no others: {names}."
     if table.test:
         yield f"{table.test:.0%} of the rows are held out, for testing."
 
 
-def _program(program: OfferedProgram, is_local: bool) -> Iterator[str]:
+def _program(program: OfferedProgram, is_local: bool, seeds: bool) -> Iterator[str]:
     explanation = program.explanation
-    yield from ("", f"Program {quoted(program.computation.__name__)}, {program.hash[:16]}")
     if unusual := sorted(program.custom_calls - {*USUAL_CALLS}):
         yield f"  Custom calls: {listed(unusual, len(unusual))}"
     if is_local:
         yield "  Runs only here, to score the final model. Nothing leaves."
         return
+    if program.takes_seed and seeds and not program.is_noisy:
+        yield (
+            "  Draws random bits here, which the coordinator's seed decides if it sends one. It "
+            "can then subtract any noise made from them. The policy's seeds = false refuses that."
+        )
+    elif program.takes_seed:
+        yield "  Draws random bits here, from this site's own entropy. A seed is refused."
     for number, phase in enumerate(explanation.phases, 1):
         if len(explanation.phases) > 1:
             yield f"  Phase {number}"

@@ -10,6 +10,7 @@ from fedweave.compiler.explanation import COLLECTED, PLAIN
 from fedweave.deploy.identity.keys import PathLike
 from fedweave.deploy.protocol.manifest import Manifest
 from fedweave.deploy.protocol.programs import OfferedProgram, bytes_of
+from fedweave.deploy.site.ledger import SiteBudget
 from fedweave.errors import FedweaveError, FedweaveValueError
 from fedweave.experiment.config import settings
 from fedweave.names import listed, printable, quoted
@@ -46,6 +47,14 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         max_rounds: The highest limit on calls that a manifest may ask for, or None for no limit.
         max_download_mb: The largest message that the site accepts, in megabytes.
         max_upload_mb: The largest message that the site sends, in megabytes.
+        seeds: Whether the coordinator's seed may decide the random bits that a program draws at
+            this site. The noise and sampling of a private operator never come from it.
+        unit: What the privacy budget protects: `"row"`, or the name of a column, such as the
+            patient's id. Give it with `epsilon` and `delta`, or none of them for no budget.
+        epsilon: The most that all private requests together may ever spend, for each name of data.
+        delta: The delta of the budget, in (0, 1).
+        unverified: Whether a site with a budget may also run programs that it cannot verify as
+            private. They are outside the budget, and may reveal any row.
 
     Examples:
         >>> secure_only = fw.deploy.Policy(plain=False, min_cohort=3)
@@ -63,6 +72,23 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     max_rounds: _Positive | None = None
     max_download_mb: _Size = 1000
     max_upload_mb: _Size = 1000
+    seeds: bool = True
+    unit: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    epsilon: _Size | None = None
+    delta: Annotated[float, msgspec.Meta(gt=0, lt=1)] | None = None
+    unverified: bool = False
+
+    def __post_init__(self) -> None:
+        terms = {"unit": self.unit, "epsilon": self.epsilon, "delta": self.delta}
+        if 0 < len(lacking := [key for key in terms if terms[key] is None]) < len(terms):
+            raise FedweaveValueError(
+                f"A budget needs unit, epsilon and delta, and lacks {' and '.join(lacking)}."
+            )
+        if self.unit == "client":
+            raise FedweaveValueError(
+                "A site cannot see the noise that protects a whole client. "
+                'Give unit = "row", or the name of a column.'
+            )
 
     @staticmethod
     def of(given: "Policy | PathLike | None") -> "Policy":
@@ -90,6 +116,12 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         except (FedweaveError, msgspec.ValidationError) as error:
             reason = error.message if isinstance(error, FedweaveError) else error
             raise FedweaveValueError(f"{where}: {printable(reason).rstrip('.')}.") from None
+
+
+def budget_of(policy: Policy) -> SiteBudget | None:
+    if policy.unit is None or policy.epsilon is None or policy.delta is None:
+        return None
+    return SiteBudget(policy.unit, policy.epsilon, policy.delta)
 
 
 def objections(

@@ -1,6 +1,6 @@
 """A site's check of an offer's programs, against its policy and its data."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +10,21 @@ from fedweave.data import ClientData
 from fedweave.deploy.protocol.manifest import Manifest
 from fedweave.deploy.protocol.messages import Offer, Violation
 from fedweave.deploy.protocol.programs import OfferedProgram
+from fedweave.deploy.site.account import SiteAccount
+from fedweave.deploy.site.costs import paid_for
 from fedweave.deploy.site.description import described
-from fedweave.deploy.site.policy import Policy, objections
+from fedweave.deploy.site.folder import SiteFolder
+from fedweave.deploy.site.policy import Policy, budget_of, objections
+from fedweave.deploy.site.proofs import Proof, proved, units_at_sites
+from fedweave.deploy.site.recipes import require_units_apart
 from fedweave.deploy.site.tables import as_one_client, sources
 from fedweave.errors import FedweaveError, FedweaveValueError
 from fedweave.kernels.base import LocalFunction
 from fedweave.names import listed, printable, quoted
+from fedweave.tabular.recipe import TableRecipe
 from fedweave.types import FunctionType
+
+_OWN = "data"  # the name of a site's one data set or file, whatever a manifest calls its views
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,22 +34,107 @@ class Review:
     manifest: Manifest
     programs: dict[str, OfferedProgram]
     data: dict[str, ClientData]
+    proofs: dict[str, Proof]
+    account: SiteAccount | None
+    text: str
 
     @property
     def hash(self) -> str:
         return self.manifest.hash
 
+    @property
+    def bypasses_budget(self) -> bool:
+        covered = {*self.proofs, *self.manifest.local}
+        return self.account is not None and not self.programs.keys() <= covered
+
     def __repr__(self) -> str:
-        return "\n".join(described(self.manifest, self.programs.values(), self.data))
+        return self.text
 
 
-def reviewed(offer: Offer, site: str, policy: Policy, host: Mapping[str, Any], data: Any) -> Review:
+def reviewed(
+    offer: Offer, site: str, policy: Policy, host: Mapping[str, Any], data: Any, folder: SiteFolder
+) -> Review:
     """A `Violation` may be sent to the coordinator. Any other error is for the operator alone."""
-    manifest, programs = offer.manifest, _programs(offer, host)
-    if faults := [*objections(policy, manifest, programs, site)]:
-        raise Violation(" ".join(["The site's policy forbids it.", *faults]))
+    manifest, budget = offer.manifest, budget_of(policy)
+    if budget is None and folder.has_ledgers:
+        raise FedweaveValueError(
+            f"{printable(folder.path)} holds a privacy ledger, and the policy has no budget. "
+            "Give the policy that has it, or nothing would be charged."
+        )
+    programs = {program.hash: program for program in _programs(offer, host)}
+    table = None if isinstance(data, Mapping) else manifest.table
+    verdicts = _verdicts(manifest, programs, policy.unit, table)
+    proofs = {digest: each for digest, each in verdicts.items() if isinstance(each, Proof)}
     wanted = [name for name, source in manifest.sources.items() if site in source.sites]
-    found, own = _sources(manifest, wanted, data, site), {}
+    faults = [*objections(policy, manifest, [*programs.values()], site)]
+    account = None
+    if budget:
+        costs = frozenset(proof.price.gaussians for proof in proofs.values()) - {()}
+        account = SiteAccount(budget, folder, manifest, _names(wanted, data), costs)
+        faults += _refusals(account, programs, verdicts, policy.unverified)
+    if faults:
+        raise Violation(" ".join(["The site's policy forbids it.", *faults]))
+    own = _own(manifest, wanted, _sources(manifest, wanted, data, site, budget is not None), site)
+    lines = described(manifest, programs.values(), own, policy, verdicts, account)
+    return Review(manifest, programs, own, proofs, account, "\n".join(lines))
+
+
+def _verdicts(
+    manifest: Manifest,
+    programs: Mapping[str, OfferedProgram],
+    unit: str | None,
+    table: TableRecipe | None,
+) -> dict[str, Proof | str]:
+    """A proof, or why there is none. With no `unit`, only for programs that name one themselves."""
+    verdicts = dict[str, Proof | str]()
+    for digest, program in programs.items():
+        claimed = unit or next(iter(units_at_sites(program)), None)
+        if claimed and digest not in manifest.local:
+            try:
+                proof = verdicts[digest] = proved(program, claimed)
+                if table and proof.rows:
+                    require_units_apart(table, manifest.sources, claimed)
+            except FedweaveError as error:  # whose `str` would quote a line of this site's files
+                verdicts[digest] = error.message
+    return verdicts
+
+
+def _refusals(
+    account: SiteAccount,
+    programs: Mapping[str, OfferedProgram],
+    verdicts: Mapping[str, Proof | str],
+    unverified: bool,
+) -> Iterator[str]:
+    """A run that was approved may have spent it all, and come back only to hand out its model."""
+    ledgers = account.ledgers(account.names)
+    is_new = account.manifest.hash not in account.folder.approved
+    for digest, verdict in verdicts.items():
+        name = quoted(programs[digest].computation.__name__)
+        if isinstance(verdict, str):
+            if not unverified:
+                yield f"{name} is not private, and unverified is false. {printable(verdict)}"
+        elif is_new and (cost := verdict.price.gaussians):
+            left = [ledger.calls_left(account.budget, cost) for ledger in ledgers]
+            if left and not any(left):
+                said = paid_for(account, ledgers[0], cost)
+                yield f"The privacy budget cannot pay for {name}. {said}"
+
+
+def _names(wanted: list[str], data: Any) -> dict[str, list[str]]:
+    """The site's own names for each source's rows. Only its operator can give a second budget."""
+    if not isinstance(data, Mapping):
+        return {name: [_OWN] for name in wanted}
+    return {
+        name: [key for key, rows in data.items() if rows.fingerprint == data[name].fingerprint]
+        for name in wanted
+        if name in data
+    }
+
+
+def _own(
+    manifest: Manifest, wanted: list[str], found: Mapping[str, ClientData], site: str
+) -> dict[str, ClientData]:
+    own = {}
     for name in wanted:
         if name not in found:
             raise FedweaveValueError(
@@ -53,20 +146,20 @@ def reviewed(offer: Offer, site: str, policy: Policy, host: Mapping[str, Any], d
                 f"The data {quoted(name)} must be {printable(expected)}, "
                 f"and is {own[name].batch_type}."
             )
-    return Review(manifest, {program.hash: program for program in programs}, own)
+    return own
 
 
 def _sources(
-    manifest: Manifest, wanted: list[str], data: Any, site: str
+    manifest: Manifest, wanted: list[str], data: Any, site: str, is_wary: bool
 ) -> Mapping[str, ClientData]:
     """The site's `data`, as `Site` takes it, by name."""
     if isinstance(data, Mapping):
         return data
     if manifest.table is not None:
-        return sources(manifest.table, wanted, data, site)
+        return sources(manifest.table, wanted, data, site, is_wary)
     if not isinstance(data, ClientData):
         raise FedweaveValueError("This coordinator describes no table. Join it from Python.")
-    return {"data": data}
+    return {_OWN: data}
 
 
 def _programs(offer: Offer, host: Mapping[str, Any]) -> list[OfferedProgram]:

@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from fedweave.data import ClientData, Schema, load
+from fedweave.data import ClientData, Column, Schema, load
 from fedweave.deploy.protocol.manifest import TEST, TRAIN
 from fedweave.errors import FedweaveValueError
-from fedweave.names import Names, listed
+from fedweave.names import Names, folded, listed
 from fedweave.tabular.columns import usable_columns
 from fedweave.tabular.recipe import INPUTS, WITH_TARGET, TableRecipe
 from fedweave.tabular.sources import is_table
@@ -28,9 +29,11 @@ class File:
 
 
 def sources(
-    table: TableRecipe, wanted: Collection[str], given: Any, site: str
+    table: TableRecipe, wanted: Collection[str], given: Any, site: str, is_wary: bool = False
 ) -> dict[str, ClientData]:
-    rows = as_one_client(_read(table, given if isinstance(given, File) else File(given)), site)
+    """A site with a privacy budget `is_wary` of the coordinator's schema."""
+    file = given if isinstance(given, File) else File(given)
+    rows = as_one_client(_read(table, file, is_wary), site)
     train, test = table.split(table.view(WITH_TARGET, rows), whole_federation=False)
     sides = {TRAIN: train, TEST: test}
     if unknown := {INPUTS, WITH_TARGET}.intersection(wanted):
@@ -49,24 +52,13 @@ def as_one_client(data: ClientData, name: str) -> ClientData:
     return data.take(np.arange(rows), np.zeros(rows, int), [name])
 
 
-def _read(table: TableRecipe, file: File) -> ClientData:
+def _read(table: TableRecipe, file: File, is_wary: bool) -> ClientData:
     """Only the columns that the operator was shown."""
     if isinstance(file.path, ClientData) or (table.schema is None and not is_table(file.path)):
         rows = file.path if isinstance(file.path, ClientData) else load(file.path)
     else:
-        agreed, own = table.schema or Schema(), Schema.of(file.schema)
-        names = Names(list(own.columns), "")
-        columns = {n: c for n, c in agreed.columns.items() if names.get(n) is None} | own.columns
-        rows = load(
-            file.path,
-            schema=Schema(columns, own.header or agreed.header),
-            columns=file.columns,
-            keep=table.columns,
-            dtypes="float64",
-            separator=file.separator,
-            sheet=file.sheet,
-            encoding=file.encoding,
-        )
+        agreed = table.schema or Schema()
+        rows = _loaded(file, _harmless(agreed, table, file) if is_wary else agreed, table.columns)
     types, why = usable_columns(rows), "which the manifest names"
     found = Names(list(types), "The site's data")
     spelled = {name: found.names[found.find(name, why)] for name in table.columns}
@@ -77,3 +69,41 @@ def _read(table: TableRecipe, file: File) -> ClientData:
         raise FedweaveValueError("The manifest uses a column that it does not list.")
     dtypes = {name: types[own].dtype for name, own in spelled.items()}
     return rows.map(lambda batch: {name: batch[own] for name, own in spelled.items()}, dtypes)
+
+
+def _loaded(file: File, agreed: Schema, keep: list[str]) -> ClientData:
+    own = Schema.of(file.schema)
+    names = Names(list(own.columns), "")
+    columns = {n: c for n, c in agreed.columns.items() if names.get(n) is None} | own.columns
+    return load(
+        file.path,
+        schema=Schema(columns, own.header or agreed.header),
+        columns=file.columns,
+        keep=keep,
+        dtypes="float64",
+        separator=file.separator,
+        sheet=file.sheet,
+        encoding=file.encoding,
+    )
+
+
+def _harmless(agreed: Schema, table: TableRecipe, file: File) -> Schema:
+    """`agreed`, less what could redraw the units, or make an error depend on a chosen value.
+
+    A column of numbers with all but one word declared missing would fail only if that word occurs.
+    So the file must first be readable by its kinds alone, which also settles its style.
+    """
+    columns, header = agreed.columns, agreed.header
+    if table.unit:
+        columns = {n: c for n, c in columns.items() if folded(n) != folded(table.unit)}
+        columns, header = columns | {table.unit: Column("category")}, ()
+    kinds = Schema({name: Column(column.kind) for name, column in columns.items()}, header)
+    settled = (_loaded(file, kinds, table.columns).schema or kinds).columns
+    asked = {folded(name): column for name, column in columns.items()}
+
+    def completed(name: str, column: Column) -> Column:
+        given = columns.get(name, asked.get(folded(name), Column()))
+        labels = given.labels if column.kind == "category" else ()
+        return msgspec.structs.replace(column, missing=given.missing, labels=labels)
+
+    return Schema({name: completed(name, column) for name, column in settled.items()}, header)
