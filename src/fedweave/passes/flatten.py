@@ -233,7 +233,7 @@ class _Flattener(Evaluator):
         ], captured
 
     def disclosure(self, intrinsic: Intrinsic, argument: Any, location: Location | None) -> Any:
-        parts, captured = [argument], ()
+        parts, captured = [argument], Vars()
         if intrinsic.name == clients.NOISED.name:
             parts = argument
         elif intrinsic.name == clients.PRIVATE_SUM.name:

@@ -180,7 +180,7 @@ class _Labels:
         elif at_clients and sent:
             raise Leak(self.unit, sent.fault, sent.location)
         elif isinstance(op, UnitLoop) and found and self.unit != CLIENT:
-            secret = self._over_units(step, op)
+            return self._over_units(step, op)
         else:
             secret = sent or (found[0]._replace(location=step.location) if found else None)
         if secret:
@@ -199,7 +199,8 @@ class _Labels:
                 raise Leak(self.unit, fault, step.location)
             return None
         if isinstance(op, Disclosure):
-            return self._over_clients(step, op, sent)
+            self._over_clients(step, op, sent)
+            return None
         fault = f"{name} brings the clients' values to the server outside a private sum"
         return sent or _Secret(fault, step.location, sent=True)
 

@@ -211,9 +211,8 @@ def _noisy(
 ) -> tuple[fw.Value, fw.Value]:
     operator.require_numbers(value)
     nothing = fw.federated_value((), fw.SERVER)
-    draws = [
-        fw.federated_entropy(fw.SERVER, t.shape) for t in clients.entropy_types(value, mechanism)
-    ]  # type: ignore[arg-type]
+    wanted: Any = clients.entropy_types(value, mechanism)
+    draws = [fw.federated_entropy(fw.SERVER, each.shape) for each in wanted]
     entropy = fw.federated_zip(draws) if draws else nothing
     others = map(lift, (_clip(clip), entropy, nothing if tree is None else tree))
     total, grown = fw.Value(bind(operator(*first, *others, options=[mechanism])))

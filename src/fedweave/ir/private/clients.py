@@ -86,14 +86,14 @@ class _Noised(Operator):
 
         def add_noise(four: Any) -> Any:
             sums, words = totals.flat(four[0], value), totals.flat(four[2], bits)
-            stddev, grown = gaussian.usable_clip(four[1]) * mechanism.noise_multiplier, []
+            stddev = gaussian.usable_clip(four[1]) * mechanism.noise_multiplier
             if period := mechanism.restart_every:
                 fresh = stddev * gaussian.standard_normal(*words[0])
                 number, stored = totals.flat(four[3], nodes)
                 grown, vector = tree.grown(number, stored, fresh, period)
                 noise = totals.flat(norms.unravel(vector, value), value)
             else:
-                noise = gaussian.noise_like(value.leaves, words, stddev)
+                grown, noise = [], gaussian.noise_like(value.leaves, words, stddev)
             noised = [x.astype(jnp.float64) + z for x, z in zip(sums, noise, strict=True)]
             return values.unflatten(value, noised), values.unflatten(nodes, grown)
 
