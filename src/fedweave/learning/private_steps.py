@@ -11,11 +11,13 @@ import jax
 import jax.numpy as jnp
 
 import fedweave as fw
+from fedweave.errors import FedweaveValueError
 from fedweave.learning import local
 from fedweave.learning.descent import Descent, Given, Position
 from fedweave.learning.dp_sgd import DpSgd
 from fedweave.learning.local import Carry, Local, Start
 from fedweave.learning.text_columns import without_text
+from fedweave.names import quoted
 
 if TYPE_CHECKING:
     from fedweave.learning.model import Model
@@ -30,6 +32,7 @@ class Progress(NamedTuple):
 def train(
     model: "Model", start: Start, cohort: fw.Value, descent: Descent, extras: Given, dp: DpSgd
 ) -> Local:
+    _require_column(dp.unit, model.batch_type)
     model = copy.copy(model)
     model.metrics = {}  # None is reported, so none need run for each unit.
 
@@ -63,3 +66,11 @@ def train(
         max_rows=dp.max_rows,
     )
     return Local(*fw.federated_map(finish, (given, end)))
+
+
+def _require_column(unit: str | None, batch_type: fw.Type) -> None:
+    if unit is not None and unit not in getattr(batch_type, "names", ()):
+        raise FedweaveValueError(
+            f"unit must be a column of the model's batches, {batch_type}, got {quoted(unit)}. "
+            "To protect each row, leave unit out."
+        )
