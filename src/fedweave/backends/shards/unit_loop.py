@@ -15,7 +15,8 @@ import numpy as np
 from jax import lax
 
 from fedweave.backends.shards.blocks import footprint
-from fedweave.backends.shards.xla_routines import Stage, Staged, row
+from fedweave.backends.shards.factors import Factored
+from fedweave.backends.shards.xla_routines import Stage, Staged
 from fedweave.ir.private.gaussian import usable_clip
 from fedweave.ir.private.unit_reduce import noised, unit_by_unit
 from fedweave.ir.private.units import Draw, Units, draws
@@ -26,9 +27,9 @@ from fedweave.passes.routines import Routine, Step, UnitLoop
 from fedweave.types import Array, Leaves, StructType
 
 _BLOCK_BYTES, _MOST_UNITS = 1 << 20, 4096  # of the rows in one call
-_MOST_LANES = 256
-# For all that units side by side make: a core's cache, or a small part of an accelerator's memory.
-_CPU_ROOM, _ACCELERATOR_ROOM = 1 << 20, 1 << 31
+# The most units in a group, the bytes of their factors, and those of all that units side by side
+# make. They fit a CPU's inner and outer caches, or a small part of an accelerator's memory.
+_CPU, _ACCELERATOR = (64, 1 << 20, 1 << 24), (256, 1 << 31, 1 << 31)
 
 
 class UnitRunner:
@@ -96,38 +97,51 @@ class UnitRunner:
     def _add(
         self, masked: bool, stage: Stage, sums: Leaves, shared: Any, count: Any, block: Any
     ) -> Leaves:
-        (clip, carry, captured), slots = shared, len(block[0])
+        clip, carry, captured = shared
 
-        def clipped(unit: Any) -> Leaves:
+        def contribution(unit: Leaves) -> Leaves:
             size, entropy, *columns = unit
             rows = [Padded(column, size) for column in columns] if masked else columns
-            value = stage.run(self._op.contribution, [*carry, *rows, entropy, *captured])
-            return [x.astype(jnp.float64) for x in norms.clip(value, usable_clip(clip))[0]]
+            return stage.run(self._op.contribution, [*carry, *rows, entropy, *captured])
 
-        def one(k: Any, sums: Leaves) -> Leaves:
-            return [*map(jnp.add, sums, clipped([row(x, k) for x in block]))]
+        def add(number: Any, state: Leaves) -> Leaves:
+            """The factors are stored, so that XLA cannot clip one rounding and add another."""
+            first = number * group
 
-        def several(k: Any, sums: Leaves) -> Leaves:
-            found = jax.vmap(clipped)(
-                [lax.dynamic_slice_in_dim(x, k * lanes, lanes) for x in block]
-            )
-            real = jax.vmap(norms.kept_if)(k * lanes + jnp.arange(lanes) < count, found)
-            return [total + x.sum(axis=0) for total, x in zip(sums, real, strict=True)]
+            def store(k: Any, stored: Leaves) -> Leaves:
+                some = [lax.dynamic_slice_in_dim(x, first + k * lanes, lanes) for x in block]
+                found = jax.vmap(factored)(some) if lanes > 1 else factored([x[0] for x in some])
+                return [
+                    lax.dynamic_update_index_in_dim(old, new, k * lanes, 0)
+                    for old, new in zip(stored, found, strict=True)
+                ]
 
-        lanes = _lanes(clipped, block, slots)
-        return stage.loop(0, (count + lanes - 1) // lanes, several if lanes > 1 else one, sums)
+            turns = -(-jnp.minimum(count - first, group) // lanes)
+            stored = stage.loop(0, turns, store, state[len(sums) :])
+            more = factored.clipped_sum(stored, first + jnp.arange(group) < count, limit)
+            return [*map(jnp.add, state, more), *stored]
+
+        factored, limit = Factored(contribution, [x[0] for x in block]), usable_clip(clip)
+        group, lanes = _layout(factored, block, 4 * norms.size(self._value))
+        empty = [jnp.zeros((group, x.size), x.dtype) for x in factored.factors]
+        return stage.loop(0, -(-count // group), add, [*sums, *empty])[: len(sums)]
 
 
-def _lanes(clipped: Callable[[Any], Leaves], block: Any, slots: int) -> int:
-    """How many units go side by side, which is a power of two."""
-    room = _CPU_ROOM if jax.default_backend() == "cpu" else _ACCELERATOR_ROOM
-    each = footprint(jax.make_jaxpr(clipped)([x[0] for x in block]).jaxpr)
-    if (lanes := _power_within(min(room // each, slots, _MOST_LANES))) > 1:
+def _layout(factored: Factored, block: Leaves, whole: int) -> tuple[int, int]:
+    """How many units are added to the sums at once, and how many are computed side by side.
+
+    Both are powers of two. Each addition passes over the sums, so a group may take as many bytes
+    as one `whole` contribution, however large that is.
+    """
+    most, stored, room = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+    each = 1 + sum(x.size * x.dtype.itemsize for x in factored.factors)
+    group = _power_within(min(max(stored, whole) // each, len(block[0]), most))
+    if (lanes := _power_within(min(room // footprint(factored.jaxpr), group))) > 1:
         try:
-            jax.eval_shape(jax.vmap(clipped), block)
+            jax.eval_shape(jax.vmap(factored), block)
         except NotImplementedError:  # A loaded kernel has no rule for vmap.
-            return 1
-    return lanes
+            return group, 1
+    return group, lanes
 
 
 def _power_within(count: int) -> int:
