@@ -9,6 +9,7 @@ BENCHMARKS = {
     "mlp": "rounds:mlp",
     "cnn": "rounds:cnn",
     "variants": "rounds:variants",
+    "dp_sgd": "dp_sgd:steps",
     "frameworks": "jax_frameworks:rounds",
     "torch": "torch_rounds:native",
     "torch_linear": "torch_rounds:linear",

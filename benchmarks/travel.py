@@ -20,11 +20,15 @@ from fedweave.passes.pipeline import plan_of
 SMALL, HANDLES = 20, 100_000
 
 
+def saved_and_loaded(process):
+    with tempfile.TemporaryDirectory() as folder:
+        fw.save(process, Path(folder, "round.fw"))
+        return fw.load(Path(folder, "round.fw"))
+
+
 def loaded() -> Iterator[Row]:
     def travelled(model):
-        with tempfile.TemporaryDirectory() as folder:
-            fw.save(fw.learning.fed_avg(model, optax.sgd(RATE)), Path(folder, "round.fw"))
-            return fw.load(Path(folder, "round.fw"))
+        return saved_and_loaded(fw.learning.fed_avg(model, optax.sgd(RATE)))
 
     for name, workload in (("linear", LINEAR), ("mlp", MLP)):
         yield from against_fed_avg(name, workload, {"loaded": (1.1, travelled)}, passes=6)
