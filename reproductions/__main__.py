@@ -7,7 +7,13 @@ from pathlib import Path
 
 from reproductions.findings import HEADER
 
-FOLDERS = {"mnist": "mnist", "heart": "heart", "shakespeare": "shakespeare", "hostile": "mnist"}
+FOLDERS = {
+    "mnist": "mnist",
+    "heart": "heart",
+    "shakespeare": "shakespeare",
+    "hostile": "mnist",
+    "dp_sgd": "mnist",
+}
 
 parser = argparse.ArgumentParser("python -m reproductions", description=__doc__)
 parser.add_argument("data", type=Path, help="the folder that docs/results.md describes")
