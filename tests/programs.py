@@ -16,8 +16,10 @@ import numpy as np
 from hypothesis import strategies as st
 
 import fedweave as fw
+from fedweave.ir.private.mechanisms import OverClients
 from fedweave.ir.sequences import UNSTACK
 from fedweave.language.tracer import bind
+from fedweave.privacy import operators
 from fedweave.types import containers, values
 
 FLOAT, VECTOR, INT, ROWS = map(fw.to_type, ["float32", "float32[3]", "int32", "float32[?]"])
@@ -140,8 +142,8 @@ def _member(value):
 
 
 def _leaves(value):
-    """The parts of an unplaced Value that are no structs."""
-    if isinstance(value.type_signature, fw.StructType):
+    """The parts of a Value that are no structs."""
+    if isinstance(getattr(value.type_signature, "member", value.type_signature), fw.StructType):
         return [leaf for part in value for leaf in _leaves(part)]
     return [value]
 
@@ -152,11 +154,13 @@ class Builder:
     MOVES = (
         *("map_clients", "map_server", "map_all_equal", "unplaced", "broadcast", "place", "zip"),
         *("sum", "mean", "extreme", "aggregate", "collect", "select", "secure"),
-        *("entropy", "client_index", "nested"),
+        *("entropy", "client_index", "nested", "over_clients", "over_units"),
     )
 
     def __init__(self, rng, one_round, without):
         self.rng, self.pick, self.one_round = rng, rng.choice, one_round
+        if "entropy" in without:
+            without = [*without, "over_clients", "over_units"]  # which draw their noise
         self.moves = [move for move in self.MOVES if move not in without]
         self.plain, self.server, self.clients, self.raising = [], [], [], []
         self.aggregated = []  # in a round, these wait until the clients are done
@@ -417,6 +421,55 @@ class Builder:
         if self.chance(0.4):
             fw.federated_entropy(self.pick([fw.SERVER, fw.CLIENTS]))
         pool.append(fw.federated_entropy(placement, self.pick([(2,), (), (3, 2)])))
+
+    def clip(self, pool):
+        """A number, or a Value between 0.5 and 2.5."""
+        if self.chance(0.5):
+            return self.pick([0.5, 2.0])
+        return fw.federated_map(lambda x: x + 1.5, self.made(FLOAT, pool))
+
+    def over_clients(self):
+        value = self.made(self.type([FLOAT, VECTOR, INT], 1), self.clients)
+        clip, noise = self.clip(self.server), self.pick([0.0, 0.5, 1.0])
+        match self.pick(["plain", "secure", "noised", "claimed"]):
+            case "noised":
+                total, _ = operators.noised(fw.federated_sum(value), clip, OverClients(noise))
+                total = fw.federated_map(lambda wide: jax.tree.map(jnp.float32, wide), total)
+            case "claimed":
+                total = operators.claimed(fw.federated_sum(value), epsilon=1, delta=0, reason="so")
+            case kind:
+                total = fw.privacy.sum_over_clients(
+                    value, clip=clip, noise_multiplier=noise, secure=kind == "secure"
+                )
+        self.arrive(total)
+
+    def over_units(self):
+        parts = [part for value in self.clients for part in _leaves(value)]
+        if not (cohorts := [part for part in parts if _member(part) == BATCHES]):
+            self.over_clients()
+            return
+        rows, value = self.pick(cohorts), self.type([FLOAT, VECTOR], 1)
+        carry = self.made(self.type([FLOAT, VECTOR, INT], 1), self.clients)
+        options = {
+            "clip": self.clip(self.clients),
+            "noise_multiplier": self.pick([0.0, 0.5]),
+            "sampling_rate": self.pick([0.5, 1.0]),
+            "unit": self.pick([None, "y"]),
+            "max_rows": 2,
+        }
+
+        def local(result, *parameters):
+            return self.function(fw.to_type(parameters), result, self.plain)
+
+        if self.chance(0.4):
+            each = local(value, BATCHES.element, _member(carry))
+            own = fw.privacy.sum_over_units(rows, each, given=carry, **options)
+        else:
+            each = local(value, _member(carry), BATCHES.element, "uint32[2]")
+            update = local(_member(carry), _member(carry), value)
+            own = fw.privacy.reduce_over_units(rows, carry, each, update, steps=2, **options)
+        self.clients.append(own)
+        self.arrive(fw.federated_sum(own))
 
     def client_index(self):
         self.clients.append(fw.federated_client_index())
