@@ -212,8 +212,9 @@ class _Labels:
                 raise Leak(CLIENT, f"no noise reaches this {exact.operator}", exact.location)
             self.reasons.append(printable(mechanism.reason) or "the program only claims it")
             return
-        if not self.secrets.keys().isdisjoint(op.public):
-            raise Leak(CLIENT, "the clip or the decoding of a private sum is secret", step.location)
+        for secret in filter(None, map(self.secrets.get, op.public)):
+            fault = f"{secret.fault}, so the clip or the decoding of a private sum is secret"
+            raise Leak(CLIENT, fault, secret.location)
         self._require_fresh(op.entropy, step)
         if op.operator == NOISED.name:
             self.reasons.append(
