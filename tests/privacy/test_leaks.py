@@ -367,3 +367,90 @@ def test_a_label_on_a_program_with_no_noise_is_refused():
     process.aggregator = dp()
     assert_refused_at(lambda: verify(process, delta=DELTA), "fw.learning.fed_avg(")
     assert_refused_at(lambda: trained(process), "fw.learning.fed_avg(")
+
+
+# Leaks that take a longer way round.
+
+
+def stateful(one_round, kept):
+    """A process with no state at the server, whose clients start with `kept`."""
+    nothing = fw.federated_computation(lambda: fw.federated_value(0.0, fw.SERVER))
+    types = "float32@SERVER", COHORT, fw.at_clients(fw.infer_type(kept))
+    return fw.learning.LearningProcess(
+        nothing,
+        fw.federated_computation(one_round, *types),
+        fw.jax_computation(lambda state: state, "float32"),
+        fw.jax_computation(lambda state, params: params, "float32", "float32"),
+        fw.federated_computation(lambda: fw.to_value(kept)),
+    )
+
+
+def noisy_count(cohort, contribution=size):
+    return fw.federated_sum(sum_over_units(cohort, contribution, clip=1, noise_multiplier=1))
+
+
+def test_state_is_followed_by_name_where_a_call_takes_it_by_name():
+    def one_round(state, cohort, kept):
+        sent, secret = fw.federated_sum(kept["own"]["a"]), fw.federated_map(total_of, cohort)
+        reordered = fw.Struct(b=kept["own"]["a"], a=secret)
+        return noisy_count(cohort), sent, fw.federated_zip((reordered,))
+
+    process = stateful(one_round, {"own": {"a": 0.0, "b": 0.0}})
+    state, _, kept = process.next(0.0, DATA.batches(2), [process.initialize_client()] * 3)
+    assert process.next(state, DATA.batches(2), kept)[1] == 15  # the exact sum
+    assert_refused_at(lambda: verify(process, delta=DELTA), 'kept["own"]["a"]')
+
+
+def test_a_clients_index_cannot_reach_a_private_sum_through_its_state():
+    """Without the first client, each of the others would send another value."""
+
+    def one_round(state, cohort, index):
+        total = sum_over_clients(index, clip=1, noise_multiplier=1)
+        return state, total, fw.federated_client_index()
+
+    with pytest.raises(fw.FedweaveError, match="changes the others' federated_client_index"):
+        verify(stateful(one_round, 0), delta=DELTA)
+
+
+def checked(x):
+    def positive(x):
+        assert x > 0
+        return x
+
+    return jax.pure_callback(positive, x, x)
+
+
+def at_least_two(x):
+    assert x.shape[0] > 1
+    return x.sum()
+
+
+@pytest.mark.parametrize("change", [lambda each: each, fw.compiler.fuse])
+def test_a_contribution_cannot_call_back_into_python(change):
+    check = fw.jax_computation(checked)
+    each = change(fw.federated_computation(lambda rows: check(size(rows)), BATCH))
+    count = fw.federated_computation(lambda cohort: noisy_count(cohort, each), COHORT)
+    with pytest.raises(fw.FedweaveError, match="a unit's contribution has"):
+        verify(count, delta=DELTA)
+
+
+@pytest.mark.parametrize("step", [lambda x: checked(x.sum()), at_least_two])
+def test_python_that_runs_on_a_secret_could_raise(step):
+    @fw.federated_computation(fw.SequenceType(BATCH))
+    def own(batches):
+        return fw.sequence_reduce(batches, 0.0, lambda total, batch: total + step(batch["x"]))
+
+    def one_round(state, cohort, kept):
+        return state, noisy_count(cohort), fw.federated_map(own, cohort)
+
+    with pytest.raises(fw.FedweaveError, match="could raise"):
+        verify(stateful(one_round, 0.0), delta=DELTA)
+
+
+def test_a_column_that_is_named_row_does_not_pass_for_one_row():
+    @fw.federated_computation("{<row=int32[?],x=float32[?]>*}@CLIENTS")
+    def count(cohort):
+        own = sum_over_units(cohort, size, clip=1, noise_multiplier=1, unit="row")
+        return fw.federated_sum(own)
+
+    assert verify(count, delta=DELTA).unit == "one value of the column 'row'"

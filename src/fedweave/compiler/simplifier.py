@@ -114,6 +114,7 @@ class _FusedFunction(Traceable):
         self._constants = list(graph.constants.values())
         self.name, self.type = kernel.name, graph.type
         self.checks, self.cost = kernel.checks, kernel.cost
+        self.calls_back, self.needs_sizes = kernel.calls_back, kernel.needs_sizes
 
     def run(self, leaves: Leaves, location: Location | None = None) -> Leaves:
         return self._kernel.run([*leaves, *self._constants], location)

@@ -42,6 +42,7 @@ class LocalFunction(abc.ABC):
 
     name: str
     type: FunctionType
+    needs_sizes: bool = False  # whether it is built anew for each shape, and so may fail on some
 
     @abc.abstractmethod
     def run(self, leaves: Leaves, location: Location | None = None) -> Leaves:
@@ -53,6 +54,12 @@ class Traceable(LocalFunction):
 
     checks: tuple[Check, ...] = ()
     cost: float = math.inf  # about how many numbers a call touches, if that is known
+    calls_back: bool = False  # whether it calls Python as it runs, as `jax.pure_callback` does
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether no values can make it raise."""
+        return not (self.checks or self.calls_back)
 
     @abc.abstractmethod
     def stage(self, leaves: Leaves) -> tuple[Leaves, Sequence[jax.Array]]:

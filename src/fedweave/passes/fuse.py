@@ -26,6 +26,8 @@ class Fused(Traceable):
         inputs, outputs = (StructType(v.type for v in side) for side in (body.inputs, body.outputs))
         self.type = FunctionType(inputs, outputs)
         self.cost = sum(_kernel(step).cost for step in body.steps)
+        self.calls_back = any(_kernel(step).calls_back for step in body.steps)
+        self.needs_sizes = any(_kernel(step).needs_sizes for step in body.steps)
         self.checks = tuple(
             check.at(step.location) for step in body.steps for check in _kernel(step).checks
         )

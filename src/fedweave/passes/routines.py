@@ -63,7 +63,7 @@ class UnitLoop:
     def is_plain(self) -> bool:
         """Whether the contribution is only JAX code that cannot raise."""
         kernels = (step.op for step in self.contribution.steps)
-        return all(isinstance(kernel, Traceable) and not kernel.checks for kernel in kernels)
+        return all(isinstance(kernel, Traceable) and kernel.is_silent for kernel in kernels)
 
 
 @dataclass(frozen=True, eq=False)

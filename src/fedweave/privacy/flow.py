@@ -225,8 +225,10 @@ class _Labels:
             raise Leak(CLIENT, sent.fault, sent.location)
         else:
             self.in_the_clear |= mechanism.grid is None
-        sources = needed(graph.steps, op.protected, {*self._disclosed()})
-        if graph.client_index in [*op.protected, *(v for each in sources for v in each.inputs)]:
+        # What the clients keep may be summed in a later call.
+        summed = [*op.protected, *(var for var in graph.results if var.per_client)]
+        sources = needed(graph.steps, summed, {*self._disclosed()})
+        if graph.client_index in [*summed, *(v for each in sources for v in each.inputs)]:
             self._doubt("removing a client changes the others' federated_client_index", step)
         if op.tree:
             self._follow_tree(step, op)
@@ -280,8 +282,9 @@ class _Labels:
         for inner in Routine(steps=(step,)).all_steps():
             if not isinstance(op := inner.op, LocalFunction):
                 continue
-            sized = at_a_site and not all(is_static(var.type) for var in inner.inputs)
-            if not isinstance(op, Traceable) or op.checks or sized:
+            sized = not all(is_static(var.type) for var in inner.inputs)
+            silent = isinstance(op, Traceable) and op.is_silent
+            if not silent or (sized and (at_a_site or op.needs_sizes)):
                 fault = f"{quoted(op.name)} reads a client's data and could raise, which would show"
                 raise Leak(self.unit, fault, inner.location or step.location)
 

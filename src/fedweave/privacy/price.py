@@ -22,8 +22,11 @@ class Unit(msgspec.Struct, frozen=True):
         return ROW if column is None else Unit("column", column)
 
     def __str__(self) -> str:
-        name = self.level if self.column is None else printable(self.column)
-        return "one whole client" if self == CLIENT else f"one {name}"
+        if self.column is None:
+            return "one whole client" if self == CLIENT else "one row"
+        if self.column in ("row", "client", "whole client"):  # which would read as another unit
+            return f"one value of the column {self.column!r}"
+        return f"one {printable(self.column)}"
 
 
 CLIENT, ROW = Unit("client"), Unit("row")

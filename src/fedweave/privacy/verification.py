@@ -1,5 +1,6 @@
 """The guarantee of a computation or a process, from the program that runs."""
 
+import itertools
 import warnings
 from typing import Any
 
@@ -14,7 +15,7 @@ from fedweave.privacy import composition
 from fedweave.privacy.flow import Carried, Flow, Leak, analyse, graph_of, units_of, without_noise
 from fedweave.privacy.price import CLIENT, Price
 from fedweave.privacy.spend import Spend
-from fedweave.types import FederatedType, StructType, Type, leaf_paths
+from fedweave.types import FederatedType, StructType, Type, values
 
 Program = Computation | IterativeProcess
 
@@ -142,11 +143,16 @@ def _is_per_client(leaf: Type) -> bool:
 
 def _matched(taken: Type, given: Type) -> list[tuple[int, int]]:
     """Which leaf of `given` each leaf of `taken` gets in a call, which matches mappings by name."""
-    if not fits(taken, given):
-        return []
-    names, others = leaf_paths(taken, ""), leaf_paths(given, "")
-    places = {path: k for k, path in enumerate(others)} if {*names} == {*others} else {}
-    return [(k, places.get(path, k)) for k, path in enumerate(names)]
+    return [*enumerate(_order(taken, given, 0))] if fits(taken, given) else []
+
+
+def _order(taken: Type, given: Type, start: int) -> list[int]:
+    taken, given = (t.member if isinstance(t, FederatedType) else t for t in (taken, given))
+    if not (isinstance(taken, StructType) and isinstance(given, StructType)):
+        return [start]
+    starts = [*itertools.accumulate((len(t.leaves) for t in given.children), initial=start)]
+    pairs = zip(taken.children, values.field_order(given.names, taken) or (), strict=True)
+    return [k for own, at in pairs for k in _order(own, given[at], starts[at])]
 
 
 def _with_sound_tree(flow: Flow, process: IterativeProcess) -> Price:

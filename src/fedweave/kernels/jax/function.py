@@ -75,6 +75,8 @@ class JaxFunction(Traceable):
         self.type, self._typed = FunctionType(parameter, self._result), True
         self._compiled = functools.lru_cache(maxsize=32)(self._compile)
         self.cost = math.inf if self.traces.obstacle else _cost(self.traces.first.jaxpr)
+        self.calls_back = jaxprs.calls_back(self.traces.first.jaxpr)
+        self.needs_sizes = bool(self.traces.obstacle)
 
     def run(self, leaves: Leaves, location: Location | None = None) -> Leaves:
         with jax.enable_x64(True), jax.core.eval_context():

@@ -162,6 +162,11 @@ def acts(jaxpr: Jaxpr) -> bool:
     )
 
 
+def calls_back(jaxpr: Jaxpr) -> bool:
+    """Whether running it calls a Python function."""
+    return any("callback" in eqn.params for eqn in equations(jaxpr))
+
+
 def _only_prints(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in ("debug_callback", "debug_print")
 

@@ -97,6 +97,8 @@ class _OnHost(_RunByTensorFlow, HostFunction):
 
 
 class _ForEachShape(_OnHost, Traceable):
+    needs_sizes = True
+
     def __init__(self, graph: TensorFlowGraph) -> None:
         super().__init__(graph)
         self._lowered = functools.lru_cache(maxsize=64)(functools.partial(xla.lowered, graph))
