@@ -30,7 +30,7 @@ SLOW = [
     *("deploy/test_faults.py", "deploy/test_federation.py", "deploy/test_offers.py"),
     *("experiment/test_guarantee.py", "experiment/test_private_units.py"),
     "deploy/test_one_path.py",
-    "deploy/test_budget.py",
+    *("deploy/test_budget.py", "deploy/test_budget_commands.py"),
 ]
 
 # The tests compile thousands of small programs, and run each a few times. So XLA compiles each in

@@ -277,3 +277,14 @@ def test_an_algorithm_that_keeps_state_at_the_sites_is_charged_as_any_other(real
     with fw.using(real.coordinator):
         fw.experiment.train(process, real.data, 3, batch_size=2, progress=False, delta=1e-5)
     assert charged(real) == 3 and any((real.out("a") / "kept").rglob("*"))
+
+
+def test_statistics_for_patients_are_private_requests(real):
+    protection = fw.analytics.dp(1.0, delta=1e-5, unit="patient", max_rows=2, ranges={"x": (0, 1)})
+    summary = fw.analytics.summary(VISITS.batch_type, columns=["x"], protection=protection)
+    real.offer(summary, rounds=1)
+    real.start(policy=BUDGET)
+    real.ready()
+    real.call(summary, real.cohort)
+    real.coordinator.offer("again", [summary], [real.cohort], 1)
+    assert all("cannot pay" in real.ended(name).message for name in NAMES)
