@@ -58,4 +58,5 @@ class SiteAccount:
             )
         if len(self.costs) != 1:  # A reservation for one cost would shut the others out.
             return ledger
-        return ledger.opened_for(budget, *self.costs, manifest.planned, manifest.rounds)
+        [cost] = self.costs
+        return ledger.opened_for(budget, cost, manifest.planned, manifest.rounds)

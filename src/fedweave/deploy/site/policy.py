@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -78,18 +78,6 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     delta: Annotated[float, msgspec.Meta(gt=0, lt=1)] | None = None
     unverified: bool = False
 
-    def __post_init__(self) -> None:
-        terms = {"unit": self.unit, "epsilon": self.epsilon, "delta": self.delta}
-        if 0 < len(lacking := [key for key in terms if terms[key] is None]) < len(terms):
-            raise FedweaveValueError(
-                f"A budget needs unit, epsilon and delta, and lacks {' and '.join(lacking)}."
-            )
-        if self.unit == "client":
-            raise FedweaveValueError(
-                "A site cannot see the noise that protects a whole client. "
-                'Give unit = "row", or the name of a column.'
-            )
-
     @staticmethod
     def of(given: "Policy | PathLike | None") -> "Policy":
         """Checks a policy, or reads one from a file.
@@ -112,16 +100,28 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         if not fields:
             raise FedweaveValueError(f"{where} is empty.")
         try:
-            return msgspec.convert(settings.keyed("", fields, Policy.__struct_fields__), Policy)
+            policy = msgspec.convert(settings.keyed("", fields, Policy.__struct_fields__), Policy)
+            budget_of(policy)  # which checks it
+            return policy
         except (FedweaveError, msgspec.ValidationError) as error:
             reason = error.message if isinstance(error, FedweaveError) else error
             raise FedweaveValueError(f"{where}: {printable(reason).rstrip('.')}.") from None
 
 
 def budget_of(policy: Policy) -> SiteBudget | None:
-    if policy.unit is None or policy.epsilon is None or policy.delta is None:
+    terms: dict[str, Any] = {"unit": policy.unit, "epsilon": policy.epsilon, "delta": policy.delta}
+    if len(lacking := [key for key in terms if terms[key] is None]) == len(terms):
         return None
-    return SiteBudget(policy.unit, policy.epsilon, policy.delta)
+    if lacking:
+        raise FedweaveValueError(
+            f"A budget needs unit, epsilon and delta, and lacks {' and '.join(lacking)}."
+        )
+    if policy.unit == "client":
+        raise FedweaveValueError(
+            "A site cannot see the noise that protects a whole client. "
+            'Give unit = "row", or the name of a column.'
+        )
+    return SiteBudget(**terms)
 
 
 def objections(
