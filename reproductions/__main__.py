@@ -10,6 +10,7 @@ from reproductions.findings import HEADER
 FOLDERS = {
     "mnist": "mnist",
     "heart": "heart",
+    "private_heart": "heart",
     "shakespeare": "shakespeare",
     "hostile": "mnist",
     "dp_sgd": "mnist",
