@@ -62,8 +62,8 @@ def write_messy_tables():
         Path(f"tables/{site}.csv").write_text(text, "utf-8-sig" if site == "a" else "utf-8")
 
 
-def at_sites(address, *more):
-    Path("policy.toml").write_text("min_cohort = 1")  # One site may be all that is held out.
+def at_sites(address, *more, policy="min_cohort = 1"):
+    Path("policy.toml").write_text(policy)  # One site may be all that is held out.
     sites = [in_thread(*join(address, name, "--yes", "--policy=policy.toml")) for name in SITES]
     assert command(*serve(address, *more)) == 0
     assert statuses(sites) == [0] * len(SITES)
@@ -163,12 +163,25 @@ def test_a_run_whose_spellings_were_kept_apart_resumes_with_its_own_features(add
     assert features_of("run") == first and len(first[0]["target"]["labels"]) == 4
 
 
-def test_dp_sgd_for_patients_sends_no_survey_and_no_score(address):
-    """With no noise and no sampling, since a site's own entropy decides both."""
+def patients_data():
     write_messy_tables()
     schema = KINDS | {"ward": {"labels": ["east", "west"]}, "outcome": {"labels": ["no", "yes"]}}
     data = {"target": "outcome", "drop": ["dose", "seen", "grade"], "schema": schema}
-    data["ranges"] = {"age": [0, 100]}
+    return data | {"ranges": {"age": [0, 100]}}
+
+
+def test_sites_whose_budget_is_the_runs_epsilon_accept_it(address):
+    privacy = {"unit": "patient", "epsilon": 0.5}
+    experiment = operators.write_experiment(data=patients_data(), privacy=privacy)
+    policy = 'unit = "patient"\nepsilon = 0.5\ndelta = 1e-6'
+    at_sites(address, experiment, "--out=run", policy=policy)
+    assert 0.495 < lines_of("run/metrics.jsonl")[-1]["epsilon"] <= 0.5
+    assert all(Path(f"at-{name}/metrics.json").exists() for name in SITES)
+
+
+def test_dp_sgd_for_patients_sends_no_survey_and_no_score(address):
+    """With no noise and no sampling, since a site's own entropy decides both."""
+    data = patients_data()
     privacy = {"unit": "patient", "noise_multiplier": 0.0, "sampling_rate": 1.0}
     privacy |= {"expected_batch_size": 20, "secure": True}
     at_sites(address, operators.write_experiment(data=data, privacy=privacy), "--out=real")
