@@ -103,6 +103,15 @@ def test_removing_some_units_moves_no_other(data, unit, together):
     )
 
 
+def test_rows_of_a_few_kinds_get_a_warning_since_each_kind_is_on_one_side():
+    schema = {"site": {"labels": ["s0", "s1", "s2"]}}
+    data = {"path": "stays.csv", "target": "sick", "positive": ["yes"], "schema": schema}
+    privacy = NOISE | {"unit": "row"}
+    coarse = planned(data=data | {"drop": ["patient", "dose"]}, privacy=privacy)
+    assert "allow only 6 kinds of row" in coarse.warnings[0]
+    assert not planned(data=data | {"drop": ["dose"], "group": "patient"}, privacy=privacy).warnings
+
+
 def test_a_row_that_names_no_patient_is_never_scored():
     with open("stays.csv", "a") as file:
         file.write("".join(f"s0,,{k / 1000},yes\n" for k in range(50)))

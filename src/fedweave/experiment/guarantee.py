@@ -27,19 +27,20 @@ def require_private(
         return
     shared = sorted({*test} & {*clients})
     if unit == CLIENT:
-        found, fix = shared and "clients", "whole clients, with fw.data.split_clients"
+        overlaps, what = bool(shared), "clients"
+        fix = "whole clients, with fw.data.split_clients"
     elif clients.rows is None or test.rows is None:
         return  # Real sites keep their scores.
     elif unit.column is None:
-        found = any(_has_same_rows(clients.rows, test.rows, name) for name in shared) and "rows"
-        fix = "other rows, with fw.data.split_rows"
+        overlaps = any(_has_same_rows(clients.rows, test.rows, name) for name in shared)
+        what, fix = "rows", "other rows, with fw.data.split_rows"
     else:
-        both = _ids(clients.rows, unit.column) & _ids(test.rows, unit.column)
-        found = both and f"values of {quoted(unit.column)}"
+        overlaps = not _ids(clients.rows, unit.column).isdisjoint(_ids(test.rows, unit.column))
+        what = f"values of {quoted(unit.column)}"
         fix = f"whole units, with fw.data.split_rows(data, group={quoted(unit.column)})"
-    if found:
+    if overlaps:
         raise FedweaveValueError(
-            f"test has {found} that train, and their exact scores would void the privacy "
+            f"test has {what} that train, and their exact scores would void the privacy "
             f"guarantee. Hold out {fix}."
         )
 
@@ -80,8 +81,9 @@ def warn_if_drowned(
     """
     if price.unit != CLIENT or not price.gaussians:
         return
-    is_learning = isinstance(process, fw.learning.LearningProcess)
-    trained = process.get_params.type_signature.result if is_learning else process.state_type
+    trained = process.state_type
+    if isinstance(process, fw.learning.LearningProcess):
+        trained = process.get_params.type_signature.result
     draws = math.ceil(rounds / (price.restart_every or 1)) * min(_size(trained), _MOST_DIRECTIONS)
     noise = price.gaussians[0].noise_multiplier
     if noise * math.sqrt(draws) > cohort_size * rounds:

@@ -204,8 +204,9 @@ def _settled(experiment: Experiment, defaults: Defaults, clients: int) -> Experi
     training, privacy = given, experiment.privacy
     if privacy and budget.unit:
         if "expected_batch_size" in privacy.arguments:
-            plain = {"server_optimizer": "sgd", "server_rate": 1.0, "client_rate": _DP_SGD_RATE}
-            defaults = dataclasses.replace(defaults, **plain)
+            defaults = dataclasses.replace(
+                defaults, client_rate=_DP_SGD_RATE, server_optimizer="sgd", server_rate=1.0
+            )
         filled = {key: x for key, x in kinds.DP_SGD_DEFAULTS.items() if privacy.wants(key)}
         privacy = dataclasses.replace(privacy, arguments=filled | privacy.arguments)
     else:

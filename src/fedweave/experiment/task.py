@@ -22,7 +22,7 @@ from fedweave.privacy.price import CLIENT
 from fedweave.tabular import metadata, models, selection, sources
 from fedweave.tabular.columns import left_out, text_columns, usable_columns, with_target
 from fedweave.tabular.declarations import require_declared, require_declared_kinds
-from fedweave.tabular.holdout import DataPrivacy, hold_out
+from fedweave.tabular.holdout import DataPrivacy, coarse_split, hold_out
 from fedweave.tabular.inputs import Known, reach
 from fedweave.tabular.leaks import leaks
 from fedweave.tabular.models import Defaults, ModelConfig
@@ -178,6 +178,7 @@ def _on_features(
     recipe = msgspec.structs.replace(recipe, features=features)
     train, test = train.prepare(recipe, INPUTS), test.prepare(recipe, INPUTS)
     warnings = list(leaks(features, train.rows)) if train.rows and not private else []
+    warnings += coarse_split(recipe)
     train, test = _partitioned(train, test, partition, private)
 
     # The model.

@@ -1,5 +1,7 @@
 """Which rows are kept out of training, to test on."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -11,9 +13,11 @@ from fedweave.data.splits import split_ids, split_ids_by_hash
 from fedweave.errors import FedweaveValueError
 from fedweave.names import listed, quoted
 from fedweave.privacy.price import CLIENT, Unit
-from fedweave.tabular.features import as_labels
+from fedweave.tabular.features import Category, Classes, as_labels
 from fedweave.tabular.recipe import TableRecipe
 from fedweave.tabular.sources import DataConfig, same_column
+
+_FEWEST_KINDS = 1000
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,19 @@ def hold_out(
     notes.append(f"Testing on {share} of {whose} {unit}.")
     recipe = msgspec.structs.replace(recipe, test=config.test, hashed=by_hash)
     return *clients.split(recipe), recipe
+
+
+def coarse_split(recipe: TableRecipe) -> Iterator[str]:
+    """A warning, if the declared labels allow so few different rows that a hash would skew them."""
+    if not (recipe.hashed and recipe.features) or recipe.unit or recipe.group:
+        return
+    encodings = *recipe.features.inputs, recipe.features.target
+    counts = [len(x.labels) if isinstance(x, Category | Classes) else math.inf for x in encodings]
+    if (kinds := math.prod(counts)) < _FEWEST_KINDS:
+        yield (
+            f"Identical rows are held out together, and the labels allow only {kinds} kinds of "
+            "row, so both sides may be biased. Name a column of ids as data.group."
+        )
 
 
 def _require_whole_clients(config: DataConfig, group: str | None, at_sites: bool) -> None:

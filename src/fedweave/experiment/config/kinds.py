@@ -8,6 +8,7 @@ from typing import Any
 import optax
 
 import fedweave as fw
+from fedweave.learning.dp_sgd import dp_sgd
 
 Function = Callable[..., Any]
 
@@ -56,7 +57,7 @@ PRIVACY = Kind(_PRIVATE, offered=("inner",), defaulted=("noise_multiplier", "cli
 # [privacy] with a unit below the client. The run gives its function the clients' optimizer.
 DP_SGD_DEFAULTS = {"clip": 1.0, "sampling_rate": 0.2, "steps": 1, "expected_batch_size": 100.0}
 UNIT_PRIVACY = Kind(
-    {"dp_sgd": fw.learning.dp_sgd},
+    {"dp_sgd": dp_sgd},
     ("optimizer",),
     ("unit", "epsilon", "delta", "rounds"),
     ("noise_multiplier", *DP_SGD_DEFAULTS),

@@ -20,7 +20,8 @@ from fedweave.experiment.history import Row
 from fedweave.experiment.storage.summaries import Summary
 from fedweave.files import write_atomically
 from fedweave.kernels.fingerprints import Fingerprint
-from fedweave.privacy.price import CLIENT, Gaussian, Price
+from fedweave.privacy.accounting import Gaussian
+from fedweave.privacy.price import CLIENT, Price
 
 FORMAT = 1
 MANIFEST, CONFIG, METRICS, SUMMARY = "run.json", "config.toml", "metrics.jsonl", "summary.json"
@@ -63,7 +64,7 @@ class RunManifest(_RunFormat):
         """Release 0.1.0 stored none, but had the terms of one for whole clients in `settings`."""
         if not self.is_declared:
             return self.privacy or None
-        noise, period = map(self.settings.get, _PRICED)
+        noise, period = self.settings[_PRICED[0]], self.settings.get(_PRICED[1])
         secure = bool(self.settings.get("loop.secure"))
         price = Price(CLIENT, (Gaussian(noise),), period, (), secure, _DECLARED)
         return Guarantee(price, (WARM_START,) * self.warm)
