@@ -20,9 +20,9 @@ def reproduce(folder):
         [accuracy(trained(network(seed), train, seed), test) for seed in SEEDS]
         for trained in (in_fedweave, in_opacus)
     )
-    figures = (f"{np.mean(each):.3f} ± {np.std(each, ddof=1):.3f}" for each in (ours, theirs))
+    own, other = (f"{np.mean(each):.3f} ± {np.std(each, ddof=1):.3f}" for each in (ours, theirs))
     met = abs(np.mean(ours) - np.mean(theirs)) <= 0.01
-    yield Finding("MNIST, DP-SGD at one client", "Accuracy", *figures, met)
+    yield Finding("MNIST, DP-SGD at one client", "Accuracy", own, f"Opacus's {other}", met)
 
 
 def in_fedweave(module, train, seed):

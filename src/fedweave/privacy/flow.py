@@ -180,7 +180,8 @@ class _Labels:
         elif at_clients and sent:
             raise Leak(self.unit, sent.fault, sent.location)
         elif isinstance(op, UnitLoop) and found and self.unit != CLIENT:
-            return self._over_units(step, op)
+            self._over_units(step, op)
+            return
         else:
             secret = sent or (found[0]._replace(location=step.location) if found else None)
         if secret:

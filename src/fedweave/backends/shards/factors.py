@@ -77,7 +77,8 @@ def _factorised(atom: Any, makers: dict[Any, JaxprEqn]) -> _Result:
         inner = _factorised(eqn.invars[0], makers)
         return inner._replace(moves=(*inner.moves, eqn)) if len(inner.factors) == 2 else whole
     if eqn.primitive.name == "dot_general":
-        left, right, product = (each.aval for each in (*eqn.invars, atom))
+        avals: list[Any] = [each.aval for each in (*eqn.invars, atom)]
+        left, right, product = avals
         # The square of a float32 neither overflows nor underflows in float64.
         narrow = left.dtype == right.dtype == product.dtype == jnp.float32
         if narrow and left.size * right.size == product.size > 0:

@@ -49,7 +49,8 @@ class UnitRunner:
 
     def __call__(self, inputs: Leaves) -> Leaves:
         op, (batches, secret, clip, *rest) = self._op, inputs
-        carry, captured = rest[: self._carried], rest[self._carried :]
+        carry: Leaves = rest[: self._carried]
+        captured = rest[self._carried :]
         units = Units(batches, self._batch, op.mechanism)
         steps = draws(secret, op.mechanism, len(units), norms.size(self._value))
 
