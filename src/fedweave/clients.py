@@ -5,6 +5,7 @@ Training and the survey of a table are written once, against `Clients`. It has t
 """
 
 import abc
+import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -21,6 +22,16 @@ if TYPE_CHECKING:
 
 # A computation or a process, and a cohort that shows how its data will be batched.
 Request = tuple[Any, Cohort]
+
+
+def with_retries(rounds: int) -> int:
+    """The calls to request, since a round that fails or is cut off counts at a site too."""
+    return rounds + rounds // 10 + 10
+
+
+def without_retries(calls: int) -> int:
+    """The most rounds that `calls` are enough for, with their retries."""
+    return bisect.bisect_right(range(calls), calls, key=with_retries) - 1
 
 
 class Clients(abc.ABC):

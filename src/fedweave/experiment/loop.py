@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import fedweave as fw
-from fedweave.clients import Clients, Request, as_clients
+from fedweave.clients import Clients, Request, as_clients, with_retries
 from fedweave.data import ClientData
 from fedweave.data.samplers import Sampler, as_sampler, everyone
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, require_count
@@ -160,8 +160,7 @@ def train(
             )
         (local if keeps_scores else requests).append(run.scorer.request(held_out))
         evaluate = None if keeps_scores else lambda params: run.scorer.pooled(params, held_out)
-    # A round that fails, or is cut off by a restart, counts against a site's limit too.
-    clients.request(requests, last + last // 10 + 10, local)
+    clients.request(requests, with_retries(last), local)
 
     with ExitStack() as stack:
         folder = account = None

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from fedweave.clients import without_retries
 from fedweave.tabular.recipe import TableRecipe
 
 TRAIN, TEST = "train", "test"  # the sources that hold a table's two sides, as a model reads them
@@ -56,9 +57,8 @@ class Manifest(Record, frozen=True, omit_defaults=True):
 
     @property
     def planned(self) -> int:
-        """`rounds`, less the tenth and the 10 that an experiment adds for retries."""
-        spare = 10 + (self.rounds - 9) // 11 if self.table else 0
-        return max(self.rounds - spare, 1)
+        """`rounds`, less those that an experiment adds for retries."""
+        return max(without_retries(self.rounds) if self.table else self.rounds, 1)
 
     @property
     def hash(self) -> str:
