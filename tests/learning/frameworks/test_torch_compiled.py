@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import random
 
 import jax
@@ -441,3 +442,13 @@ def test_a_backward_hook_and_a_loss_with_no_gradient_are_refused():
     module[1].register_full_backward_hook(lambda *_: None)
     with pytest.raises(FedweaveValueError, match="1 has a backward hook"):
         compiled(module)
+
+
+def test_the_model_keeps_one_copy_of_the_weights_and_it_is_its_own():
+    module = network(nn.Linear(4, 37), nn.Linear(37, 4))
+    model = compiled(module)
+    gc.collect()
+    assert [x.shape for x in jax.live_arrays()].count((37, 4)) == 1
+    before = module[1].weight.detach().numpy().copy()
+    nn.init.zeros_(module[1].weight)
+    np.testing.assert_array_equal(model.params["1.weight"], before)

@@ -73,6 +73,9 @@ class TracedModel(Model):
             for names in (module.trainable.keys(), self._changing())
         )
         self._set_weights(params, state or None)
+        # That made a copy, and a large model should keep only one.
+        self._first |= self.params | dict(self.state)
+        module.trainable = {name: self._first[name] for name in module.trainable}
 
     def export(self, weights: Any) -> Any:
         return self._module.export(jax.tree.map(jnp.asarray, self._arrays(weights)))
