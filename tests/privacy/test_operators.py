@@ -15,7 +15,9 @@ VISITS = {
     "number": [1, 2, 1, np.nan, 1, 3, 3, 4],
     "cost": [1.0, 2, 4, 8, 16, 32, 90, np.nan],
 }
-DATA = fw.data.ClientData.from_arrays(VISITS, clients=list("aaaaabbb"))
+DATA = fw.data.ClientData.from_arrays(
+    VISITS, clients=list("aaaaabbb"), dtypes={"number": "float64"}
+)
 
 
 def over(data, body):
@@ -152,6 +154,7 @@ def test_each_unit_is_sampled_independently(rate):
     ("terms", "message"),
     [
         ({"unit": "person"}, "expected one of the columns 'cost', 'number', 'patient'"),
+        ({"unit": "cost"}, "is float32, which can round two ids to one"),
         ({"unit": 3}, "unit must be a column's name"),
         ({"unit": "patient", "max_rows": 0}, "max_rows must lie in"),
         ({"sampling_rate": 0}, "sampling_rate must lie in"),
@@ -177,3 +180,10 @@ def test_a_private_sum_can_be_cut_at_its_aggregation():
             found.append(program([1, 5]))
     assert found[0] == pytest.approx(found[1])
     assert "federated_private_sum" not in fw.compiler.called_intrinsics(halves[1])
+
+
+def test_ids_that_float64_may_have_rounded_together_are_left_out(backend):
+    ids = np.array([2**53 - 1, 2**53, 2**53 + 1, np.inf], float)
+    columns = {"id": ids, "cost": [1, 2, 4, 8]}
+    data = fw.data.ClientData.from_arrays(columns, [0] * 4, dtypes={"id": "float64"})
+    assert [*costs(data, unit="id")(data.batches(4))] == [1]

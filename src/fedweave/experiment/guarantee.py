@@ -13,7 +13,7 @@ from fedweave.errors import FedweaveValueError
 from fedweave.experiment.storage.folder import WARM_START
 from fedweave.names import quoted
 from fedweave.privacy.price import CLIENT, Price, Unit
-from fedweave.tabular.features import as_labels
+from fedweave.tabular.recipe import unit_ids
 
 _MOST_DIRECTIONS = 100  # Most of a larger model's noise falls where it changes no prediction.
 
@@ -37,7 +37,11 @@ def require_private(
     else:
         overlaps = not _ids(clients.rows, unit.column).isdisjoint(_ids(test.rows, unit.column))
         what = f"values of {quoted(unit.column)}"
-        fix = f"whole units, with fw.data.split_rows(data, group={quoted(unit.column)})"
+        fix = (
+            "whole units, as an experiment does with no hold_out or test_path, and as "
+            f"fw.data.split_rows(data, group={quoted(unit.column)}) does. If each client numbers "
+            "its own units, put the client's name in the ids"
+        )
     if overlaps:
         raise FedweaveValueError(
             f"test has {what} that train, and their exact scores would void the privacy "
@@ -53,7 +57,7 @@ def _has_same_rows(first: ClientData, second: ClientData, client: str) -> bool:
 
 
 def _ids(rows: ClientData, column: str) -> set[str]:
-    return {*as_labels(rows.column(column).ravel())} - {""}
+    return {*unit_ids(rows.column(column))} - {""}
 
 
 def caveats_of(

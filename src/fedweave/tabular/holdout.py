@@ -13,8 +13,8 @@ from fedweave.data.splits import split_ids, split_ids_by_hash
 from fedweave.errors import FedweaveValueError
 from fedweave.names import listed, quoted
 from fedweave.privacy.price import CLIENT, Unit
-from fedweave.tabular.features import Category, Classes, as_labels
-from fedweave.tabular.recipe import TableRecipe
+from fedweave.tabular.features import Category, Classes, Features, as_labels
+from fedweave.tabular.recipe import TableRecipe, unit_ids
 from fedweave.tabular.sources import DataConfig, same_column
 
 _FEWEST_KINDS = 1000
@@ -59,7 +59,8 @@ def hold_out(
         )
     if given and not (shared or config.hold_out):
         notes.append(f"Testing on {'test_path' if config.test_path else 'its own test split'}.")
-        return clients, _apart(LocalClients(given), clients, group, notes), recipe
+        test = _with_ids(LocalClients(given), recipe.unit)
+        return clients, _apart(test, clients, group, notes), recipe
 
     share = f"{'about ' * by_hash}{config.test:.0%}"
     unowned = partitioned and len(clients) == 1  # Such rows belong to no client yet.
@@ -71,7 +72,7 @@ def hold_out(
         split = split_ids_by_hash if by_hash else split_ids
         train_ids, test_ids = split(clients.client_ids, config.test, recipe.seed)
         train, test = clients.split(recipe)
-        train, test = train.select(train_ids), test.select(test_ids)
+        train, test = train.select(train_ids), _with_ids(test.select(test_ids), recipe.unit)
         notes.append(f"Testing on {share} of the clients, held out whole.")
         return train, _apart(test, train, group, notes), recipe
     together = recipe.unit or recipe.group
@@ -92,6 +93,16 @@ def coarse_split(recipe: TableRecipe) -> Iterator[str]:
         yield (
             f"Identical rows are held out together, and the labels allow only {kinds} kinds of "
             "row, so both sides may be biased. Name a column of ids as data.group."
+        )
+
+
+def one_class(features: Features, test: ClientData) -> Iterator[str]:
+    """A private run cannot look for a misspelled label in the rows that train, so it looks here."""
+    if isinstance(target := features.target, Classes) and len(np.unique(test.column("y"))) < 2:
+        labels = listed(target.positive or target.labels)
+        yield (
+            "The held-out rows have fewer than two classes, so their scores mean little. Check "
+            f"that {quoted(target.column)} has the labels {labels}."
         )
 
 
@@ -118,6 +129,13 @@ def _require_whole_units(config: DataConfig, recipe: TableRecipe, has_own_test: 
             "In a private run, the training rows may not decide which groups are tested. "
             "Remove data.group, or hold out rows of each client."
         )
+
+
+def _with_ids(test: TableClients, unit: str | None) -> TableClients:
+    """A row with no id may be that of a unit that trains. Real sites keep their scores."""
+    if unit is None or test.rows is None:
+        return test
+    return LocalClients(test.rows.take(unit_ids(test.rows.column(unit)) != ""))
 
 
 def _apart(

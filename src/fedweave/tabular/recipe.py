@@ -10,6 +10,7 @@ import numpy as np
 from fedweave.data import ClientData, Schema
 from fedweave.data.splits import held_out, held_out_by_hash
 from fedweave.errors import FedweaveValueError
+from fedweave.ir.private.units import has_id
 from fedweave.names import quoted
 from fedweave.tabular.columns import usable_columns, with_target
 from fedweave.tabular.features import Features, Rows, as_labels, present
@@ -66,22 +67,28 @@ class TableRecipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_
         """A row that names no unit may be that of one who trains, so it is never scored."""
         if (column := self.unit or self.group) is None:
             return held_out_by_hash(rows, self.columns, test, self.seed)
-        together = held_out_by_hash(rows, [column], test, self.seed)
+        ids, together = rows.column(column), held_out_by_hash(rows, [column], test, self.seed)
         alone = False if self.unit else held_out_by_hash(rows, self.columns, test, self.seed)
-        return np.where(present(rows.column(column).ravel()), together, alone)
+        named = unit_ids(ids) != "" if self.unit else present(ids.ravel())
+        return np.where(named, together, alone)
 
     def _inputs(self, rows: ClientData) -> ClientData:
         numeric = [name for name, type_ in usable_columns(rows).items() if type_.dtype != TEXT]
 
         def inputs(batch: Rows) -> dict[str, Array]:
             own = self.features.encode(batch) if self.features else {n: batch[n] for n in numeric}
-            return own | ({self.unit: as_labels(batch[self.unit].ravel())} if self.unit else {})
+            return own | ({self.unit: unit_ids(batch[self.unit])} if self.unit else {})
 
         if self.features and self.unit in ("x", "y"):
             raise FedweaveValueError(
                 f"The unit's column cannot be called {self.unit!r}, as a model's own is. Rename it."
             )
         return rows.map(inputs)
+
+
+def unit_ids(column: Array) -> Array:
+    """As text, with "" where the private operators would find no id."""
+    return np.where(has_id(ids := column.ravel()), as_labels(ids), "")
 
 
 def _groups(rows: ClientData, column: str) -> Array:

@@ -7,6 +7,7 @@ import msgspec
 
 from fedweave.data import ClientData, Column, Schema
 from fedweave.errors import FedweaveValueError
+from fedweave.ir.private.units import require_exact_ids
 from fedweave.names import Names, listed, quoted
 from fedweave.privacy.price import Unit
 from fedweave.tabular.columns import usable_columns
@@ -27,6 +28,10 @@ def declared_schema(data: DataConfig, unit: Unit | None) -> Schema:
         raise FedweaveValueError(
             f"{quoted(str(column))} is privacy.unit, so it can be neither the target nor dropped."
         )
+    for name, declared in schema.columns.items():
+        if same_column(column, name):  # A drafted schema calls numeric ids numbers.
+            as_text = Column("category", declared.missing, labels=declared.labels)
+            schema = msgspec.structs.replace(schema, columns=schema.columns | {name: as_text})
     for ids in filter(None, [data.group, column]):
         if not any(same_column(ids, name) for name in [data.client, *schema.columns]):
             # As text, 007 is not 7, and a long id keeps its last digits.
@@ -104,6 +109,7 @@ def unit_column(rows: ClientData, unit: Unit | None) -> str | None:
         raise FedweaveValueError(
             f"privacy.unit needs one id in each row, and {quoted(name)} has the shape {shape}."
         )
+    require_exact_ids(name, types[name])
     return name
 
 

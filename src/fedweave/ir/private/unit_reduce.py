@@ -11,7 +11,7 @@ from fedweave.ir.evaluator import leaves_of, nest
 from fedweave.ir.operator import Operator, World
 from fedweave.ir.private import gaussian
 from fedweave.ir.private.mechanisms import OverUnits
-from fedweave.ir.private.units import Units, draws
+from fedweave.ir.private.units import Units, draws, require_exact_ids
 from fedweave.kernels.jax import norms
 from fedweave.names import listed, quoted
 from fedweave.types import (
@@ -67,6 +67,9 @@ class _PrivateReduce(Operator):
         ids = [n for n, t in fields if n and isinstance(t, TensorType) and len(t.shape) == 1]
         if mechanism.column not in (None, *ids):
             self.refuse("unit", f"one of the columns {listed(ids)}", quoted(mechanism.column or ""))
+        for name, column in fields:
+            if name and name == mechanism.column:
+                require_exact_ids(name, column)
         return transform_type(
             batch,
             lambda t: (

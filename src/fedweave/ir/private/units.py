@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedweave.errors import FedweaveTypeError
 from fedweave.ir.private.mechanisms import OverUnits
+from fedweave.names import quoted
 from fedweave.types import TEXT, Array, Leaves, StructType, Type
 from fedweave.types.runtime import each_row_once
 
@@ -88,12 +90,27 @@ def _joined(pieces: Leaves, leaf: Any) -> Array:
     return np.concatenate([none, *pieces])
 
 
+def require_exact_ids(name: str, column: Any) -> None:
+    """Two patients whose ids round alike would be one unit, which either could replace whole."""
+    if column.dtype.name in ("bfloat16", "float16", "float32"):
+        raise FedweaveTypeError(
+            f"The unit's column {quoted(name)} is {column.dtype.name}, which can round two ids to "
+            "one. Give the ids as text or integers. A column with a blank is read as floats, so "
+            f'load a table with schema={{{quoted(name)}: "category"}}.'
+        )
+
+
+def has_id(ids: Array) -> Array:
+    """From 2**53 on, `float64` no longer holds every integer."""
+    return np.abs(ids) < 2**53 if ids.dtype.kind == "f" else np.ones(len(ids), bool)
+
+
 def _grouped(ids: Array) -> tuple[Array, Array, Array]:
-    """A row with no id is left out, since it might be that of a unit that has others."""
+    """A row with no id, or a rounded one, is left out: it might belong to any unit."""
     if ids.dtype == object:
         numbers = {"": math.nan}
         ids = np.array([numbers.setdefault(id_, len(numbers)) for id_ in ids.tolist()], float)
-    known = np.flatnonzero(ids == ids)
+    known = np.flatnonzero(has_id(ids))
     order = known[np.argsort(ids[known], kind="stable")]
     _, starts, sizes = np.unique(ids[order], return_index=True, return_counts=True)
     return order, starts, sizes
