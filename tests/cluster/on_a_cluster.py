@@ -103,6 +103,17 @@ def test_dp_sgd_on_patients(backend):
     assert_close(patients.trained(process, backend=backend), patients.trained(process))
 
 
+def test_a_shard_of_a_cohort_counts_a_units_rows_once(backend):
+    cohort = fw.data.ClientData.from_arrays({"x": [1.0, 2.0]}, ["a", "b"]).batches(1, epochs=3)
+
+    @fw.federated_computation(cohort.type_signature)
+    def total(cohort):
+        terms = {"clip": 2.0, "noise_multiplier": 0.0}
+        return fw.federated_sum(fw.privacy.sum_over_units(cohort, lambda r: r["x"].sum(), **terms))
+
+    assert fw.compiler.mergeable_form(total).run(cohort, backends=[backend]) == 3
+
+
 def test_an_error_names_its_client(backend):
     inverse = fw.python_computation(lambda x: 1 // int(x), "int32", result="int32")
     total = fw.federated_computation(

@@ -25,6 +25,10 @@ class Cohort(abc.ABC):
     def table(self, positions: Array) -> SequenceTable:
         """The batches of the clients at these positions."""
 
+    @abc.abstractmethod
+    def _part(self, positions: Array) -> "Cohort":
+        """The cohort of the clients at these positions."""
+
     @property
     def type_signature(self) -> FederatedType:
         return at_clients(SequenceType(self.batch_type))

@@ -157,11 +157,11 @@ class Ray(Backend):
             return payloads.RemoteSlice(column.shards[number][1], column.index)
         if not isinstance(column, CohortColumn):
             return column[positions[0] : positions[-1] + 1]
-        if not isinstance(cohort := column.cohort, BatchedCohort):
-            return [[*column[position]] for position in positions]
+        cohort = column.cohort._part(positions)
+        assert isinstance(cohort, BatchedCohort)  # No other kind has its rows here.
         if (store := cohort._store) not in self._stores:
             self._stores[store] = Shipped.of(self._ray, payloads.without_ids(store))
-        shipped, clients = self._stores[store], cohort._clients[positions]
+        shipped, clients = self._stores[store], cohort._clients
         return payloads.CohortPayload(shipped, clients, cohort._batching, [*column.order])
 
 

@@ -56,6 +56,9 @@ class BatchedCohort(Cohort):
     def client_ids(self) -> Sequence[str]:  # type: ignore[override]
         return self._store.ids[self._clients]  # type: ignore[return-value]
 
+    def _part(self, positions: Array) -> "BatchedCohort":
+        return BatchedCohort(self._store, self._clients[positions], self._batching)
+
     def table(self, positions: Array) -> tables.SequenceTable:
         store, size, seed = self._store, self._size, self._batching.shuffle
         clients, lengths = self._clients[positions], self.lengths[positions]

@@ -10,10 +10,8 @@ import numpy as np
 
 from fedweave.backends.arguments import Arguments, to_result
 from fedweave.backends.base import Backend, Invocation
-from fedweave.backends.cohorts import Cohort
 from fedweave.backends.columns import CohortColumn
 from fedweave.backends.context import current
-from fedweave.backends.shards.tables import SequenceTable
 from fedweave.compiler.computations import named, traced
 from fedweave.compiler.forms import draws
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
@@ -175,21 +173,9 @@ def _per_client(leaf: Type) -> bool:
     return isinstance(leaf, FederatedType) and leaf.per_client
 
 
-class _CohortShard(Cohort):
-    """Some of a cohort's clients."""
-
-    def __init__(self, whole: Cohort, positions: Array) -> None:
-        self._whole, self._positions = whole, positions
-        self.batch_type, self.client_ids = whole.batch_type, _of_shard(whole.client_ids, positions)
-        self.lengths, self.rows = whole.lengths[positions], whole.rows[positions]
-
-    def table(self, positions: Array) -> SequenceTable:
-        return self._whole.table(self._positions[positions])
-
-
 def _of_shard(column: Any, shard: Array) -> Any:
     if column is None:
         return None
     if isinstance(column, CohortColumn):
-        return dataclasses.replace(column, cohort=_CohortShard(column.cohort, shard))
+        return dataclasses.replace(column, cohort=column.cohort._part(shard))
     return column[shard[0] : shard[-1] + 1] if len(shard) else column[:0]

@@ -120,6 +120,9 @@ class SiteCohort(Cohort):
             "inside `with fw.using(coordinator)`."
         )
 
+    def _part(self, positions: Array) -> NoReturn:
+        self.table(positions)
+
 
 @dataclass(frozen=True, eq=False)
 class AtSites:
