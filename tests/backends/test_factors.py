@@ -1,5 +1,7 @@
 """Contributions that are clipped and summed as factors give what whole ones do."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +29,22 @@ def mixture(rows):
     """A product that is rearranged and is also read by another result, beside odd results."""
     whole = product(rows)
     return whole.reshape(5, 8, RIGHT).transpose(2, 0, 1), whole.sum(0), 1, jnp.zeros(0)
+
+
+def tied(rows):
+    """One weight that is used twice, so that its gradient is a sum of two outer products."""
+    return jax.grad(lambda w: jnp.tanh(jnp.tanh(rows["a"] @ w) @ w.T).sum())(jnp.eye(LEFT, RIGHT))
+
+
+def batched(rows):
+    return jnp.einsum("ri,rj,k->kij", rows["a"], rows["b"], jnp.arange(2.0))
+
+
+def by_platform(rows):
+    """The user's own choice looks like a rewritten product, and is not one."""
+    plain = partial(jax.lax.dot_general, dimension_numbers=(((0,), (0,)), ((), ())))
+    forms = {"cpu": lambda a, b: -plain(a, b), "default": plain}
+    return jax.lax.platform_dependent(rows["a"], rows["b"], **forms)
 
 
 def private_sum(contribution, columns, **terms):
@@ -61,7 +79,7 @@ def test_only_outer_products_of_float32_are_factored(contribution, rows, dtype, 
 
 
 @pytest.mark.parametrize("unit", [None, "id"])
-@pytest.mark.parametrize("contribution", [gradient, mixture])
+@pytest.mark.parametrize("contribution", [gradient, mixture, tied, batched, by_platform])
 def test_the_sum_is_the_reference_s(contribution, unit):
     columns = normal(150) | {"id": np.arange(150) // 2}
     columns["a"] *= np.geomspace(0.01, 10, 150)[:, None]  # so that some are within the clip

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from fedweave.kernels.jax import internals, norms
+from fedweave.kernels.jax.rewrites.table import plain_products
 from fedweave.types import Leaves
 
 _MOVES = "transpose", "reshape", "squeeze"
@@ -30,7 +31,8 @@ class Factored:
     """`function(unit)`, which gives leaves, for units like this one."""
 
     def __init__(self, function: Callable[[Leaves], Leaves], unit: Leaves) -> None:
-        traced = jax.make_jaxpr(function)(unit)
+        with plain_products():
+            traced = jax.make_jaxpr(function)(unit)
         opened = jax.make_jaxpr(lambda unit: _opened(traced, unit))(unit)
         makers = {var: eqn for eqn in opened.jaxpr.eqns for var in eqn.outvars}
         self._results = [_factorised(atom, makers) for atom in opened.jaxpr.outvars]
@@ -93,7 +95,7 @@ def _moved(array: jax.Array, moves: Sequence[JaxprEqn]) -> jax.Array:
 
 
 def _opened(closed: ClosedJaxpr, arguments: Leaves) -> Leaves:
-    """Evaluates it with its calls inlined, and with each product in its plain form."""
+    """Evaluates it with its calls inlined."""
     jaxpr = closed.jaxpr
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
 
@@ -103,21 +105,12 @@ def _opened(closed: ClosedJaxpr, arguments: Leaves) -> Leaves:
     for eqn in jaxpr.eqns:
         if eqn.primitive.name == "jit":
             results = _opened(eqn.params["jaxpr"], read(eqn.invars))
-        elif _is_rewritten_product(eqn):
-            results = _opened(eqn.params["branches"][-1], read(eqn.invars[1:]))
         else:
             with internals.origin_of(eqn), internals.settings_of(eqn):
                 found = internals.bind(eqn.primitive, read(eqn.invars), eqn.params)
             results = found if eqn.primitive.multiple_results else [found]
         env.update(zip(eqn.outvars, results, strict=True))
     return read(jaxpr.outvars)
-
-
-def _is_rewritten_product(eqn: JaxprEqn) -> bool:
-    if eqn.params.get("branches_platforms") != (("cpu",), None):
-        return False
-    default = eqn.params["branches"][-1].jaxpr
-    return [each.primitive.name for each in default.eqns] == ["dot_general"]
 
 
 def _pruned(jaxpr: Any, results: Sequence[Any]) -> Any:

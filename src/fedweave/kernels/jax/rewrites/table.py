@@ -5,8 +5,10 @@ operands' memory. A pool breaks ties as the primitive does. The choice is made w
 lowered, so other platforms keep the primitive, also in a program that is exported for several.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -20,6 +22,18 @@ from fedweave.kernels.jax.fences import fenced
 from fedweave.kernels.jax.rewrites import convolutions, products
 from fedweave.kernels.jax.rewrites.products import Form, Params
 from fedweave.kernels.jax.rewrites.windows import taps, unrollable
+
+_plain_products = ContextVar("plain_products", default=False)
+
+
+@contextlib.contextmanager
+def plain_products() -> Iterator[None]:
+    """For a caller that reads the products in what it traces, and has its own form for them."""
+    token = _plain_products.set(True)
+    try:
+        yield
+    finally:
+        _plain_products.reset(token)
 
 
 class Surroundings(NamedTuple):
@@ -49,6 +63,8 @@ def _choose_convolution(context: Surroundings, params: Params, *operands: jax.Ar
 
 
 def _choose_product(context: Surroundings, params: Params, *operands: jax.Array) -> Form | None:
+    if _plain_products.get():
+        return None
     return (products.fusable if context.read_once else products.faster)(params, *operands)
 
 
