@@ -81,7 +81,7 @@ def test_the_budget_outlasts_a_runs_name_and_its_coordinator(real):
 
 def test_the_review_gives_the_cost_and_what_is_left(real):
     one, ten = (str(fw.privacy.verify(THRICE, delta=1e-5, rounds=n)).split()[1] for n in (1, 10))
-    cost = f"one call costs epsilon {one}, and all 10 cost epsilon {ten}."
+    cost = f"one call costs epsilon {one}, and all 10 that are allowed cost epsilon {ten}."
     said = review(real, THRICE)
     assert cost in said and "Private for one patient" in said and "private requests only" in said
     assert "0% is spent, and 100% is left" in said and "pays for 3 calls" in said

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from fedweave.errors import FedweaveRuntimeError
+from fedweave.experiment.rounds import Rounds
 from tests.deploy import operators
 from tests.deploy.operators import SITES, command, in_thread, join, logged, serve, statuses
 
@@ -36,6 +38,24 @@ def test_a_run_at_epsilon_1_fits_a_budget_of_1_and_a_second_does_not(address, ca
     assert command(*serve(address, source, "--out=second", "--wait=5")) == 2
     assert statuses(sites) == [2, 2] and "budget cannot pay" in capsys.readouterr().err
     assert len(logged("at-north", "began")) == 3
+
+
+def test_a_run_whose_last_round_was_paid_for_and_lost_can_end_before_it(address, monkeypatch):
+    def losing_the_third(run, number, *more, advance=Rounds.advance):
+        row = advance(run, number, *more)
+        if number == 3:
+            raise FedweaveRuntimeError("The answers are lost.")
+        return row
+
+    monkeypatch.setattr(Rounds, "advance", losing_the_third)
+    privacy = {"unit": "row", "epsilon": 1.0, "delta": 1e-5}
+    source = operators.write_experiment(data=operators.DECLARED, privacy=privacy)
+    sites = joining(address)
+    assert command(*serve(address, source, "--out=run")) == 2
+    assert len(logged("at-north", "private")) == 3
+    assert command(*serve(address, "run", "--resume", "--rounds=2")) == 0
+    assert statuses(sites) == [0, 0] and len(logged("at-north", "private")) == 3
+    assert Path("at-north/model.safetensors").exists()
 
 
 def test_yes_does_not_approve_what_is_outside_the_budget(address, capsys):

@@ -5,7 +5,13 @@ from pathlib import Path
 
 import fedweave as fw
 from fedweave.deploy.coordinator.backend import Coordinator
-from fedweave.deploy.coordinator.tables import MANIFEST, SURVEY, SiteTables, sample_of
+from fedweave.deploy.coordinator.tables import (
+    MANIFEST,
+    SURVEY,
+    SiteTables,
+    read_manifest,
+    sample_of,
+)
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment import runner
 from fedweave.experiment.config import builders
@@ -45,6 +51,8 @@ def at_sites(
         sites.check_private(experiment.seed, builders.sampler(experiment))
     if resume and (out / MANIFEST).exists():  # Its features are settled, one way or the other.
         survey = (out / SURVEY).exists()
+        if experiment.budget.unit:  # A site whose budget is spent would refuse a new manifest.
+            sites.approved_calls = read_manifest(out).rounds
     if resume and (out / SURVEY).exists():
         stored = fw.compiler.decode_value((out / SURVEY).read_bytes())
         sites.answers |= {question: stored[question] for question in dir(stored)}

@@ -13,7 +13,7 @@ from fedweave.clients import Request, TableClients
 from fedweave.data import ClientData, Schema
 from fedweave.deploy.coordinator.backend import Coordinator
 from fedweave.deploy.coordinator.references import SiteData
-from fedweave.deploy.protocol.manifest import TEST, TRAIN
+from fedweave.deploy.protocol.manifest import TEST, TRAIN, Manifest
 from fedweave.errors import FedweaveValueError
 from fedweave.files import write_atomically
 from fedweave.names import Names, listed
@@ -28,7 +28,8 @@ class SiteTables(SiteData, TableClients):
     """Each site prepares its table once it has the recipe. Here only the `sample` is prepared.
 
     A request is offered as a manifest of the run `run`, and the sites have `wait` seconds to
-    approve it. `answers` holds what they have said in a survey.
+    approve it. `answers` holds what they have said in a survey. No request asks for fewer calls
+    than `approved_calls`, so that a run which is cut short keeps its manifest.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class SiteTables(SiteData, TableClients):
         self.sample, self.schema, self.answers = sample, sample.schema, dict[str, Any]()
         self._run, self._wait, self._log = run, wait, log
         self._recipe: TableRecipe | None = None
+        self.approved_calls = 0
 
     @property
     def fingerprint(self) -> str:
@@ -65,6 +67,7 @@ class SiteTables(SiteData, TableClients):
         called, silent = [*requests], [*local]
         cohorts = [cohort for _, cohort in called + silent]
         programs, scoring = (dict.fromkeys(each for each, _ in side) for side in (called, silent))
+        calls = max(calls, self.approved_calls)
         digest = self._coordinator._offer(
             self._run, programs, cohorts, calls, self._recipe, local=scoring
         )
@@ -81,6 +84,13 @@ class SiteTables(SiteData, TableClients):
         new.name, new.sample, new.batch_type = name, sample, sample.batch_type
         new.schema, new._recipe = recipe.schema, recipe
         return new
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        return msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
+    except msgspec.DecodeError as error:
+        raise FedweaveValueError(f"{folder / MANIFEST} is damaged: {error}.") from None
 
 
 def sample_of(config: DataConfig, declared: Schema) -> ClientData:

@@ -142,7 +142,7 @@ class Site:
                     return
                 except transport.Disconnected as error:
                     heard = heard if said else time.monotonic()
-                    lost = f"Cannot reach {self._address}: {printable(error.message)}"
+                    lost = f"Cannot reach {self._address}: {printable(error.message).rstrip('.')}."
                 if self._stopped.is_set():
                     return
                 if time.monotonic() - heard >= patience:

@@ -44,7 +44,7 @@ def cost_lines(
     yield f"  Private for {verdict.price.unit}, verified here, with this site's own noise."
     yield (
         f"    At delta {delta:g}, one call costs epsilon {one}, "
-        f"and all {manifest.rounds:,} cost epsilon {whole}."
+        f"and all {manifest.rounds:,} that are allowed cost epsilon {whole}."
     )
     if account is None:
         yield "    This site has no budget, so nothing adds that to the cost of other runs."
@@ -56,7 +56,7 @@ def cost_lines(
 def paid_for(account: SiteAccount, ledger: SiteLedger, cost: Cost) -> str:
     left, planned = ledger.calls_left(account.budget, cost), account.manifest.planned
     said = f"What is left for {quoted(ledger.data)} pays for {left:,} call{'s' * (left != 1)}."
-    if left >= planned:
+    if left >= planned or account.manifest.hash in account.folder.approved:  # and partly run
         return said
     needed = _up(account.epsilon_needed(ledger, cost))
     return f"{said} The {planned:,} planned would need a budget of epsilon {needed}."

@@ -57,8 +57,8 @@ def reviewed(
     """A `Violation` may be sent to the coordinator. Any other error is for the operator alone."""
     manifest, budget = offer.manifest, budget_of(policy)
     if budget is None and folder.has_ledgers:
-        raise FedweaveValueError(
-            f"{printable(folder.path)} holds a privacy ledger, and the policy has no budget. "
+        raise Violation(
+            "The site's folder holds a privacy ledger, and the policy has no budget. "
             "Give the policy that has it, or nothing would be charged."
         )
     programs = {program.hash: program for program in _programs(offer, host)}
