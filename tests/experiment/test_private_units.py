@@ -112,10 +112,11 @@ def test_rows_of_a_few_kinds_get_a_warning_since_each_kind_is_on_one_side():
     assert not planned(data=data | {"drop": ["dose"], "group": "patient"}, privacy=privacy).warnings
 
 
-def test_a_row_that_names_no_patient_is_never_scored():
+@pytest.mark.parametrize("more", [{}, {"hold_out": "clients", "test": 0.5}])
+def test_a_row_that_names_no_patient_is_never_scored(more):
     with open("stays.csv", "a") as file:
-        file.write("".join(f"s0,,{k / 1000},yes\n" for k in range(50)))
-    task = planned(privacy=NOISE | {"unit": "patient"}).task
+        file.write("".join(f"s{k % 4},,{k / 1000},yes\n" for k in range(50)))
+    task = planned(data=DATA | more, privacy=NOISE | {"unit": "patient"}).task
     assert "" not in task.test.rows.column("patient")
     assert not {*task.test.rows.column("patient")} & {*task.train.rows.column("patient")}
 
@@ -239,3 +240,49 @@ def test_the_defaults_learn_from_the_heart_hospitals_at_epsilon_1():
     result = fw.experiment.run(file, overrides=overrides, progress=False)
     assert result.privacy.verified and 0.99 < result.privacy.epsilon <= 1
     assert result.history[-1]["test_accuracy"] > 0.72
+
+
+def test_long_ids_stay_apart_though_the_schema_calls_them_numbers():
+    lines = [f"s{k % 2},{10**17 + k if k else -9},{k % 3},yes" for k in range(101)]
+    Path("stays.csv").write_text("\n".join(["site,patient,dose,sick", *lines]))
+    schema = {"patient": {"kind": "number", "missing": ["-9"]}}
+    task = planned(data=DATA | {"schema": schema}, privacy=NOISE | {"unit": "patient"}).task
+    ids = {*task.train.rows.column("patient"), *task.test.rows.column("patient")}
+    assert ids == {"", *(str(10**17 + k) for k in range(1, 101))}
+
+
+def test_a_functions_ids_are_refused_if_they_may_have_been_rounded():
+    with open("stays.csv", "a") as file:
+        file.write("s0,,1,yes\n")
+    Path("own.py").write_text(
+        "import fedweave as fw\n"
+        "def rows():\n"
+        "    return fw.data.load('stays.csv', 'site', schema={'patient': 'number'})"
+    )
+    data = {key: DATA[key] for key in ("target", "positive", "ranges")}
+    with pytest.raises(fw.FedweaveError, match="can round two ids to one"):
+        planned(data=data | {"function": "own.py:rows"}, privacy=NOISE | {"unit": "patient"})
+
+
+@pytest.mark.parametrize(
+    "labels", [{"positive": ["Y"]}, {"positive": [], "schema": {"sick": {"labels": ["Y", "N"]}}}]
+)
+def test_a_misspelled_label_gets_a_warning(labels):
+    plan = planned(data=DATA | labels, privacy=NOISE | {"unit": "patient"})
+    assert "Check that 'sick' has the labels 'Y'" in plan.warnings[0]
+
+
+def test_an_epsilon_alone_is_told_of_the_smaller_units():
+    with pytest.raises(fw.FedweaveError, match=r'set privacy\.unit to "row"'):
+        planned(privacy={"epsilon": 1})
+
+
+def test_a_network_learns_a_regression_when_the_batch_size_is_given():
+    doses = np.random.default_rng(0).uniform(-3, 3, 4000)
+    lines = [f"s{k // 2 % 4},{k // 2},{x:.2f},{50 + 10 * x:.1f}" for k, x in enumerate(doses)]
+    Path("costs.csv").write_text("\n".join(["site,patient,dose,cost", *lines]))
+    data = {"path": "costs.csv", "client": "site", "target": "cost"}
+    data["ranges"] = {"dose": [-4, 4], "cost": [0, 100]}
+    privacy = {"unit": "patient", "epsilon": 1, "expected_batch_size": 80}
+    plan = planned(data=data, model={"kind": "mlp"}, privacy=privacy, rounds=100, seed=0)
+    assert plan.train(None, False, progress=False).history[-1]["test_r2"] > 0.95

@@ -26,7 +26,7 @@ from fedweave.privacy.price import CLIENT, Price
 from fedweave.tabular import sources
 from fedweave.tabular.roles import unit_column
 
-_DP_SGD_RATE = 0.5  # of the clients, where the scale of their gradients is known
+_LINEAR_RATE = 0.5  # of DP-SGD, where the gradients' scale is known; hidden layers need less
 
 
 def run(
@@ -204,8 +204,10 @@ def _settled(experiment: Experiment, defaults: Defaults, clients: int) -> Experi
     training, privacy = given, experiment.privacy
     if privacy and budget.unit:
         if "expected_batch_size" in privacy.arguments:
+            is_linear = not experiment.own_model and experiment.model.kind == "linear"
+            rate = _LINEAR_RATE if is_linear else defaults.client_rate
             defaults = dataclasses.replace(
-                defaults, client_rate=_DP_SGD_RATE, server_optimizer="sgd", server_rate=1.0
+                defaults, client_rate=rate, server_optimizer="sgd", server_rate=1.0
             )
         filled = {key: x for key, x in kinds.DP_SGD_DEFAULTS.items() if privacy.wants(key)}
         privacy = dataclasses.replace(privacy, arguments=filled | privacy.arguments)

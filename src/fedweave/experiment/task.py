@@ -22,7 +22,7 @@ from fedweave.privacy.price import CLIENT
 from fedweave.tabular import metadata, models, selection, sources
 from fedweave.tabular.columns import left_out, text_columns, usable_columns, with_target
 from fedweave.tabular.declarations import require_declared, require_declared_kinds
-from fedweave.tabular.holdout import DataPrivacy, coarse_split, hold_out
+from fedweave.tabular.holdout import DataPrivacy, coarse_split, hold_out, one_class
 from fedweave.tabular.inputs import Known, reach
 from fedweave.tabular.leaks import leaks
 from fedweave.tabular.models import Defaults, ModelConfig
@@ -179,6 +179,7 @@ def _on_features(
     train, test = train.prepare(recipe, INPUTS), test.prepare(recipe, INPUTS)
     warnings = list(leaks(features, train.rows)) if train.rows and not private else []
     warnings += coarse_split(recipe)
+    warnings += one_class(features, test.rows) if private and test.rows else ()
     train, test = _partitioned(train, test, partition, private)
 
     # The model.

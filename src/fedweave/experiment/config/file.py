@@ -273,6 +273,11 @@ def _privacy(given: Any, reader: PartReader) -> tuple[Part | None, PrivacyConfig
         raise FedweaveValueError('privacy.unit must be "client", "row" or the name of a column.')
     unit = settings.match(budget.unit, ["client", "row"]) or budget.unit
     budget = msgspec.structs.replace(budget, unit=None if unit == "client" else unit)
+    if isinstance(given, dict) and given and {*given} <= {"epsilon", "delta", "noise_multiplier"}:
+        raise FedweaveValueError(
+            "privacy.clip is missing: dp needs it, to protect whole clients. To protect each row "
+            'or patient instead, set privacy.unit to "row" or to the name of a column.'
+        )
     kind, default = (kinds.UNIT_PRIVACY, "dp_sgd") if budget.unit else (kinds.PRIVACY, "dp")
     part = reader.part("privacy", given, kind, default, fields)
     require_number("privacy.delta", budget.delta, "(0, 1)")
