@@ -58,7 +58,7 @@ def dp_sgd(
         expected_batch_size: The divisor of each step's sum: about `sampling_rate` times a client's
             number of units. It is public, so it must not come from an exact count.
         unit: The column, of text or numbers, whose value identifies a unit such as a patient. Rows
-            where it is missing are left out. By default, each row is a unit.
+            where it is missing are left out. By default, or with `"row"`, each row is a unit.
         max_rows: With `unit`, how many of a unit's rows are used: its first ones.
         epsilon: What all the rounds together may spend. It sets `noise_multiplier`.
         delta: The delta of that guarantee.
@@ -95,7 +95,8 @@ def dp_sgd(
     steps, max_rows = require_count("steps", steps, 1), require_count("max_rows", max_rows, 1)
     divisor = require_number("expected_batch_size", expected_batch_size)
     noise = _noise(noise_multiplier, rate, steps, epsilon=epsilon, delta=delta, rounds=rounds)
-    return DpSgd(optimizer, clip, noise, rate, steps, divisor, unit, max_rows)
+    column = None if unit == "row" else unit
+    return DpSgd(optimizer, clip, noise, rate, steps, divisor, column, max_rows)
 
 
 def _noise(multiplier: float | None, rate: float, steps: int, **target: Any) -> float:

@@ -130,8 +130,9 @@ def require_as_declared(process: fw.IterativeProcess) -> Price:
 def _price(aggregator: Any) -> Price:
     if (declared := composition.declared_price(aggregator)) is None:
         raise FedweaveValueError(
-            f"{aggregator!r} has no DP, and so no guarantee. Use fw.aggregators.dp, and let any "
-            "wrapper of your own keep what it wraps as `.inner`."
+            f"{aggregator!r} has no DP for whole clients. Use fw.aggregators.dp, and let any "
+            "wrapper of your own keep what it wraps as `.inner`. For dp_sgd, give the process to "
+            "fw.privacy.verify."
         )
     try:
         probe = _probe(aggregator, fw.to_type("float32[2]"))

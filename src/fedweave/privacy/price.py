@@ -70,7 +70,8 @@ class Price(msgspec.Struct, frozen=True):
                 f"{each.steps * joined:,} at sampling rate {each.sampling_rate:g}"
                 for each in self.gaussians
             )
-            method = f"PLD, noisy sums at each client: {steps or 'none'}"
+            span = f"{joined:,} round{'s' * (joined != 1)}"
+            method = f"PLD, noisy sums at each client in {span}: {steps or 'none'}"
             trusted = "each client, which adds its own noise"
             if self.unit != ROW:
                 trusted += ". Whoever has rows at several clients is charged at each"
