@@ -5,6 +5,7 @@ import gzip
 import json
 import mmap
 import tempfile
+import zipfile
 
 import numpy as np
 import openpyxl
@@ -246,6 +247,16 @@ def test_options_settle_what_a_file_does_not_show(tmp_path):
     with pytest.raises(fw.FedweaveError, match=r"several sheets.*'A', 'B' with sheet="):
         load(book, "c")
     assert contents(load(book, "c", sheet="b")) == (["b"], {"x": [2]})
+
+
+def test_an_opendocument_sheet_loads_though_its_merged_cells_cannot_be_read(tmp_path):
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    rows = (f"<table:table-row>{(cell * 2).format(*row)}</table:table-row>" for row in ("cx", "71"))
+    with zipfile.ZipFile(tmp_path / "t.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="A">{"".join(rows)}</table:table>')
+    assert contents(load(tmp_path / "t.ods", "c")) == (["7"], {"x": [1]})
 
 
 def test_a_merged_cell_belongs_to_each_of_its_rows(tmp_path):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import python_calamine as calamine
 
@@ -30,7 +29,7 @@ class Workbook:
             with self.path.open("rb") as file, calamine.load_workbook(file) as book:
                 names = book.sheet_names
                 sheets = {
-                    about.name: _sheet_rows(book.get_sheet_by_name(about.name))
+                    about.name: _sheet_rows(book, about.name)
                     for about in book.sheets_metadata
                     if about.typ == calamine.SheetTypeEnum.WorkSheet
                     and (
@@ -61,12 +60,17 @@ class Workbook:
         return any(not expected or expected.intersection(map(folded, cells)) for cells in wide)
 
 
-def _sheet_rows(sheet: Any) -> list[Row]:
+def _sheet_rows(book: calamine.CalamineWorkbook, name: str) -> list[Row]:
+    try:
+        sheet = book.get_sheet_by_name(name, load_merged_cells=True)
+        merged = sheet.merged_cell_ranges
+    except calamine.MergedCellsNotSupported:  # in OpenDocument
+        sheet, merged = book.get_sheet_by_name(name, load_merged_cells=False), []
     if sheet.start is None:
         return []
     top, left = sheet.start
     rows = [[spelled(cell) for cell in row] for row in sheet.to_python()]
-    for (first, column), (last, _) in sheet.merged_cell_ranges or ():
+    for (first, column), (last, _) in merged:
         # A value that spans rows belongs to each of them.
         if 0 <= first - top < len(rows) and 0 <= column - left < len(rows[0]):
             for row in rows[first - top + 1 : last - top + 1]:
