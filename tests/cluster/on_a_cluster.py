@@ -111,7 +111,7 @@ def test_a_shard_of_a_cohort_counts_a_units_rows_once(backend):
         terms = {"clip": 2.0, "noise_multiplier": 0.0}
         return fw.federated_sum(fw.privacy.sum_over_units(cohort, lambda r: r["x"].sum(), **terms))
 
-    assert fw.compiler.mergeable_form(total).run(cohort, backends=[backend]) == 3
+    assert fw.compiler.to_mergeable_form(total).run(cohort, backends=[backend]) == 3
 
 
 def test_an_error_names_its_client(backend):

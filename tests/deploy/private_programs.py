@@ -9,7 +9,8 @@ import fedweave as fw
 
 NAMES = ["a", "b"]
 VISITS = fw.data.ClientData.from_arrays(
-    {"patient": np.arange(24) // 2, "x": np.full(24, 0.25, "float32")}, np.repeat(NAMES, 12)
+    {"patient": np.arange(24) // 2, "ward": np.arange(24) // 6, "x": np.full(24, 0.25, "float32")},
+    np.repeat(NAMES, 12),
 )
 BATCHES = fw.SequenceType(VISITS.batch_type)
 COHORT = fw.at_clients(BATCHES)

@@ -99,7 +99,7 @@ def test_the_review_gives_the_cost_and_what_is_left(real):
     ("program", "said"),
     [
         (lambda: private(10.0, None), "Its unit is 'row', and not 'patient'"),
-        (lambda: private(10.0, "x"), "Its unit is 'x', and not 'patient'"),
+        (lambda: private(10.0, "ward"), "Its unit is 'ward', and not 'patient'"),
         (lambda: leaky, "federated_sum sends what a client computed from its rows"),
         (lambda: fw.analytics.summary(VISITS.batch_type), "no guarantee would hold"),
     ],
@@ -252,7 +252,11 @@ def learner(algorithm, noise, **options):
 def test_dp_sgd_with_a_secure_sum_spends_a_budget_of_exactly_its_epsilon(tmp_path):
     noise = {"epsilon": 1.0, "delta": 1e-5, "rounds": 8}
     process = learner(fw.learning.fed_avg, noise, aggregator=fw.aggregators.secure(4.0))
-    columns = {"patient": np.arange(8000) // 2, "x": np.full(8000, 0.25)}
+    columns = {
+        "patient": np.arange(8000) // 2,
+        "ward": np.ones(8000, int),
+        "x": np.full(8000, 0.25),
+    }
     data, reviews = fw.data.ClientData.from_arrays(columns, np.repeat(NAMES, 4000)), []
     with federation(tmp_path, NAMES, data) as real:
         cohort = real.data.batches(2, epochs=2**30)  # which would be too long for these rows
