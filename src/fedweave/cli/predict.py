@@ -1,9 +1,8 @@
 """`fedweave predict`: a run's predictions for new rows, as CSV."""
 
-import functools
-import re
+import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,10 +11,7 @@ import typer
 from fedweave.cli import options
 from fedweave.errors import FedweaveValueError
 from fedweave.files import write_new, writing_to
-
-_FORMULA = re.compile(r"\s*[-+=@\uff0d\uff0b\uff1d\uff20]|[\t\r\n]")
-_NUMBER = re.compile(r"[-+][0-9]+(\.[0-9]+)?")
-_OBEYED = re.compile("[\0-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # by a terminal
+from fedweave.spreadsheets import csv_lines
 
 
 def predict(
@@ -47,18 +43,5 @@ def predict(
 
 def _lines(columns: Mapping[str, Any], terminal: str | None) -> Iterator[str]:
     """`terminal` is the encoding of one, if the text may be shown there."""
-    text = functools.cache(lambda label: _field(label, terminal))
-    spell: dict[str, Callable[[Any], str]] = {"O": text, "f": "{:.9g}".format, "M": str}
-    yield ",".join(map(text, columns)) + "\n"
-    cells = (map(spell[column.dtype.kind], column) for column in columns.values())
-    yield from (",".join(row) + "\n" for row in zip(*cells, strict=True))
-
-
-def _field(text: str, terminal: str | None) -> str:
-    """A spreadsheet takes it as text, even one that parts fields at semicolons or tabs."""
-    if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
-        text = "'" + text
-    if terminal:
-        text = _OBEYED.sub(lambda found: repr(found[0])[1:-1], text)
-        text = text.encode(terminal, "backslashreplace").decode(terminal)
-    return '"' + text.replace('"', '""') + '"' if re.search('[,;"\t\r\n]', text) else text
+    cells = (map(float, x) if x.dtype.kind == "f" else x for x in columns.values())
+    return csv_lines(itertools.chain([columns], zip(*cells, strict=True)), 9, terminal)

@@ -23,8 +23,9 @@ from fedweave.experiment.guarantee import caveats_of, require_private, warn_if_d
 from fedweave.experiment.history import Row
 from fedweave.experiment.monitors import BestStep, Mode
 from fedweave.experiment.progress import ProgressBar, TensorBoard, tensorboard_writer
-from fedweave.experiment.report.writer import ReportWriter
+from fedweave.experiment.report.writer import ReportSources, ReportWriter
 from fedweave.experiment.rounds import Evaluate, LocalBatching, Rounds
+from fedweave.experiment.scores import HeldOutScores
 from fedweave.experiment.storage import folder as files
 from fedweave.experiment.storage import manifests
 from fedweave.experiment.storage.accounts import Account, secret_rate
@@ -153,13 +154,14 @@ def train(
     run = Rounds(process, clients, LocalBatching(batch_size, epochs, steps, bool(shuffle)), seed)
     if not resume:
         run.start(warm_start)
+    scores = None
     if held_out is not None and evaluate is None:
         if process.model is None:
             raise FedweaveTypeError(
                 "This process has no .model to score on test. Give evaluate= too."
             )
         (local if keeps_scores else requests).append(run.scorer.request(held_out))
-        evaluate = None if keeps_scores else lambda params: run.scorer.pooled(params, held_out)
+        evaluate = scores = None if keeps_scores else HeldOutScores(lambda: run.scorer, held_out)
     clients.request(requests, with_retries(last), local)
 
     with ExitStack() as stack:
@@ -185,8 +187,14 @@ def train(
             attached.append(stack.enter_context(closing(TensorBoard(folder.path, run.history))))
         attached.append(users)
         if folder:
-            shown = held_out, warm_start, metadata, baselines
-            attached.append(ReportWriter(folder, run, account, best, *shown))
+            shown = ReportSources(
+                test=held_out,
+                scores=scores,
+                warm_start=warm_start,
+                metadata=metadata,
+                baselines=baselines,
+            )
+            attached.append(ReportWriter(folder, run, account, best, shown))
         final = _loop(run, last, sampler, account, evaluate, every, attached)
 
     chosen, history = best.chosen(final), [*run.history[:-1], final.metrics]

@@ -16,6 +16,7 @@ from fedweave.experiment.history import row_of
 from fedweave.experiment.storage.weights import read_weights
 from fedweave.names import Names, printable, quoted
 from fedweave.tabular import models
+from fedweave.tabular.classifier import Classifier
 from fedweave.tabular.columns import left_out, usable_columns, with_target
 from fedweave.tabular.features import Classes, Rows
 from fedweave.tabular.metadata import Stored, stored_in
@@ -64,7 +65,9 @@ def evaluate(run: Run, data: Any, **options: Any) -> dict[str, Any]:
     left_out(rows, target.column)  # which raises if no row has one
     scored = features.apply(with_target(rows, target.column))
     model = models.build(features, params, scored.batch_type)
+    model = model.scoring if isinstance(model, Classifier) else model
     metrics = row_of(fw.learning.evaluation(model)(params, scored.batches(BATCH)))
+    metrics.pop("calibration", None)
     if not isinstance(target, Classes) and metrics["loss"] is not None:
         metrics["rmse"] = target.scale * math.sqrt(metrics["loss"])
     return metrics | {"num_without_target": int(rows.sizes.sum() - scored.sizes.sum())}

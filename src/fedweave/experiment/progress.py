@@ -7,7 +7,7 @@ from fedweave import extras
 from fedweave.experiment.callbacks import Callback, TrainingStep
 from fedweave.experiment.history import Row
 
-_SHOWN = ("loss", "test_accuracy", "test_r2", "test_loss")
+_SHOWN = ("loss", "test_auc", "test_accuracy", "test_r2", "test_loss")
 
 
 class ProgressBar(Callback):

@@ -23,10 +23,11 @@ from fedweave.experiment.storage import folder
 from fedweave.experiment.task import Defaults, TableSource, Task, task_of
 from fedweave.names import listed, printable
 from fedweave.privacy.price import CLIENT, Price
-from fedweave.tabular import sources
+from fedweave.tabular import models, sources
+from fedweave.tabular.classifier import Classifier
 from fedweave.tabular.roles import unit_column
 
-_LINEAR_RATE = 0.5  # of DP-SGD, where the gradients' scale is known; hidden layers need less
+_MAJORITY = "test_majority_accuracy"
 
 
 def run(
@@ -132,13 +133,18 @@ class ReadyExperiment:
 
     def outcome(self, result: Result) -> Iterator[str]:
         last, target = result.history[-1], self.experiment.budget.epsilon
+        is_classifier = isinstance(self.process.model, Classifier)
+        majority = last.get(_MAJORITY) if is_classifier else None
         scores = [
             f"{name.removeprefix('test_')} {'undefined' if value is None else f'{value:.4g}'}"
             for name, value in last.items()
             if name.startswith("test_") and isinstance(value, float | None)
+            if not (is_classifier and name == _MAJORITY)
         ]
         if scores:
             yield f"On held-out data, after round {last['round']}: {', '.join(scores)}."
+        if majority is not None:
+            yield f"Always giving the commonest label has accuracy {majority:.4g} and auc 0.5."
         if result.privacy:
             yield f"Privacy spent: {result.privacy}"
             if target is not None and result.privacy.epsilon > target:
@@ -204,11 +210,8 @@ def _settled(experiment: Experiment, defaults: Defaults, clients: int) -> Experi
     training, privacy = given, experiment.privacy
     if privacy and budget.unit:
         if "expected_batch_size" in privacy.arguments:
-            is_linear = not experiment.own_model and experiment.model.kind == "linear"
-            rate = _LINEAR_RATE if is_linear else defaults.client_rate
-            defaults = dataclasses.replace(
-                defaults, client_rate=rate, server_optimizer="sgd", server_rate=1.0
-            )
+            built_in = None if experiment.own_model else experiment.model
+            defaults = models.for_scaled_dp_sgd(defaults, built_in)
         filled = {key: x for key, x in kinds.DP_SGD_DEFAULTS.items() if privacy.wants(key)}
         privacy = dataclasses.replace(privacy, arguments=filled | privacy.arguments)
     else:

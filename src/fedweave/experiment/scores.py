@@ -1,7 +1,7 @@
 """Scores a process's model on held-out clients."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ from fedweave.aggregators import is_secure
 from fedweave.clients import Clients, Request
 from fedweave.errors import FedweaveTypeError
 from fedweave.experiment.history import row_of
+from fedweave.experiment.storage.summaries import Group
+from fedweave.tabular.classifier import Classifier
 
 _HEADLINES = ("accuracy", "r2", "auc")
 
@@ -61,6 +63,22 @@ class Scorer:
         return known[key]
 
 
+class HeldOutScores:
+    """Gives a model's metrics for the history, and keeps its latest calibration for the report."""
+
+    def __init__(self, scorer: Callable[[], Scorer], clients: Clients) -> None:
+        self._scorer, self._clients = scorer, clients
+        self.calibration: list[Group] | None = None
+
+    def __call__(self, params: Any) -> Any:
+        scorer = self._scorer()  # A resumed run replaces the clients' states.
+        metrics = scorer.pooled(params, self._clients)
+        if isinstance(scorer.process.model, Classifier):
+            groups = row_of(metrics.pop("calibration"))["value"]
+            self.calibration = [Group(round(rows), *shares) for rows, *shares in groups if rows]
+        return metrics
+
+
 def headline(names: Iterable[str]) -> str:
     """The one metric that stands for a model."""
     present = set(names)
@@ -72,6 +90,8 @@ def evaluation_of(
 ) -> tuple[fw.Computation, bool]:
     """And whether it takes client states, as it must where each client keeps some layers."""
     model, options = process.model, {"aggregator": aggregator, "per_client": per_client}
+    if isinstance(model, Classifier) and not per_client:
+        model = model.scoring
     try:
         return fw.learning.personal_evaluation(model, process, **options), True
     except FedweaveTypeError:

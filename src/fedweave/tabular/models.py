@@ -1,7 +1,7 @@
 """The built-in models, linear and MLP, and the settings under which they train."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import jax
@@ -12,11 +12,13 @@ import numpy as np
 import fedweave as fw
 from fedweave.errors import FedweaveValueError
 from fedweave.privacy.price import CLIENT, Unit
+from fedweave.tabular.classifier import Classifier
 from fedweave.tabular.features import Classes, Features, Number
 
 _HIDDEN = (64,)
 _MOST_PARAMETERS = 10**8
 _MOST_CLIENTS = 1000  # in a round
+_LINEAR_RATE = 0.5  # of DP-SGD, where the gradients' scale is known; hidden layers need less
 
 
 class ModelConfig(
@@ -81,9 +83,7 @@ def outputs(params: Any, batch: Any) -> jax.Array:
 
 def build(features: Features, params: Any, batch_type: fw.Type) -> "fw.learning.Model":
     if isinstance(features.target, Classes):
-        return fw.learning.Model(
-            params, _cross_entropy, batch_type, {"accuracy": _correct}, outputs
-        )
+        return Classifier(params, outputs, batch_type)
     return fw.learning.Model(params, _squared_error, batch_type, {"r2": _RSquared()}, outputs)
 
 
@@ -121,20 +121,15 @@ def for_dp_sgd(server_rate: float, clients_per_round: int | None = None) -> Defa
     return Defaults(100, 32, 1, None, "sgd", 0.1, "adam", server_rate, clients_per_round)
 
 
+def for_scaled_dp_sgd(defaults: Defaults, built_in: ModelConfig | None) -> Defaults:
+    """With an expected batch size, a step's scale is known, so the server can take it as it is."""
+    rate = _LINEAR_RATE if built_in and built_in.kind == "linear" else defaults.client_rate
+    return replace(defaults, client_rate=rate, server_optimizer="sgd", server_rate=1.0)
+
+
 def _active_inputs(features: Features) -> int:
     """About the squared norm of a row of `x`. A category sets only one of its inputs."""
     return sum(each.width if isinstance(each, Number) else 1 for each in features.inputs)
-
-
-def _cross_entropy(params: Any, batch: Any) -> jax.Array:
-    """Cross-entropy. A label that training never saw costs as much as the least likely one."""
-    costs = -jax.nn.log_softmax(outputs(params, batch))
-    known = (costs * jax.nn.one_hot(batch["y"], costs.shape[1], dtype=costs.dtype)).sum(1)
-    return jnp.where(batch["y"] < 0, costs.max(1), known)
-
-
-def _correct(params: Any, batch: Any) -> Any:
-    return outputs(params, batch).argmax(1) == batch["y"]
 
 
 def _squared_error(params: Any, batch: Any) -> Any:

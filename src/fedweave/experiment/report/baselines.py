@@ -19,6 +19,7 @@ from fedweave.experiment.report import heterogeneity
 from fedweave.experiment.rounds import LocalBatching, Rounds
 from fedweave.experiment.storage import summaries
 from fedweave.experiment.storage.summaries import Alone, Baselines, shortened
+from fedweave.tabular.classifier import Classifier
 
 
 def measure_baselines(
@@ -55,7 +56,10 @@ def measure_baselines(
             break
     alone.sort(key=lambda each: (-each.rows, each.client))
     clients = int(np.count_nonzero(data.sizes))
-    return Baselines(metric, int(test.sizes.sum()), score(final), pooled, clients, alone)
+    baselines = Baselines(metric, int(test.sizes.sum()), score(final), pooled, clients, alone)
+    if isinstance(federated.process.model, Classifier):
+        baselines.majority = federated.scorer.score(final, LocalClients(test), "majority_accuracy")
+    return baselines
 
 
 def _pooled(

@@ -19,6 +19,8 @@ def baselines(found: Baselines) -> Html:
     if scores:
         rows.append((f"Alone: the median of {len(scores)}", float(np.median(scores))))
         rows.append(("Alone: the best", (min if found.metric == "loss" else max)(scores)))
+    if found.majority is not None:
+        rows.append(("None: always the commonest label", found.majority))
     head = ["Client", "Rows", "Alone, on all"]
     each = [[named(one.client), number(one.rows), number(one.score)] for one in found.alone]
     own = [(one.own_score, one.federated_own_score) for one in found.alone]

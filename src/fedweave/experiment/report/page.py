@@ -6,6 +6,7 @@ from pathlib import Path
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment.report import clients, plots
 from fedweave.experiment.report import runs as shared
+from fedweave.experiment.report.calibration import calibration
 from fedweave.experiment.report.markup import Html, counted, joined, named, note, section, tag
 from fedweave.experiment.report.readings import Reading, read_runs
 from fedweave.files import write_atomically
@@ -26,6 +27,20 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
         )
     runs = read_runs(folders)
     title = f"{len(runs)} runs compared" if runs[1:] else runs[0].name
+    parts = [
+        section("Results", shared.results(runs)),
+        section("Curves", shared.curves(runs)),
+        *([] if runs[1:] else [_own(runs[0])]),
+        section("Privacy", shared.privacy(runs)),
+        section("Bytes sent", shared.traffic(runs)),
+        section("Configuration", shared.configuration(runs)),
+        *(_chapter(run) for run in runs if runs[1:]),
+    ]
+    write_page(out, title, [*map(_warning, runs)], parts)
+
+
+def write_page(out: Path, title: str, lead: Sequence[object], parts: Sequence[object]) -> None:
+    """`lead` stands in the header, under the title."""
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -34,18 +49,9 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
         tag("title", f"{title}: Fedweave report"),
         tag("style", Html(Path(__file__).with_name("page.css").read_text("utf-8"))),
     )
-    body = tag(
-        "body",
-        tag("header", note("Fedweave report"), tag("h1", named(title)), *map(_warning, runs)),
-        section("Results", shared.results(runs)),
-        section("Curves", shared.curves(runs)),
-        *([] if runs[1:] else [_own(runs[0])]),
-        section("Privacy", shared.privacy(runs)),
-        section("Bytes sent", shared.traffic(runs)),
-        section("Configuration", shared.configuration(runs)),
-        *(_chapter(run) for run in runs if runs[1:]),
-    )
-    write_atomically(out, [f"<!doctype html>\n{tag('html', head, body, lang='en')}\n".encode()])
+    header = tag("header", note("Fedweave report"), tag("h1", named(title)), *lead)
+    page = tag("html", head, tag("body", header, *parts), lang="en")
+    write_atomically(out, [f"<!doctype html>\n{page}\n".encode()])
 
 
 def _warning(run: Reading) -> Html | None:
@@ -56,8 +62,10 @@ def _warning(run: Reading) -> Html | None:
 
 
 def _own(run: Reading) -> Html:
+    groups = run.summary and run.summary.calibration
+    calibrated = section("Calibration", groups and calibration(groups))
     if run.privacy:
-        return joined([section("Clients", tag("p", _WITHHELD))])
+        return joined([calibrated, section("Clients", tag("p", _WITHHELD))])
     found = run.details
     parts = [
         section(
@@ -68,7 +76,7 @@ def _own(run: Reading) -> Html:
     ]
     if run.secure and any(parts):
         parts.append(note(_UNPROTECTED))
-    return joined([*parts, *(tag("p", text, class_="warning") for text in found.notes)])
+    return joined([calibrated, *parts, *(tag("p", text, class_="warning") for text in found.notes)])
 
 
 def _chapter(run: Reading) -> Html | None:

@@ -23,6 +23,7 @@ _COLORS = (
 )
 MOST_COLORS = len(_COLORS)
 _LARGEST = 1e300  # beyond it, an axis's own arithmetic overflows
+_Z = 1.959964  # of a 95% interval
 _STYLE: Any = {
     "font.size": 9,
     "axes.grid": True,
@@ -64,6 +65,22 @@ def histogram(values: Sequence[float], caption: object, across: str) -> Html:
     return joined(figure)
 
 
+def calibration(groups: Sequence[tuple[int, float, float]], caption: object) -> Html:
+    """A group has its rows, and its predicted and observed share. A rare class fills the axes."""
+    rows, predicted, observed = np.array(groups, float).T
+    pull = _Z**2 / rows  # Wilson's interval
+    middle = (observed + pull / 2) / (1 + pull)
+    half = np.sqrt(pull * observed * (1 - observed) + pull**2 / 4) / (1 + pull)
+    with _figure(caption, "predicted probability", whole=None) as (axes, figure):
+        axes.plot([0, 1], [0, 1], color="#888888", linestyle="--", linewidth=1)
+        axes.vlines(predicted, middle - half, middle + half, color=_COLORS[4])
+        axes.plot(predicted, observed, color=_COLORS[0], marker="o", markersize=3, clip_on=False)
+        right = min(1.1 * max(predicted.max(), 1e-6), 1)
+        top = min(max(right, 1.05 * (middle + half).max()), 1)
+        axes.set(xlim=(0, right), ylim=(0, top), ylabel="observed share")
+    return joined(figure)
+
+
 def swatch(position: int, name: object) -> Html:
     return joined([tag("i", class_="swatch", style=f"background:{_COLORS[position]}"), named(name)])
 
@@ -93,7 +110,7 @@ def _thinned(curve: Curve) -> tuple[Any, Any]:
 
 
 @contextlib.contextmanager
-def _figure(caption: object, across: str, whole: str) -> Iterator[tuple[Any, list[Html]]]:
+def _figure(caption: object, across: str, whole: str | None) -> Iterator[tuple[Any, list[Html]]]:
     """Gives axes to draw on, and a list that then receives the figure."""
     import matplotlib
     from matplotlib.figure import Figure
@@ -105,7 +122,8 @@ def _figure(caption: object, across: str, whole: str) -> Iterator[tuple[Any, lis
         figure = Figure((4, 2.5))
         axes = figure.add_axes((0.15, 0.18, 0.81, 0.74), xlabel=across)
         axes.locator_params(nbins=5)
-        axes.locator_params(axis=whole, integer=True, min_n_ticks=1)  # type: ignore[arg-type]
+        if whole:
+            axes.locator_params(axis=whole, integer=True, min_n_ticks=1)  # type: ignore[arg-type]
         yield axes, made
         figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
     source = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

@@ -10,7 +10,14 @@ from fedweave.experiment.storage.summaries import shortened
 
 _MOST_PLOTS = 8
 _MOST_METRICS = 60
-_FIRST = ("test_accuracy", "test_r2", "test_auc", "test_loss", "accuracy", "r2", "auc", "loss")
+_FIRST = (
+    *("test_accuracy", "test_majority_accuracy", "test_balanced_accuracy", "test_r2", "test_auc"),
+    *("test_loss", "accuracy", "r2", "auc", "loss"),
+)
+_MAJORITY = (
+    "test_majority_accuracy is the accuracy of always giving the commonest label. That has an AUC "
+    "of 0.5, and a balanced accuracy of one over the number of classes."
+)
 _MIXED = "These runs differ in their data or its split, so their scores may not be comparable."
 _BOUND = "Epsilon is computed at the dots. Between them, the line is an upper bound."
 _COUNTS = ("num_examples", "test_num_examples", "clients")
@@ -25,7 +32,8 @@ def results(runs: Sequence[Reading]) -> Html:
     rest = note(f"metrics.jsonl has {more:,} more.") if more > 0 else None
     mixed = note(_MIXED) if len({run.manifest.data for run in runs}) > 1 else None
     shown = table(["Metric", *_heads(runs, "At the last round")], rows)
-    return joined([shown, rest, mixed, *map(_kept, runs)])
+    majority = note(_MAJORITY) if "test_majority_accuracy" in names else None
+    return joined([shown, majority, rest, mixed, *map(_kept, runs)])
 
 
 def curves(runs: Sequence[Reading]) -> Html | None:
@@ -119,7 +127,7 @@ def _metrics(runs: Sequence[Reading]) -> list[str]:
 
 def _is_worth_a_plot(runs: Sequence[Reading], name: str) -> bool:
     values = {value for run in runs for _, value in run.curves.get(name, ())} - {None}
-    return name not in _COUNTS and len(values) > (name not in _FIRST)
+    return name not in (*_COUNTS, "test_majority_accuracy") and len(values) > (name not in _FIRST)
 
 
 def _last(run: Reading, name: str) -> str:

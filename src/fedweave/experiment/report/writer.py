@@ -19,13 +19,27 @@ from fedweave.experiment.callbacks import Callback, TrainingStep
 from fedweave.experiment.monitors import BestStep
 from fedweave.experiment.report import heterogeneity, write_report
 from fedweave.experiment.report.baselines import measure_baselines
+from fedweave.experiment.report.calibration import labelled
 from fedweave.experiment.rounds import Rounds
+from fedweave.experiment.scores import HeldOutScores
 from fedweave.experiment.storage.accounts import Account
 from fedweave.experiment.storage.folder import REPORT, RunFolder
 from fedweave.experiment.storage.summaries import Details, Summary, shortened
+from fedweave.tabular.classifier import Classifier
 from fedweave.tabular.metadata import stored_in
 
 _LEAST_SECONDS = 3.0  # for each measurement, or a quick run would have time for only one client
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportSources:
+    """What a report needs that the rounds do not. Most are `train`'s arguments of the same name."""
+
+    test: Clients | None
+    scores: HeldOutScores | None
+    warm_start: Any
+    metadata: Mapping[str, str]
+    baselines: bool
 
 
 @dataclass(frozen=True)
@@ -34,10 +48,7 @@ class ReportWriter(Callback):
     run: Rounds
     account: Account | None
     best: BestStep
-    test: Clients | None
-    warm_start: Any
-    metadata: Mapping[str, str]
-    baselines: bool
+    given: ReportSources
     started: float = field(default_factory=time.monotonic)
 
     def on_end(self, step: TrainingStep) -> None:
@@ -51,6 +62,11 @@ class ReportWriter(Callback):
             summary.bytes_down, summary.bytes_up = _bytes_sent(process)
         with _or_noted("The summary", summary.details):
             self.folder.write_summary(summary)  # at once, since the rest may be interrupted
+        if (scores := self.given.scores) and isinstance(process.model, Classifier):
+            with _or_noted("The calibration", summary.details):
+                if scores.calibration is None or summary.best_round:
+                    scores(chosen.params)
+                summary.calibration = labelled(scores.calibration, self.given.metadata)
         if not self.folder.is_private and self.run.clients.rows is not None:
             run = copy.copy(self.run)  # as it was when its saved model was trained
             run.state, run.history = chosen._state, run.history[: chosen.round]
@@ -64,27 +80,28 @@ class ReportWriter(Callback):
         write_report([self.folder.path], self.folder.path / REPORT)
 
     def _measure(self, run: Rounds, rows: ClientData, details: Details, seconds: float) -> None:
-        test = self.test.rows if self.test else None
+        given = self.given
+        test = given.test.rows if given.test else None
         with _or_noted("The data's skew", details):
-            stored = stored_in(self.metadata, "the model")
+            stored = stored_in(given.metadata, "the model")
             details.skew = heterogeneity.skew(rows, stored.features.target if stored else None)
         if run.has_params and run.process.model is not None:
             with _or_noted("The spread over clients", details):
                 details.spread = heterogeneity.spread(run, rows, test, seconds)
-        if self.baselines and (obstacle := self._obstacle()):
+        if given.baselines and (obstacle := self._obstacle()):
             details.notes.append(f"There are no baselines, since {obstacle}.")
-        elif self.baselines and test is not None:
+        elif given.baselines and test is not None:
             with _or_noted("The baselines", details):
-                details.baselines = measure_baselines(run, rows, test, self.warm_start, seconds)
+                details.baselines = measure_baselines(run, rows, test, given.warm_start, seconds)
 
     def _obstacle(self) -> str | None:
         if not self.run.has_params or self.run.process.model is None:
             return "the process has no model to score"
-        if self.test is None or self.test.is_empty:
+        if self.given.test is None or self.given.test.is_empty:
             return "the run has no held-out rows to score them on"
         if self.run.client_states is not None:
             return "an algorithm with state at the clients would not train a lone one fairly"
-        if self.folder.manifest.warm != (self.warm_start is not None):
+        if self.folder.manifest.warm != (self.given.warm_start is not None):
             return "the run was not resumed with the warm start that it began with"
         return None
 

@@ -4,6 +4,8 @@ Every list has a limit, so the file stays small however many clients and rounds 
 that is not finite is None. A private run has no details.
 """
 
+from typing import NamedTuple
+
 import msgspec
 
 from fedweave.names import printable
@@ -63,6 +65,22 @@ class Baselines(msgspec.Struct):
     pooled: float | None
     clients: int
     alone: list[Alone]
+    majority: float | None = None  # the accuracy of always giving the commonest label
+
+
+class Group(NamedTuple):
+    """Rows of similar probability: their mean probability, and the share that came true."""
+
+    rows: int
+    predicted: float
+    observed: float
+
+
+class Calibration(msgspec.Struct):
+    """Of the probability of `label` or, with none, of the predicted class."""
+
+    label: str | None
+    groups: list[Group]
 
 
 class Details(msgspec.Struct, omit_defaults=True):
@@ -94,6 +112,7 @@ class Summary(msgspec.Struct):
     privacy: Privacy | None = None
     details: Details = msgspec.field(default_factory=Details)
     best_round: int | None = None  # whose model was kept, if not simply the last
+    calibration: Calibration | None = None  # as public as the test_ metrics, so even under DP
 
 
 def shortened(name: object, longest: int = LONGEST_NAME) -> str:
