@@ -94,6 +94,14 @@ def test_a_fresh_process_predicts_as_training_did(trained):
     np.testing.assert_allclose(np.array(found, float), chances.max(1), rtol=1e-5)
 
 
+def test_probabilities_has_a_column_for_each_class(trained):
+    run, _, chances, _ = trained
+    assert command("predict", run, run.with_name("b.csv"), "--probabilities", "--out=p.csv") == 0
+    header, *rows = csv.reader(io.StringIO(Path("p.csv").read_text()))
+    assert header == ["'=1+1", *(f"probability_{label}" for label in sorted(LABELS))]
+    np.testing.assert_allclose(np.array(rows)[:, 1:].astype(float), chances, rtol=1e-4, atol=1e-9)
+
+
 def test_a_terminal_gets_nothing_that_it_obeys(trained, capsys):
     assert command("predict", trained[0], trained[0].with_name("b.csv")) == 0
     labels = {row[0] for row in csv.reader(io.StringIO(capsys.readouterr().out))}
@@ -154,6 +162,8 @@ def test_a_later_or_damaged_model_is_refused(old, new, message, capsys):
         (["predict", GOLDEN, "t.csv"], "dose,ward\nmuch,east", "'much' is not a number"),
         (["predict", GOLDEN, "t.csv", "--out", "t.csv"], "dose,ward\n1,east", "exists already"),
         (["predict", GOLDEN, "t.csv", "--out", "no/p.csv"], "dose,ward\n1,east", "no/p.csv"),
+        (["predict", GOLDEN, "t.csv", "--probabilities"], "dose,ward\n1,east", "no probabilities"),
+        (["predict", GOLDEN, "t.csv"], "dose,ward\n1,E\n2,W\n3,", "2 of 3 rows: 'E', 'W'"),
         (["predict", GOLDEN, "absent.csv"], "", "absent.csv"),
         (["predict", "t.csv", "t.csv"], "dose,ward\n1,east", "Cannot read the weights in t.csv"),
         (["predict", ".", "t.csv"], "dose,ward\n1,east", "Cannot read the weights"),

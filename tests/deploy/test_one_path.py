@@ -76,6 +76,11 @@ def features_of(run):
     return task.get("features"), numbers
 
 
+def calibration_of(run):
+    assert "<h2>Calibration</h2>" in Path(run, "report.html").read_text()
+    return json.loads(Path(run, "summary.json").read_text())["calibration"]["groups"]
+
+
 def assert_same_both_ways(address, **tables):
     at_sites(address, operators.write_experiment(**tables), "--out=real")
     local = "--set=data.path=tables", "--set=training.baselines=false"
@@ -91,6 +96,9 @@ def assert_same_both_ways(address, **tables):
     rows, expected = (lines_of(f"{run}/metrics.jsonl") for run in ("real", "simulated"))
     assert rows == [pytest.approx(row, abs=1e-4) for row in expected]
     assert rows[-1]["test_num_examples"] > 0
+    if "test_auc" in rows[-1]:
+        groups, expected = (calibration_of(run) for run in ("real", "simulated"))
+        np.testing.assert_allclose(groups, expected, atol=1e-3)
     return real
 
 
@@ -102,6 +110,14 @@ def test_classes_by_patient(address):
     assert features["target"]["labels"] == ["no", "yes"]
     assert labels["grade"] == ["0", "1", "2"]
     assert {"east", "west", "Wing A", "wing b"} <= {*labels["ward"]} and len(labels["ward"]) <= 5
+
+
+def test_a_fold_of_validation(address):
+    write_messy_tables()
+    data = {"target": "outcome", "drop": ["patient"], "test_clients": ["a"], "schema": KINDS}
+    features = assert_same_both_ways(address, data=data)
+    assert "Wing A" not in json.dumps(features) and "wing b" in json.dumps(features)
+    assert lines_of("real/metrics.jsonl")[-1]["test_num_examples"] == 29
 
 
 def test_a_regression_with_a_site_held_out(address):

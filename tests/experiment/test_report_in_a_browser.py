@@ -1,3 +1,4 @@
+import csv
 import shutil
 
 import numpy as np
@@ -67,4 +68,30 @@ def test_names_stay_text_nothing_runs_or_is_fetched_and_the_page_fits(tmp_path, 
                 sizes = tab.evaluate("[...document.images].map(i => [i.naturalWidth, i.width])")
                 assert len(sizes) >= 8
                 assert np.min(sizes) > 250
+        browser.close()
+
+
+def test_calibration_is_drawn_in_a_report_and_for_each_site_of_a_validation(tmp_path):
+    sites, (target, yes), doses = NAMES[1::5], NAMES[:2], np.linspace(-2, 2, 60)
+    lines = [(sites[k % 2], x, yes if x + k % 3 > 1 else "0 no") for k, x in enumerate(doses)]
+    with open(tmp_path / "t.csv", "w", newline="") as file:
+        csv.writer(file).writerows([("site", "dose", target), *lines])
+    data = {"path": tmp_path / "t.csv", "client": "site", "target": target}
+    fw.experiment.validate({"rounds": 2, "data": data}, out=tmp_path / "v", progress=False)
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
+        tab = browser.new_page(bypass_csp=True)
+        for page, plots in [("folds/1/report.html", 1), ("validation.html", 2)]:
+            tab.goto((tmp_path / "v" / page).as_uri())
+            assert tab.locator("script, [onerror]").count() == 0
+            section = tab.locator("section:has(h2:text-is('Calibration'))")
+            captions = section.locator("figcaption").all_inner_texts()
+            assert [text.endswith(f"of {target} = {yes}") for text in captions] == [True] * plots
+            for width in 1200, 360:
+                tab.set_viewport_size({"width": width, "height": 800})
+                assert tab.evaluate("document.documentElement.scrollWidth") <= width
+                sizes = "images => images.map(i => [i.naturalWidth, i.width])"
+                assert np.min(section.locator("img").evaluate_all(sizes)) > 250
+        assert set(sites) <= set(tab.locator("th").all_inner_texts())
         browser.close()

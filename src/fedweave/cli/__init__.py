@@ -20,6 +20,7 @@ from fedweave.cli.serve import serve, status
 from fedweave.cli.stats import stats
 from fedweave.cli.terminal import plain_messages, show
 from fedweave.cli.train import train
+from fedweave.cli.validate import validate
 from fedweave.errors import FedweaveError
 
 # With no markup, help and usage errors are plain text, and need not import rich.
@@ -31,6 +32,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(train)
+app.command()(validate)
 app.command()(inspect)
 app.command()(stats)
 app.command()(evaluate)

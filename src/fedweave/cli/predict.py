@@ -18,6 +18,12 @@ def predict(
     run: options.Run,
     table: Annotated[Path, typer.Argument(metavar="TABLE", help="The rows to predict for.")],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="A new CSV file.")] = None,
+    probabilities: Annotated[
+        bool,
+        typer.Option(
+            "--probabilities", help="Give each class's probability, not only the predicted one's."
+        ),
+    ] = False,
     columns: options.Columns = None,
     schema: options.SchemaFile = None,
     separator: options.Separator = None,
@@ -32,7 +38,7 @@ def predict(
         raise FedweaveValueError(f"{out} exists already. Choose another --out.")
     reading = {"separator": separator, "sheet": sheet, "encoding": encoding, "split": split}
     names = options.column_names(columns)
-    found = predictor.predict(run, table, columns=names, schema=schema, **reading)
+    found = predictor.predict(run, table, probabilities, columns=names, schema=schema, **reading)
     if out is None:
         with writing_to("standard output"):
             sys.stdout.writelines(_lines(found, sys.stdout.encoding or "utf-8"))

@@ -5,5 +5,15 @@ from fedweave.experiment.loop import Result, train
 from fedweave.experiment.monitors import early_stopping
 from fedweave.experiment.runner import run
 from fedweave.experiment.storage.weights import load_weights
+from fedweave.experiment.validation import Validation, validate
 
-__all__ = ["Result", "TrainingStep", "early_stopping", "load_weights", "run", "train"]
+__all__ = [
+    "Result",
+    "TrainingStep",
+    "Validation",
+    "early_stopping",
+    "load_weights",
+    "run",
+    "train",
+    "validate",
+]

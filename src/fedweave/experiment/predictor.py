@@ -2,6 +2,8 @@
 
 import math
 import os
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
 
@@ -20,6 +22,7 @@ from fedweave.tabular.classifier import Classifier
 from fedweave.tabular.columns import left_out, usable_columns, with_target
 from fedweave.tabular.features import Classes, Rows
 from fedweave.tabular.metadata import Stored, stored_in
+from fedweave.tabular.novelty import novelties, seen_in
 from fedweave.tabular.sources import is_table
 from fedweave.tabular.survey import BATCH
 from fedweave.types import Array
@@ -30,13 +33,18 @@ _PIECE = 2**22  # numbers in the widest layer, at a time
 _DAYS = (-719162, 2932896)  # from 1970 to the years 1 and 9999
 
 
-def predict(run: Run, data: Any, **options: Any) -> dict[str, Array]:
+def predict(run: Run, data: Any, probabilities: bool = False, **options: Any) -> dict[str, Array]:
     """Columns with an entry for each row: the target and, for a class, its probability.
 
+    That is the probability of the predicted class. With `probabilities`, each class has a column.
     `data` is a `ClientData`, or what `fw.data.load` reads with these `options`.
     """
     stored, params = read_model(run)
     features, target = stored.features, stored.features.target
+    if probabilities and not isinstance(target, Classes):
+        raise FedweaveValueError(
+            f"The model predicts the number {quoted(target.column)}, so it has no probabilities."
+        )
     rows = _rows(stored, data, [each.column for each in features.inputs], options)
     columns: Rows = {each.column: rows.column(each.column) for each in features.inputs}
     step = max(_PIECE // max([features.width, *stored.hidden]), 1)
@@ -47,14 +55,29 @@ def predict(run: Run, data: Any, **options: Any) -> dict[str, Array]:
     forward = jax.jit(models.outputs)
     outputs = (forward(params, {"x": x}) for x in pieces)
     if isinstance(target, Classes):
-        best = [(np.argmax(each, 1), np.max(jax.nn.softmax(each), 1)) for each in outputs]
-        codes, chances = map(np.concatenate, zip(*best, strict=True))
-        name = "its probability" if target.column == "probability" else "probability"
-        return {target.column: np.array(target.labels, object)[codes], name: chances}
-    values = target.centre + target.scale * np.concatenate(list(outputs), dtype=np.float64)[:, 0]
-    if stored.schema.columns[target.column].kind == "date":
-        values = np.rint(np.clip(values, *_DAYS) * 86400).astype("datetime64[s]")
-    return {target.column: values}
+        found = _classes(target, outputs, probabilities)
+    else:
+        scaled = np.concatenate(list(outputs), dtype=np.float64)[:, 0]
+        values = target.centre + target.scale * scaled
+        if stored.schema.columns[target.column].kind == "date":
+            values = np.rint(np.clip(values, *_DAYS) * 86400).astype("datetime64[s]")
+        found = {target.column: values}
+    _check_familiar(run, stored, rows, target=False)
+    return found
+
+
+def _classes(target: Classes, logits: Iterable[jax.Array], of_each: bool) -> dict[str, Array]:
+    def chances(piece: jax.Array) -> Array:
+        every = np.asarray(jax.nn.softmax(piece))
+        return every if of_each else every.max(1, keepdims=True)
+
+    pieces = [(np.argmax(piece, 1), chances(piece)) for piece in logits]
+    codes, columns = map(np.concatenate, zip(*pieces, strict=True))
+    names = [f"probability_{label}" for label in target.labels] if of_each else ["probability"]
+    if target.column in names:
+        names = [f"its {name}" for name in names]
+    predicted = {target.column: np.array(target.labels, object)[codes]}
+    return predicted | dict(zip(names, columns.T, strict=True))
 
 
 def evaluate(run: Run, data: Any, **options: Any) -> dict[str, Any]:
@@ -63,7 +86,8 @@ def evaluate(run: Run, data: Any, **options: Any) -> dict[str, Any]:
     features, target = stored.features, stored.features.target
     rows = _rows(stored, data, [*(each.column for each in features.inputs), target.column], options)
     left_out(rows, target.column)  # which raises if no row has one
-    scored = features.apply(with_target(rows, target.column))
+    scored = features.apply(labelled := with_target(rows, target.column))
+    _check_familiar(run, stored, labelled, target=True)
     model = models.build(features, params, scored.batch_type)
     model = model.scoring if isinstance(model, Classifier) else model
     metrics = row_of(fw.learning.evaluation(model)(params, scored.batches(BATCH)))
@@ -87,6 +111,16 @@ def read_model(run: str | os.PathLike[str]) -> tuple[Stored, Any]:
         f"The model of {printable(run)} is not a built-in one, and a run stores no code. Build it "
         "in Python, and give it the weights from fw.experiment.load_weights(run, like=params)."
     )
+
+
+def _check_familiar(run: Run, stored: Stored, rows: ClientData, target: bool) -> None:
+    """Warns where the rows are unlike training's, and raises if a column has no known label."""
+    seen = seen_in(read_weights(run)[1], printable(run))
+    found = list(novelties(stored.features, seen, rows, target))
+    if total := [each.text for each in found if each.is_total]:
+        raise FedweaveValueError(" ".join(total))
+    for each in found:
+        warnings.warn(each.text, stacklevel=3)
 
 
 def _rows(stored: Stored, data: Any, needed: list[str], options: dict[str, Any]) -> ClientData:

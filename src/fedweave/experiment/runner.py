@@ -292,8 +292,9 @@ def _notes(
 def _warnings(ready: ReadyExperiment, spend: "fw.privacy.Spend | None") -> Iterator[str]:
     experiment, task, budget = ready.experiment, ready.task, ready.experiment.budget
     if task.test.is_empty:
-        yield "No row is held out, so the model is not tested. Raise data.test."
-    if spend is None and len(task.train) == 1:
+        fix = "data.test_clients has no usable row" if experiment.data.test_clients else None
+        yield f"No row is held out, so the model is not tested. {fix or 'Raise data.test'}."
+    if spend is None and len(task.train) == 1 and not experiment.data.test_clients:
         yield "There is only one client. Name the column of clients, or give a [partition]."
     if spend and budget.epsilon is not None and spend.epsilon > budget.epsilon:
         yield (

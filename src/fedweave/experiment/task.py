@@ -18,8 +18,8 @@ from fedweave.errors import FedweaveValueError, require_count
 from fedweave.experiment.config.file import Experiment
 from fedweave.experiment.config.parts import Part
 from fedweave.names import Names, listed
-from fedweave.privacy.price import CLIENT
-from fedweave.tabular import metadata, models, selection, sources
+from fedweave.privacy.price import CLIENT, Unit
+from fedweave.tabular import metadata, models, novelty, selection, sources
 from fedweave.tabular.columns import left_out, text_columns, usable_columns, with_target
 from fedweave.tabular.declarations import require_declared, require_declared_kinds
 from fedweave.tabular.holdout import DataPrivacy, coarse_split, hold_out, one_class
@@ -97,7 +97,9 @@ def prepare(
     """
     seed = require_count("seed", seed)
     privacy = DataPrivacy() if private else None
-    task = _on_features(_read(data, privacy, source), data, model, seed, privacy, partition)
+    task = _on_features(
+        _read(data, CLIENT if private else None, source), data, model, seed, privacy, partition
+    )
     rows: dict[str, Any] = {"train": task.train.sample, "test": task.test.sample}
     return Task(**vars(task) | rows)
 
@@ -109,16 +111,13 @@ def task_of(
     config, seed, own = experiment.data, experiment.public_seed, experiment.own_model
     private = DataPrivacy(experiment.unit, by_hash) if experiment.unit else None
 
-    def table() -> TableSource:
-        part = experiment.source
-        given = part.gives(part.build(seed=seed), ClientData, "ClientData") if part else None
-        return source or _read(config, private, given)
-
     if own and experiment.inputs == "columns":
         partition = _partition(experiment, config.target or "y")
-        return _on_columns(table(), config, own, seed, private, partition)
+        return _on_columns(source or source_of(experiment), config, own, seed, private, partition)
     partition = _partition(experiment, "y")
-    task = _on_features(table(), config, experiment.model, seed, private, partition)
+    task = _on_features(
+        source or source_of(experiment), config, experiment.model, seed, private, partition
+    )
     if own is None:
         return task
     outputs = len(task.model.params["layers"][-1]["b"])
@@ -128,8 +127,15 @@ def task_of(
     return dataclasses.replace(task, model=model, metadata=described, defaults=_plain(private))
 
 
-def _read(config: DataConfig, private: DataPrivacy | None, given: ClientData | None) -> TableSource:
-    declared = declared_schema(config, private.unit if private else None)
+def source_of(experiment: Experiment) -> TableSource:
+    """The experiment's data, from its files or its function."""
+    part, seed = experiment.source, experiment.public_seed
+    given = part.gives(part.build(seed=seed), ClientData, "ClientData") if part else None
+    return _read(experiment.data, experiment.unit, given)
+
+
+def _read(config: DataConfig, unit: Unit | None, given: ClientData | None) -> TableSource:
+    declared = declared_schema(config, unit)
     rows = sources.read(config, declared) if given is None else given
     count_rows(rows)
     test = sources.read_test(config, rows) if given is None or config.test_path else None
@@ -176,8 +182,12 @@ def _on_features(
     features = selection.fitted(columns, config, model, is_benchmark, notes)
     schema = (None if private else train.schema) or _schema_of(train.sample, columns, declared)
     recipe = msgspec.structs.replace(recipe, features=features)
+    seen = novelty.seen_of(features, columns)
+    foreign = test.rows if (config.test_path or config.test_clients) and not private else None
     train, test = train.prepare(recipe, INPUTS), test.prepare(recipe, INPUTS)
     warnings = list(leaks(features, train.rows)) if train.rows and not private else []
+    for each in novelty.novelties(features, seen, foreign, target=True) if foreign else ():
+        warnings.append(f"In the test set, {each.text}")
     warnings += coarse_split(recipe)
     warnings += one_class(features, test.rows) if private and test.rows else ()
     train, test = _partitioned(train, test, partition, private)
@@ -185,7 +195,7 @@ def _on_features(
     # The model.
     built = models.build(features, models.initial_params(features, hidden, seed), train.batch_type)
     defaults = models.defaults(features, hidden, reach(features.inputs, columns), len(train), unit)
-    described = metadata.metadata_of(schema, features, hidden)
+    described = metadata.metadata_of(schema, features, hidden) | seen.metadata()
     return Task(train, test, built, described, notes, warnings, defaults)
 
 

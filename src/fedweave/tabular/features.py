@@ -69,7 +69,7 @@ class Category(_Encoding, frozen=True, tag="category"):
         return len(self.labels) + self.gaps
 
     def encode(self, values: Array) -> Array:
-        codes = _codes(self.column, values, self.labels)
+        codes = codes_of(self.column, values, self.labels)
         return codes[:, None] == [*range(len(self.labels)), *[ABSENT] * self.gaps]
 
 
@@ -91,7 +91,7 @@ class Classes(_Encoding, frozen=True, tag="classes"):
     positive: tuple[str, ...] = ()
 
     def encode(self, values: Array) -> Array:
-        codes = _codes(self.column, values, self.positive or self.labels)
+        codes = codes_of(self.column, values, self.positive or self.labels)
         return (codes >= 0).astype(np.int32) if self.positive else codes
 
 
@@ -131,7 +131,7 @@ def as_labels(values: Array) -> Array:
     return np.where(present(distinct), np.array(spelled, object), "")[inverse]
 
 
-def _codes(name: str, values: Array, labels: Sequence[str]) -> Array:
+def codes_of(name: str, values: Array, labels: Sequence[str]) -> Array:
     _require_shape(name, values, ())
     return np.fromiter(map(_coder(labels), as_labels(values.ravel())), np.int32, len(values))
 

@@ -51,6 +51,16 @@ def hold_out(
         group = None
     if config.test_path and config.hold_out:
         raise FedweaveValueError("Give test_path or hold_out, and not both.")
+
+    def apart(train_ids: list[str], test_ids: list[str]) -> tuple[TableClients, TableClients]:
+        train, test = clients.split(recipe)
+        train, test = train.select(train_ids), _with_ids(test.select(test_ids), recipe.unit)
+        return train, _apart(test, train, group, notes)
+
+    if config.test_clients:
+        train_ids, test_ids = _named(clients.client_ids, config)
+        notes.append(f"Testing on {listed(test_ids)}, held out whole.")
+        return *apart(train_ids, test_ids), recipe
     must_differ = by_client or (whole_clients and not partitioned)
     shared = sorted({*given} & {*clients}) if given and must_differ else []
     if shared and config.test_path:
@@ -70,11 +80,8 @@ def hold_out(
         if len(clients) < 2:
             raise FedweaveValueError("There is only one client, so none can be held out.")
         split = split_ids_by_hash if by_hash else split_ids
-        train_ids, test_ids = split(clients.client_ids, config.test, recipe.seed)
-        train, test = clients.split(recipe)
-        train, test = train.select(train_ids), _with_ids(test.select(test_ids), recipe.unit)
         notes.append(f"Testing on {share} of the clients, held out whole.")
-        return train, _apart(test, train, group, notes), recipe
+        return *apart(*split(clients.client_ids, config.test, recipe.seed)), recipe
     together = recipe.unit or recipe.group
     unit = f"groups by {quoted(together)}" if together else "rows"
     whose = "the" if unowned else "each client's"
@@ -106,9 +113,23 @@ def one_class(features: Features, test: ClientData) -> Iterator[str]:
         )
 
 
+def _named(ids: list[str], config: DataConfig) -> tuple[list[str], list[str]]:
+    """The clients that train, and those of `test_clients`."""
+    if config.test_path or config.hold_out == "rows":
+        raise FedweaveValueError("test_clients is the test set, so remove test_path and hold_out.")
+    named = {*map(str, config.test_clients)}
+    if unknown := sorted(named - {*ids}):
+        raise FedweaveValueError(
+            f"test_clients names {listed(unknown)}, but the clients are {listed(ids)}."
+        )
+    if len(named) == len(ids):
+        raise FedweaveValueError("test_clients names every client, so none is left to train.")
+    return [name for name in ids if name not in named], [name for name in ids if name in named]
+
+
 def _require_whole_clients(config: DataConfig, group: str | None, at_sites: bool) -> None:
     # `_apart` would let the training rows decide the test rows, but real sites never get to it.
-    is_harmless = at_sites and config.hold_out == "clients"
+    is_harmless = at_sites and (config.hold_out == "clients" or bool(config.test_clients))
     if config.hold_out == "rows" or (group and not is_harmless):
         raise FedweaveValueError(
             "A private run holds out whole clients, since scores on a training client's rows would "
@@ -124,7 +145,7 @@ def _require_whole_units(config: DataConfig, recipe: TableRecipe, has_own_test: 
             f"The rows of each {quoted(recipe.unit)} are held out together, since that is "
             "privacy.unit. Remove data.group, and drop its column."
         )
-    if has_own_test or config.hold_out == "clients":
+    if has_own_test or config.hold_out == "clients" or config.test_clients:
         raise FedweaveValueError(
             "In a private run, the training rows may not decide which groups are tested. "
             "Remove data.group, or hold out rows of each client."

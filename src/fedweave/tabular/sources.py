@@ -31,6 +31,7 @@ class DataConfig(
     group: str | None = None
     test: Annotated[float, msgspec.Meta(gt=0, lt=1)] = 0.2
     test_path: str | None = None
+    test_clients: tuple[str | int, ...] = ()
     hold_out: Literal["rows", "clients"] | None = None
     schema: str | dict[str, Any] | None = None
     ranges: dict[str, tuple[Bound, Bound]] = {}
