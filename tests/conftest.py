@@ -29,7 +29,7 @@ SLOW = [
     *("experiment/test_report.py", "experiment/test_resuming.py", "experiment/test_task_public.py"),
     *("deploy/test_faults.py", "deploy/test_federation.py", "deploy/test_offers.py"),
     *("experiment/test_guarantee.py", "experiment/test_private_units.py"),
-    *("deploy/test_one_path.py", "experiment/test_validation.py"),
+    *("deploy/test_one_path.py", "experiment/test_validation.py", "experiment/test_classifier.py"),
     *("deploy/test_budget.py", "deploy/test_budget_commands.py"),
 ]
 

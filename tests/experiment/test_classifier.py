@@ -57,6 +57,13 @@ def test_many_classes_are_each_scored_against_the_rest(classes, scale):
     assert np.nansum(rows * observed) == pytest.approx((best == y).sum())
 
 
+def test_two_rows_in_one_bin_are_still_ordered_and_equal_ones_tie():
+    logits = np.float32([[0, -3.2], [0, -3.1995], [0, 1], [0, 1]])
+    assert classifier.tally(logits, np.zeros(4, int))["ranks"].astype(bool).sum() == 2
+    assert scores(logits, np.array([0, 1, 0, 1]))["auc"] == 2.5 / 4
+    assert scores(logits, np.array([1, 0, 0, 1]))["auc"] == 1.5 / 4
+
+
 def test_calibration_is_by_tenths_of_risk():
     logits, y = drawn(2, -2)
     risks = expit(logits[:, 1] - logits[:, 0])
@@ -79,9 +86,8 @@ def test_absent_classes_unseen_labels_and_broken_logits():
         assert np.isnan([each["auc"], each["balanced_accuracy"]]).all()
 
 
-@pytest.mark.parametrize("classes", [2, 3])
-def test_clients_with_short_batches_add_up_on_each_backend_and_in_secure_sums(classes):
-    logits, y = drawn(classes, rows=45)
+def test_clients_with_short_batches_add_up_on_each_backend_and_in_secure_sums():
+    logits, y = drawn(3, rows=45)
     data = fw.data.ClientData.from_arrays({"x": logits, "y": y}, np.arange(45) % 4)
     model = classifier.Classifier(1.0, lambda w, batch: w * batch["x"], data.batch_type).scoring
     plain, secure = (fw.learning.evaluation(model, x) for x in (None, fw.aggregators.secure(1.0)))

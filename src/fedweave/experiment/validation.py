@@ -18,7 +18,7 @@ from fedweave.experiment.config.file import Experiment
 from fedweave.experiment.history import Row, row_of
 from fedweave.experiment.loop import Result
 from fedweave.experiment.report.calibration import labelled
-from fedweave.experiment.report.folds import Fold, write_folds
+from fedweave.experiment.report.folds import SiteScores, write_folds
 from fedweave.experiment.runner import ReadyExperiment
 from fedweave.experiment.scores import HeldOutScores, Scorer
 from fedweave.experiment.storage import folder
@@ -126,7 +126,7 @@ def validated(experiment: Experiment, out: Path | None, resume: bool, progress: 
                 warnings.warn(printable(f"Holding out {quoted(site)}: {text}"), stacklevel=3)
             said |= {*ready.notes, *ready.warnings}
             if ready.task.test.is_empty:
-                folds.append(Fold(site, {"n": 0}, None, ready.warnings))
+                folds.append(SiteScores(site, {"n": 0}, None, ready.warnings))
                 continue
             folds.append(_scored(ready, site, ready.train(path, is_begun, progress)))
         except FedweaveError as error:
@@ -200,7 +200,7 @@ def _target(ready: ReadyExperiment) -> Quantity | Classes | None:
     return stored.features.target if stored else None
 
 
-def _scored(ready: ReadyExperiment, site: str, result: Result) -> Fold:
+def _scored(ready: ReadyExperiment, site: str, result: Result) -> SiteScores:
     scorer = Scorer(ready.process, ready.batch_size, result.client_states)
     held_out = HeldOutScores(lambda: scorer, ready.task.test)
     with ready.experiment.reader.code.blaming():
@@ -215,10 +215,10 @@ def _scored(ready: ReadyExperiment, site: str, result: Result) -> Fold:
         scores["predicted"] = sum(each.rows * each.predicted for each in groups) / n
         scores["observed"] = sum(each.rows * each.observed for each in groups) / n
         scores["calibration_error"] = sum(rows * abs(p - o) for rows, p, o in groups) / n
-    return Fold(site, scores, labelled(groups, ready.task.metadata), ready.warnings)
+    return SiteScores(site, scores, labelled(groups, ready.task.metadata), ready.warnings)
 
 
-def _overall(folds: list[Fold]) -> Row:
+def _overall(folds: list[SiteScores]) -> Row:
     """Folds have different models, so their predictions are not ranked against each other."""
     names = dict.fromkeys(name for fold in folds for name in fold.scores)
     overall: Row = {}

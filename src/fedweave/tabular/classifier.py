@@ -21,6 +21,7 @@ GROUPS = 10  # of a calibration curve
 _KNEE, _WIDEST = 0.25, 2000.0
 _REACH = math.asinh(_WIDEST / _KNEE)
 _MOST_BINS, _FEWEST_BINS, _BINS_OF_ALL_CLASSES = 2**13, 2**9, 2**15
+_STEPS = 32  # within a bin
 
 Logits = Callable[[Any, Any], jax.Array]
 
@@ -73,6 +74,7 @@ def tally(logits: jax.Array, labels: jax.Array) -> dict[str, jax.Array]:
 
     `ranks` has a histogram for each class, of the other rows and of its own, and a last one for
     the predicted class, of the wrong rows and of the right. Two classes need only the second's.
+    `steps` sums how far into its bin each row lies.
     """
     classes, predicted = logits.shape[1], logits.argmax(1)
     is_own, is_right = labels[:, None] == jnp.arange(classes), predicted == labels
@@ -82,10 +84,14 @@ def tally(logits: jax.Array, labels: jax.Array) -> dict[str, jax.Array]:
         odds, hits = _against_the_rest(logits), jnp.hstack([is_own, is_right[:, None]])
     bins = min(max(_BINS_OF_ALL_CLASSES // classes, _FEWEST_BINS), _MOST_BINS)
     place = (jnp.arcsinh(jnp.nan_to_num(odds).clip(-_WIDEST, _WIDEST) / _KNEE) / _REACH + 1) / 2
-    index = (place * bins).astype(jnp.int32).clip(0, bins - 1)
-    ranks = jnp.zeros((odds.shape[1], 2, bins), jnp.int32)
+    index, step = jnp.divmod(
+        (place * bins * _STEPS).astype(jnp.int32).clip(0, bins * _STEPS - 1), _STEPS
+    )
+    empty = jnp.zeros((odds.shape[1], 2, bins), jnp.int32)
+    cells = empty.at[jnp.arange(odds.shape[1]), hits.astype(jnp.int32), index]
     return {
-        "ranks": ranks.at[jnp.arange(odds.shape[1]), hits.astype(jnp.int32), index].add(1),
+        "ranks": cells.add(1),
+        "steps": cells.add(step),
         "rows": is_own.sum(0, jnp.int32),
         "right": (is_own & is_right[:, None]).sum(0, jnp.int32),
         "unseen": (labels < 0).sum(dtype=jnp.int32),
@@ -101,9 +107,7 @@ def report(total: dict[str, jax.Array]) -> dict[str, jax.Array]:
     that came true. It is of the second of two classes, or else of the predicted class.
     """
     ranks, rows, unseen = total["ranks"], total["rows"], total["unseen"]
-    others, own = ranks[: len(rows), 0], ranks[: len(rows), 1]
-    beaten = (others.cumsum(1) - others / 2) / others.sum(1, keepdims=True)
-    auc = jnp.nanmean((own * beaten).sum(1) / own.sum(1))
+    auc = jnp.nanmean(_areas(ranks[: len(rows)], total["steps"][: len(rows)]))
     present = (rows > 0).sum() + (unseen > 0)  # Unseen labels are one class, which is never right.
     recall = jnp.nansum(total["right"] / rows) / present
     is_defined = total["undefined"] == 0
@@ -122,6 +126,19 @@ def _against_the_rest(logits: jax.Array) -> jax.Array:
     top, log_chances = logits.max(1, keepdims=True) - rest, jax.nn.log_softmax(logits)
     lesser = log_chances - jnp.log1p(-jnp.exp(log_chances))
     return jnp.hstack([jnp.where(is_top, top, lesser), top])
+
+
+def _areas(ranks: jax.Array, steps: jax.Array) -> jax.Array:
+    """Each class's AUC. Within a bin, its share of wins is estimated from the two mean places.
+
+    That share is exact for one pair. For many, it tends to a half plus the gap between the means.
+    """
+    others, own = ranks[:, 0], ranks[:, 1]
+    places = steps / jnp.maximum(ranks, 1) / _STEPS
+    pairs = own.astype(jnp.float32) * others
+    wins = 0.5 + (places[:, 1] - places[:, 0]) * pairs / jnp.maximum(pairs - 1, 1 / _STEPS)
+    beaten = others.cumsum(1) - others * (1 - wins.clip(0, 1))
+    return (own * beaten).sum(1) / own.sum(1) / others.sum(1)
 
 
 def _calibration(histogram: jax.Array) -> jax.Array:

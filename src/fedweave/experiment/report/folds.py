@@ -24,20 +24,20 @@ _CALIBRATION = ("predicted", "observed", "calibration_error")
 
 
 @dataclass(frozen=True)
-class Fold:
+class SiteScores:
     site: str
     scores: Row
     calibration: Calibration | None
     warnings: list[str]
 
 
-def write_folds(rows: Sequence[Sequence[Any]], folds: Sequence[Fold], out: Path) -> None:
+def write_folds(rows: Sequence[Sequence[Any]], folds: Sequence[SiteScores], out: Path) -> None:
     """`rows` are those of the CSV file, with its header."""
     scores = [name for name in rows[0][1:] if name not in _CALIBRATION]
     parts = [section("Scores by site", _table(rows, scores), note(_OVERALL))]
     if curves := [(fold.site, fold.calibration) for fold in folds if fold.calibration]:
         figures = (
-            calibration.figure(found, named(shortened(site)), ": ", calibration.subject(found))
+            calibration.figure(found, named(shortened(site)), ". ", calibration.subject(found))
             for site, found in curves
         )
         shown = tag("div", *figures, class_="figures"), note(calibration.EXPLANATION)
