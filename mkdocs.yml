@@ -73,7 +73,7 @@ nav:
       - Data: [data.md, datasets.md]
       - Training: [tables.md, experiments.md, learning.md, runs.md, validation.md, report.md]
       - Frameworks: [pytorch.md, compiled_pytorch.md, flax_and_keras.md, tensorflow.md]
-      - Methods: [algorithms.md, aggregators.md, privacy.md, dp_sgd.md, analytics.md]
+      - Methods: [algorithms.md, aggregators.md, privacy.md, dp_sgd.md, analytics.md, statistics.md]
       - Beyond one machine: [scale.md, federations.md]
       - Porting: [from_flower.md, from_tff.md]
   - Concepts:
@@ -96,6 +96,7 @@ nav:
           - api/aggregators.md
           - api/privacy.md
           - api/analytics.md
+          - api/stats.md
           - api/experiment.md
           - api/backends.md
           - api/compiler.md

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         experiment,
         learning,
         privacy,
+        stats,
     )
     from fedweave.backends.context import using
     from fedweave.compiler.explanation import explain
@@ -138,6 +139,7 @@ __all__ = [
     "sequence_reduce",
     "sequence_stack",
     "sequence_sum",
+    "stats",
     "tf_computation",
     "to_type",
     "to_value",

@@ -1,7 +1,7 @@
 """The clients of a federation, as all code above the language sees them.
 
-Training and the survey of a table are written once, against `Clients`. It has two implementations:
-`LocalClients` here, and the real sites of `fedweave.deploy`.
+Training, statistics and the survey of a table are written once, against `Clients`. It has two
+implementations: `LocalClients` here, and the real sites of `fedweave.deploy`.
 """
 
 import abc
@@ -15,6 +15,7 @@ from fedweave.backends.cohorts import Cohort
 from fedweave.data import ClientData, Schema
 from fedweave.data.samplers import Sampler
 from fedweave.errors import FedweaveTypeError
+from fedweave.frames.frame import Derived
 from fedweave.types import Type
 
 if TYPE_CHECKING:
@@ -67,6 +68,10 @@ class Clients(abc.ABC):
     def client_states(self, process: Any) -> Any:
         """A store, like `ClientStates`, of what `process` keeps at each client."""
 
+    @abc.abstractmethod
+    def derive(self, table: Derived) -> "Clients":
+        """The same clients, holding `table.apply(their rows)`."""
+
     def request(
         self, requests: Iterable[Request], calls: int, local: Iterable[Request] = ()
     ) -> None:
@@ -86,6 +91,10 @@ class Clients(abc.ABC):
     def answered(self, cohort: Sequence[str]) -> int:
         """How many of the last call's cohort its result rests on."""
         return len(cohort)
+
+    def missed(self) -> list[str]:
+        """Those of these clients that the result of the last call, which was to all, is without."""
+        return []
 
     def record(self, folder: Path) -> None:
         """Adds any files of its own to a run's folder."""
@@ -142,6 +151,9 @@ class LocalClients(TableClients):
 
     def client_states(self, process: Any) -> Any:
         return fw.learning.ClientStates(process)
+
+    def derive(self, table: Derived) -> Self:
+        return type(self)(table.apply(self.rows))
 
     def prepare(self, recipe: "TableRecipe", view: str) -> Self:
         return type(self)(recipe.view(view, self.rows))

@@ -7,7 +7,7 @@ import linecache
 import numbers
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -172,3 +172,11 @@ def require_number(name: str, value: Any, interval: str = "(0, inf)") -> float:
     if not (low < number < high or closed):
         raise FedweaveValueError(f"{name} must lie in {interval}, got {value}.")
     return number
+
+
+def require_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """`value`, which a user gave for `name`, as one of `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        *others, last = map(repr, choices)
+        raise FedweaveValueError(f"{name} must be {', '.join(others)} or {last}, got {value!r}.")
+    return value

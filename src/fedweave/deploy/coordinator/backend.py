@@ -161,7 +161,14 @@ class Coordinator(Backend):
         Raises:
             FedweaveError: If there is no quorum by then. It says why each site is not ready.
         """
-        deadline = time.monotonic() + require_number("seconds", seconds, "[0, inf]")
+        return self._ready(require_number("seconds", seconds, "[0, inf]"), may_relent=True)
+
+    def _await_approval(self) -> None:
+        """Of one step of an analysis, which no site that has refused it will come back to."""
+        self._ready(self._deadline, may_relent=False)
+
+    def _ready(self, seconds: float, may_relent: bool) -> list[str]:
+        deadline = time.monotonic() + seconds
         sources = self._offered().sources.values()
         sites = sorted({name for source in sources for name in source.sites})
         quorum = min(self._quorum or len(sites), len(sites))
@@ -171,6 +178,11 @@ class Coordinator(Backend):
             ready = [name for name, state in states.items() if state == READY]
             if len(ready) >= quorum and (all(map(is_decided, states.values())) or left <= 0):
                 return ready
+            willing = [
+                state for state in states.values() if state == READY or not is_decided(state)
+            ]
+            if len(willing) < quorum and not may_relent:
+                raise FedweaveRuntimeError(f"Too few sites will take part.{reasons(states)}")
             if left <= 0:
                 raise FedweaveRuntimeError(
                     f"After {seconds:g} s, {len(ready)} of {len(sites)} sites are ready, "
@@ -347,5 +359,6 @@ def _sources(cohorts: Iterable[Any]) -> dict[str, Source]:
                 f"The data {quoted(name)} has two types. Give each its own name."
             )
         batchings = [*dict.fromkeys([*earlier.batchings, cohort.request.batching])]
-        sources[name] = Source(batch_type, sorted({*earlier.sites, *cohort.client_ids}), batchings)
+        sites = sorted({*earlier.sites, *cohort.client_ids})
+        sources[name] = Source(batch_type, sites, batchings, cohort.derived)
     return sources

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -12,13 +13,14 @@ import numpy as np
 from fedweave.backends.arguments import ClientValues
 from fedweave.backends.cohorts import Cohort
 from fedweave.backends.context import using
-from fedweave.clients import Clients, Request
+from fedweave.clients import Clients, Request, with_retries
 from fedweave.data import batching
 from fedweave.data.samplers import Sampler
 from fedweave.deploy.protocol.manifest import AllowedBatching
 from fedweave.deploy.protocol.messages import Kept, Rows
 from fedweave.errors import FedweaveKeyError, FedweaveTypeError, FedweaveValueError
 from fedweave.experiment.storage.checkpoints import KEPT
+from fedweave.frames.frame import Derived
 from fedweave.language.computation import Computation
 from fedweave.language.process import IterativeProcess
 from fedweave.learning import ClientStates
@@ -34,6 +36,7 @@ class SiteData(Clients):
     """The data that each site holds under one name. It is used as a `ClientData` is."""
 
     can_redo = False  # Each call counts against the limit that the sites approved.
+    derived: Derived | None = None
 
     def __init__(
         self, coordinator: "Coordinator", name: str, batch_type: Type, sites: list[str]
@@ -76,6 +79,11 @@ class SiteData(Clients):
             self._coordinator._holders.add(self._stores[process])
         return self._stores[process]
 
+    def derive(self, table: Derived) -> "DerivedAtSites":
+        new = DerivedAtSites(self._coordinator, self.name, table.batch_type, self.client_ids)
+        new.derived = table
+        return new
+
     def request(
         self, requests: Iterable[Request], calls: int, local: Iterable[Request] = ()
     ) -> None:
@@ -105,13 +113,29 @@ class SiteData(Clients):
     def answered(self, cohort: Sequence[str]) -> int:
         return len(self._coordinator.counted)
 
+    def missed(self) -> list[str]:
+        return [name for name in self if name not in self._coordinator.counted]
+
     def __repr__(self) -> str:
         return f"<data {self.name!r} at {len(self)} sites: {self.batch_type}>"
+
+
+class DerivedAtSites(SiteData):
+    """A table that the sites derive for one step of an analysis, which makes its own offer."""
+
+    def request(
+        self, requests: Iterable[Request], calls: int, local: Iterable[Request] = ()
+    ) -> None:
+        programs, cohorts = zip(*requests, strict=True)
+        run = f"statistics {secrets.token_hex(8)}"
+        self._coordinator.offer(run, programs, cohorts, with_retries(calls))
+        self._coordinator._await_approval()
 
 
 class SiteCohort(Cohort):
     def __init__(self, data: SiteData, request: Rows) -> None:
         self.batch_type, self.client_ids, self.request = data.batch_type, data.client_ids, request
+        self.derived = data.derived
         self.lengths = self.rows = np.zeros(len(data), int)  # which only the sites know
 
     def table(self, positions: Array) -> NoReturn:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from fedweave.clients import without_retries
+from fedweave.frames.frame import Derived
 from fedweave.tabular.recipe import TableRecipe
 
 TRAIN, TEST = "train", "test"  # the sources that hold a table's two sides, as a model reads them
@@ -31,12 +32,13 @@ class AllowedBatching(Record, frozen=True):
         return f"{length} in batches of {self.size:,}" + ", full ones only" * self.drop_last
 
 
-class Source(Record, frozen=True):
+class Source(Record, frozen=True, omit_defaults=True):
     """A data set of which each of `sites` has a part."""
 
     batch_type: str
     sites: list[str]
     batchings: list[AllowedBatching]
+    derived: Derived | None = None  # what the programs read, in place of the rows themselves
 
 
 def _always_written(default: Any) -> Any:

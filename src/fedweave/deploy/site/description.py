@@ -12,6 +12,8 @@ from fedweave.deploy.site.account import SiteAccount
 from fedweave.deploy.site.costs import budget_lines, cost_lines
 from fedweave.deploy.site.policy import USUAL_CALLS, Policy
 from fedweave.deploy.site.proofs import Proof
+from fedweave.frames.fields import FollowUp, Spellings
+from fedweave.frames.frame import Census, Derived
 from fedweave.names import listed, printable, quoted
 from fedweave.tabular.recipe import LABELS, NUMBERS, TableRecipe
 from fedweave.types import TensorType
@@ -55,12 +57,32 @@ def _terms(manifest: Manifest, data: Mapping[str, ClientData]) -> Iterator[str]:
         source = manifest.sources[name]
         how = " or ".join(map(str, source.batchings))
         among = f", at {listed(source.sites)}" * (sorted(source.sites) != sites)
+        if source.derived:
+            yield f"Data {quoted(name)}{among}, for a statistic."
+            yield from _derivation(source.derived, rows)
+            continue
         what = f" of {source.batch_type}" * (manifest.table is None)
         yield f"Data {quoted(name)}{among}: {rows.sizes.sum():,} rows{what} here, for {how}."
         if manifest.table and name == NUMBERS:
             yield "  The survey learns each column's count, mean, variance, least and greatest."
         elif manifest.table and name.startswith(LABELS):
             yield "  The survey may learn every value of that column here, with its count."
+
+
+def _derivation(table: Derived, rows: ClientData) -> Iterator[str]:
+    read = [name for name, kind in table.selection.columns.items() if kind != "site"]
+    yield f"  Columns read, and no others: {listed(read, len(read))}."
+    if table.selection.where:
+        yield f"  Only rows where {table.selection.where}"
+    if isinstance(table, Census):
+        yield "  It counts the rows that are usable, those with missing values, and invalid ones."
+        return
+    yield f"  {rows.sizes.sum():,} rows here are used."
+    for field in table.fields.values():
+        if isinstance(field, Spellings):
+            yield f"  The coordinator learns each value of {field.expression}, with its count."
+        elif isinstance(field, FollowUp) and field.times is not None:
+            yield "  Sums are by the time of an event, so one may be of a single row."
 
 
 def _columns(table: TableRecipe) -> Iterator[str]:

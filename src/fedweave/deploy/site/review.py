@@ -17,7 +17,7 @@ from fedweave.deploy.site.folder import SiteFolder
 from fedweave.deploy.site.policy import Policy, budget_of, objections
 from fedweave.deploy.site.proofs import Proof, proved, units_at_sites
 from fedweave.deploy.site.recipes import require_units_apart
-from fedweave.deploy.site.tables import as_one_client, sources
+from fedweave.deploy.site.tables import as_one_client, columns_for, sources
 from fedweave.errors import FedweaveError, FedweaveValueError
 from fedweave.kernels.base import LocalFunction
 from fedweave.names import listed, printable, quoted
@@ -92,6 +92,8 @@ def _verdicts(
         if claimed and digest not in manifest.local:
             try:
                 proof = verdicts[digest] = proved(program, claimed)
+                if any(source.derived for source in manifest.sources.values()):
+                    raise FedweaveValueError("In a derived table, one unit can move others' rows.")
                 if table and proof.rows:
                     require_units_apart(table, manifest.sources, claimed)
             except FedweaveError as error:  # whose `str` would quote a line of this site's files
@@ -141,6 +143,8 @@ def _own(
                 f"The manifest needs the data {quoted(name)}, and the site has {listed(found)}."
             )
         own[name] = as_one_client(found[name], site)
+        if derived := manifest.sources[name].derived:
+            own[name] = derived.apply(own[name])
         if str(own[name].batch_type) != (expected := manifest.sources[name].batch_type):
             raise FedweaveValueError(
                 f"The data {quoted(name)} must be {printable(expected)}, "
@@ -157,9 +161,11 @@ def _sources(
         return data
     if manifest.table is not None:
         return sources(manifest.table, wanted, data, site, is_wary)
-    if not isinstance(data, ClientData):
+    if isinstance(data, ClientData):
+        return {_OWN: data}
+    if _OWN not in wanted or not (derived := manifest.sources[_OWN].derived):
         raise FedweaveValueError("This coordinator describes no table. Join it from Python.")
-    return {_OWN: data}
+    return {_OWN: columns_for(derived.selection, data)}
 
 
 def _programs(offer: Offer, host: Mapping[str, Any]) -> list[OfferedProgram]:

@@ -10,10 +10,13 @@ import numpy as np
 from fedweave.data import ClientData, Column, Schema, load
 from fedweave.deploy.protocol.manifest import TEST, TRAIN
 from fedweave.errors import FedweaveValueError
+from fedweave.frames.frame import Selection
 from fedweave.names import Names, folded, listed
 from fedweave.tabular.columns import usable_columns
 from fedweave.tabular.recipe import INPUTS, WITH_TARGET, TableRecipe
 from fedweave.tabular.sources import is_table
+
+_KINDS = {"text": Column("category"), "number": Column()}  # which may be a date
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +45,13 @@ def sources(
         name: table.view(INPUTS, sides[name]) if name in sides else table.view(name, train)
         for name in wanted
     }
+
+
+def columns_for(selection: Selection, given: Any) -> ClientData:
+    """The columns of a file that a statistic reads, as the kinds that it expects."""
+    file = given if isinstance(given, File) else File(given)
+    kinds = {n: _KINDS[kind] for n, kind in selection.columns.items() if kind != "site"}
+    return _loaded(file, Schema(kinds), [*kinds])
 
 
 def as_one_client(data: ClientData, name: str) -> ClientData:

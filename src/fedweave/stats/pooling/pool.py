@@ -1,0 +1,68 @@
+"""The clients of one analysis. Every call of it is answered by the same ones, or it fails."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import fedweave as fw
+from fedweave.analytics.protection import Protection, resolved
+from fedweave.clients import Clients, as_clients
+from fedweave.errors import FedweaveRuntimeError, FedweaveValueError
+from fedweave.frames.frame import Derived
+from fedweave.names import listed
+from fedweave.stats.pooling.queries import Query, program_of
+
+
+class Pool:
+    """`warnings` gathers what the analysis's reader must be told."""
+
+    def __init__(self, data: Any, protection: Protection | None) -> None:
+        self.clients, self.protection = as_clients(data), resolved(protection)
+        self.warnings, self._is_settled = list[str](), False
+        if self.protection.budget:
+            raise FedweaveValueError(
+                "fw.stats does not offer differential privacy. Give protection=None or "
+                "fw.analytics.secure(), or use fw.analytics for private counts and means."
+            )
+        if not self.clients.client_ids:
+            raise FedweaveValueError("The data has no clients.")
+
+    def open(self, table: Derived, *queries: Query, calls: int = 1) -> "Pooled":
+        """Once the clients will answer each query about this table `calls` times."""
+        pooled = Pooled(self, self.clients.derive(table))
+        pooled.clients.request([*map(pooled.request_for, queries)], calls)
+        return pooled
+
+    def run(self, clients: Clients, program: fw.Computation, *arguments: Any) -> Any:
+        result = clients.run(program, *arguments)
+        if (missed := clients.missed()) and self._is_settled:
+            raise FedweaveRuntimeError(
+                f"{listed(missed)} dropped out during the analysis, whose sums would then be of "
+                "different rows. Run it again."
+            )
+        if missed:
+            self.warnings.append(f"{listed(missed)} did not answer, and so took no part.")
+            self.clients = self.clients.select(n for n in self.clients if n not in missed)
+        self._is_settled = True
+        return result
+
+
+@dataclasses.dataclass(frozen=True)
+class Pooled:
+    """A table that each client has derived from its rows."""
+
+    pool: Pool
+    clients: Clients
+
+    def total(self, query: Query, **given: Any) -> dict[str, Any]:
+        totals = self.pool.run(self.clients, *self.request_for(query), given)
+        return {name: np.asarray(total) for name, total in totals.items()}
+
+    def only(self, ids: Sequence[str]) -> "Pooled":
+        return Pooled(self.pool, self.clients.select(ids))
+
+    def request_for(self, query: Query) -> tuple[fw.Computation, Any]:
+        program = program_of(query, self.clients.batch_type, self.pool.protection.secure)
+        return program, self.clients.batches(query.batch_size)

@@ -1,0 +1,1 @@
+"""What the regressions share: from a formula to a design matrix, Newton's method, and the fit."""
