@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fedweave as fw
-from fedweave.data.partitioners import by_quantity, dirichlet, iid, shards
+from fedweave.data.partitioners import by_quantity, dirichlet, iid, matching, shards
 
 
 def pooled(rows, labels=10):
@@ -102,3 +102,26 @@ def test_many_labels_and_clients_need_no_table_of_both():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(fw.FedweaveError, match=message):
         call()
+
+
+@pytest.mark.parametrize("partition", ALL)
+def test_matching_clients_have_each_labels_share_to_within_a_row(partition):
+    train, rows = partition(DATA, 12), pooled(370)
+    test = matching(rows, like=train)
+    assert test.client_ids == train.client_ids
+    assert sorted(test.column("row")) == list(range(370))
+    assert np.abs(label_counts(test) - 0.37 * label_counts(train)).max() < 1
+    assert (
+        test.fingerprint
+        == matching(rows, train).fingerprint
+        != matching(rows, train, seed=1).fingerprint
+    )
+
+
+def test_matching_deals_an_unknown_label_by_size_and_keeps_empty_clients():
+    like = fw.data.ClientData.from_arrays({"y": ["p"] * 3 + ["q"]}, list("aaac"))
+    like = like.take(np.arange(4), [0, 0, 0, 2], ["a", "b", "c"])
+    rows = fw.data.ClientData.from_arrays({"y": ["q", *["z"] * 8]}, [0] * 9)
+    assert matching(rows, like).sizes.tolist() == [6, 0, 3]
+    with pytest.raises(fw.FedweaveError, match="text in one data set"):
+        matching(DATA, like)

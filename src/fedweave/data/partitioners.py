@@ -1,6 +1,6 @@
 """IID and non-IID partitions of a data set, to simulate a federation.
 
-The new clients are named `0`, `1` and so on. Every row goes to exactly one, and a client's rows
+New clients are named `0`, `1` and so on. Every row goes to exactly one, and a client's rows
 stand in a random order. No draw is repeated until it fits, so time grows with the rows plus the
 clients, whatever the skew.
 """
@@ -15,7 +15,7 @@ from fedweave.data.groups import codes_of, count_rows, keys_of, ranks_within
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, require_count, require_number
 from fedweave.types import Array
 
-__all__ = ["by_quantity", "dirichlet", "iid", "shards"]
+__all__ = ["by_quantity", "dirichlet", "iid", "matching", "shards"]
 
 
 def iid(data: ClientData, clients: int, seed: int = 0) -> ClientData:
@@ -45,7 +45,8 @@ def dirichlet(
 
     For each label, the clients' shares of its rows are drawn from Dirichlet(`alpha`, ...,
     `alpha`), as in Yurochkin et al., "Bayesian Nonparametric Federated Learning of Neural
-    Networks" (2019). So the clients differ in size too.
+    Networks" (2019). So the clients differ in size too. For test rows with the same clients, see
+    `matching`.
 
     Args:
         data: The data set. Its own clients are ignored.
@@ -154,6 +155,52 @@ def by_quantity(
     else:
         raise FedweaveTypeError("Give the clients' shares, or their number and alpha; not both.")
     return _dealt(data, _topped_up(owners, count, min_rows, rng), count, rng)
+
+
+def matching(data: ClientData, like: ClientData, label: str = "y", seed: int = 0) -> ClientData:
+    """Partitions a data set so that each client has the labels that it has in another.
+
+    Use it to give test rows the clients of a training set. Partitioning the two apart, even with
+    one seed, gives unrelated clients.
+
+    Args:
+        data: The data set. Its own clients are ignored.
+        like: The clients to match. Each gets the share of a label's rows that it has here, to
+            within a row. A label that `like` lacks is dealt by the clients' sizes.
+        label: The name of the column of classes, in both.
+        seed: Decides which of a label's rows each client gets.
+
+    Returns:
+        The rows of `data`, in clients with the ids of `like`. A client may be empty.
+
+    Examples:
+        >>> def pooled(rows):
+        ...     return fw.data.ClientData.from_arrays({"y": np.arange(rows) % 10}, ["all"] * rows)
+        >>> train = fw.data.partitioners.shards(pooled(1000), clients=5)
+        >>> test = fw.data.partitioners.matching(pooled(200), like=train)
+        >>> [set(test[client]["y"]) == set(train[client]["y"]) for client in test]
+        [True, True, True, True, True]
+    """
+    (rows, rng), known = _start(data, 1, 0, seed), count_rows(like)
+    if not known:
+        raise FedweaveValueError("like has no rows, so there is nothing to match.")
+    if not isinstance(label, str | int):
+        raise FedweaveTypeError("label must name a column that both data sets have.")
+    ours, theirs = keys_of(data, label, "label"), keys_of(like, label, "label")
+    if (ours.dtype == object) != (theirs.dtype == object):
+        raise FedweaveTypeError(f"{label!r} holds text in one data set, and numbers in the other.")
+    ours, theirs = np.split(codes_of(np.concatenate([ours, theirs])), [rows])
+    clients, sizes = (
+        np.repeat(np.arange(len(like)), like.sizes),
+        np.bincount(theirs, minlength=1 + ours.max(initial=0)),
+    )
+    # A label's rows are spread evenly over its rows in `like`, from a random start.
+    places = (ranks_within(ours, rng) + rng.random(len(sizes))[ours]) / np.bincount(ours)[ours]
+    twins = (sizes.cumsum() - sizes)[ours] + (places * sizes[ours]).astype(np.intp)
+    by_label = clients[np.argsort(theirs, kind="stable")].take(twins, mode="clip")
+    owners = np.where(sizes[ours] > 0, by_label, clients[(places * known).astype(np.intp)])
+    order = rng.permutation(rows)
+    return data.take(order, owners[order], like.client_ids)
 
 
 def _start(data: ClientData, clients: int, each: int, seed: int) -> tuple[int, np.random.Generator]:

@@ -42,7 +42,8 @@ _AGGREGATORS = _public(fw.aggregators, lambda _, f: not declares(f, "aggregator"
 _PRIVATE = {name: f for name, f in _AGGREGATORS.items() if declares(f, "noise_multiplier")}
 
 DATA = Kind(offered=("seed",))
-PARTITION = Kind(_public(fw.data.partitioners, lambda *_: True), ("data",), ("seed",), ("label",))
+_PARTITIONERS = _public(fw.data.partitioners, lambda _, f: declares(f, "clients"))
+PARTITION = Kind(_PARTITIONERS, ("data",), ("seed",), ("label",))
 MODEL = Kind(leading=("data",), offered=("seed", "outputs"))
 ALGORITHM = Kind(
     _public(fw.learning, lambda _, f: declares(f, "model", "server_optimizer")),
