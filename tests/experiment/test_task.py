@@ -9,7 +9,7 @@ import pytest
 
 import fedweave as fw
 from fedweave.experiment.task import DataConfig, ModelConfig, prepare
-from fedweave.tabular import selection, sources
+from fedweave.tabular import selection, sources, survey
 from fedweave.tabular.features import Classes, Quantity
 from fedweave.tabular.inputs import Known
 from fedweave.tabular.metadata import KEY
@@ -229,3 +229,11 @@ def test_a_benchmark_keeps_its_own_test_split_and_scales_pixels_together(tmp_pat
     np.testing.assert_allclose(task.test.column("x"), expected.reshape(30, 6), atol=1e-5)
     assert task.test.column("y").tolist() == y[100:].tolist()
     assert [layer["w"].shape for layer in task.model.params["layers"]] == [(6, 64), (64, 25)]
+
+
+def test_a_simulation_counts_the_labels_that_sites_sketches_give():
+    labels = ["b", "a", "", "c", "c", "é" * 100 + "x", "é" * 100 + "y"]
+    rows = fw.data.ClientData.from_arrays({"labels": labels}, list("1212122"))
+    with fw.using(seed=0):
+        sketched = survey._label_counts()(rows.batches(4))["labels"]
+    np.testing.assert_equal(survey._counted_here(rows), sketched)

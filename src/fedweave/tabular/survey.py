@@ -2,14 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
 import fedweave as fw
+from fedweave.analytics.sketch import shortened
 from fedweave.clients import LocalClients, Request, TableClients
 from fedweave.data import ClientData
 from fedweave.data.tables.spellings import by_frequency, commonest_spellings
@@ -22,7 +23,6 @@ MOST_DISTINCT = 2000
 LONGEST_LABEL = 200  # in bytes
 BATCH, LABEL_BATCH = 256, 2**16
 
-_MOST_SKETCHES = 200
 _ATTEMPTS = 3  # of each statistic, over restarts
 _SUMS = "count", "missing", "mean", "variance", "min", "max"
 
@@ -91,11 +91,11 @@ class Survey:
         """Counts each value of a column, as a label."""
         if not facts.count.any():
             return replace(facts, labels={})
-        with fw.using(seed=0):  # A resumed run must find the same features.
-            if (rows := self._clients.rows) is None:
+        if (rows := self._clients.rows) is not None:
+            found = _counted_here(self._recipe.view(LABELS + name, rows))
+        else:
+            with fw.using(seed=0):  # A resumed run must find the same features.
                 found = self._answer(LABELS + name)["labels"]
-            else:
-                found = _counted_cheaply(self._recipe.view(LABELS + name, rows), facts)["labels"]
         if not found["complete"] or len(found["strings"]) > MOST_DISTINCT:
             return facts
         return replace(facts, labels=_counts_in(found))
@@ -148,22 +148,24 @@ def _merged_spellings(found: Any, declared: Collection[str]) -> Any:
     names, merged = commonest_spellings(counts), Counter[str]()
     for label, count in counts.items():
         merged[names[folded(label)]] += count
-    strings = np.array(by_frequency(merged), object)
-    totals = np.array([merged[label] for label in strings], np.int64)
-    return {"strings": strings, "counts": totals, "complete": found["complete"]}
+    return _as_answer(merged, found["complete"])
 
 
-@lru_cache(maxsize=8)
-def _label_counts(capacity: int = MOST_DISTINCT, longest: int = LONGEST_LABEL) -> fw.Computation:
-    return fw.analytics.heavy_hitters({"labels": "str[?]"}, capacity=capacity, max_bytes=longest)
+def _as_answer(counts: Mapping[str, int], complete: bool) -> Any:
+    strings = np.array(by_frequency(counts), object)
+    totals = np.array([counts[label] for label in strings], np.int64)
+    return {"strings": strings, "counts": totals, "complete": complete}
 
 
-def _counted_cheaply(labels: ClientData, facts: Facts) -> Any:
-    """The same counts, where nothing needs approval: from fewer sketches, sized to the column."""
-    if len(labels) > _MOST_SKETCHES:
-        # A sketch is far larger than a small client. They add up, so neighbours can share one.
-        sharing = np.repeat(np.arange(len(labels)) % _MOST_SKETCHES, labels.sizes)
-        labels = labels.take(np.arange(len(sharing)), sharing)
-    longest = min(int(facts.max[0]), LONGEST_LABEL) if facts.text else 32
-    capacity = min(int(facts.count[0]), MOST_DISTINCT)
-    return _label_counts(capacity, longest)(labels.batches(LABEL_BATCH))
+@cache
+def _label_counts() -> fw.Computation:
+    labels = {"labels": "str[?]"}
+    return fw.analytics.heavy_hitters(labels, capacity=MOST_DISTINCT, max_bytes=LONGEST_LABEL)
+
+
+def _counted_here(labels: ClientData) -> Any:
+    """What the clients' sketches would add up to. A sketch is far larger than most clients."""
+    counts = Counter[str]()
+    for label, count in Counter(filter(None, labels.column("labels").tolist())).items():
+        counts[shortened(label, LONGEST_LABEL)] += count
+    return _as_answer(counts, complete=True)
