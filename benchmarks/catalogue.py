@@ -32,6 +32,7 @@ BENCHMARKS = {
     "secure": "deploy:secure",
     "sites": "deploy:sites",
     "csv": "tables:csv",
+    "wide": "tables:wide",
     "help": "startup:usage",
 }
 

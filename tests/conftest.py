@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fedweave as fw
+from tests.postgresql import postgresql as postgresql
 
 TESTS = Path(__file__).parent
 # `make check` leaves out these folders and files, and each test that is marked `slow`.

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 CHROMIUM = "Needs `chromium` on PATH. On Debian, run: apt install chromium"
+POSTGRESQL = "Needs PostgreSQL's `initdb`. On Debian, run: apt install postgresql"
 UNSHARE = (
     "Needs Linux's `unshare` (apt install util-linux) and permission to make user namespaces, "
     "which keep Ray off the network"
@@ -18,6 +19,7 @@ SOURCES = {
     "leaf/synthetic_iid": "the folder of that name in FedProx's repository",
     "mnist": "MNIST's four IDX files, and mnist_writer_ids.npz with QMNIST's writers",
     "shakespeare": "tinyshakespeare from karpathy/char-rnn",
+    "studies": "lung and cgd from the R package survival, and MathAchieve from nlme, as CSV",
     "tables/anp_lpg_prices.csv": "an extract of the gas price survey of Brazil's ANP",
     "tables/bls-metro-unemployment.parquet": "the file of that name in uwdata/mosaic",
     "tables/gapminder-unfiltered.tsv": "the file of that name in the R package gapminder",

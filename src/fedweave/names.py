@@ -41,7 +41,7 @@ class Names:
     """Finds a column by its name: as typed, or else as the only one that folds to the same."""
 
     def __init__(self, names: Sequence[str], holder: str) -> None:
-        self.names, self._holder = names, holder
+        self.names, self.holder = names, holder
         self._exact = {name: position for position, name in enumerate(names) if name}
         self._folded: dict[str, int | None] = {}
         for name, position in self._exact.items():
@@ -56,7 +56,7 @@ class Names:
             return position
         close = difflib.get_close_matches(name, self._exact, 1)
         raise FedweaveKeyError(
-            f"{self._holder} has no column {quoted(name)}, {why}. "
+            f"{self.holder} has no column {quoted(name)}, {why}. "
             + (f"Did you mean {quoted(close[0])}? " if close else "")
             + f"Its columns are {listed(self._exact)}."
         )

@@ -178,3 +178,12 @@ def test_a_mistake_exits_2_and_changes_nothing(args, table, message, capsys):
     assert (out, err[:7]) == ("", "Error: ")
     assert message in err
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"t.csv": table}
+
+
+@pytest.mark.parametrize("name", ["predict", "evaluate"])
+def test_a_row_of_totals_or_units_is_not_scored(name, capsys):
+    rows = ["site,dose,ward,kg,cost", "a,1,east,60,10", "b,2,west,70,20"]
+    for lines in [*rows, "Total,3,,130,30"], [rows[0], ",,,kg,", *rows[1:]]:
+        Path("t.csv").write_text("\n".join(lines))
+        assert command(name, GOLDEN, "t.csv") == 2
+        assert "Delete that row" in capsys.readouterr().err

@@ -16,8 +16,9 @@ import pytest
 
 import fedweave as fw
 from fedweave.data import load, store
-from fedweave.data.tables import cells, collector
-from tests.data.tables import contents, write
+from fedweave.data.tables import cells
+from tests.data.tables import contents, workbook, write
+from tests.test_files import room_for
 
 CLEAN = """site,age,weight,smoker,seen
 007,34,71.5,Yes,2024-01-15
@@ -70,10 +71,10 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture(params=["row by row", "by DuckDB"])
+@pytest.fixture(params=["in memory", "on disk"])
 def either_way(request, monkeypatch):
-    if request.param == "by DuckDB":
-        monkeypatch.setattr(collector, "LARGE_BYTES", 0)
+    if request.param == "on disk":
+        monkeypatch.setattr(cells, "WAITING_BYTES", 0)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -81,16 +82,6 @@ def test_layouts(layout, tmp_path, either_way):
     data = load(write(tmp_path / "visits.any", LAYOUTS[layout]), "site")
     assert contents(data) == RIGHT
     assert str(data.batch_type) == "<age=int32[?],seen=int32[?],smoker=str[?],weight=float32[?]>"
-
-
-def workbook(path, **sheets):
-    book = openpyxl.Workbook()
-    for name, rows in sheets.items():
-        sheet = book.create_sheet(name)
-        for row in rows:
-            sheet.append(row)
-    book.save(path)
-    return path
 
 
 def json_lines(path):
@@ -126,7 +117,6 @@ def test_a_typed_number_has_no_decimal_mark(kind, tmp_path):
         ("site,x\n", "has no rows"),
         ("site,x\na,1\n\n,2\n", "line 4, column 'site': '' names no client"),
         ("site,x,x \na,1,2\n", "line 1: columns 2 and 3 are both called 'x'"),
-        (",site,x\n0,a,1\n", "line 1: column 1 has no name, but line 2 holds '0'"),
         ("site,x,y\na,1,2\nb,3\nc,4,5\n", "line 3: found 2 fields .* line 1 names 3"),
         ("site,x\na,1\nb,3,5\nc,4\n", "line 3: found 3 fields .* Put quotes"),
         ("site,x\na,1,5\nb,3,5\n", "line 2: found 3 fields"),
@@ -138,13 +128,13 @@ def test_a_typed_number_has_no_decimal_mark(kind, tmp_path):
         ("site,x\nMercy,1\nmercy,2\n", "line 3.*'mercy' may be the client 'Mercy'"),
         ("site,x\nMercy,1\nMercy.,2\n", "line 3.*'Mercy.' may be the client 'Mercy'"),
         ("site,x\n7,1\n7.0,2\n", "line 3.*'7.0' may be the client '7'"),
-        ("site,x,y\na,1,2\nsite,x,y\nb,3,4\n", "line 3, column 'x': 'x' is not a number"),
+        ("site,x,y\na,1,2\nsite,x,y\nb,3,4\n", "line 3: the header is repeated"),
         ("a,1.5\nb,2\n", "line 1: expected the columns' names.* --columns"),
         ("sites,x\na,1\n", "no column 'site'.* Did you mean 'sites'"),
         ("site\na\n", "no column to read"),
         ("site,x\né,1\n".encode("cp1252"), "is not UTF-8 text"),
         (gzip.compress(CLEAN.encode())[:-9], "is damaged"),
-        (b"PAR1 and no more", "Cannot read"),
+        (b"PAR1 and no more", "is damaged, cut short or not Parquet"),
         (b"PK\3\4 and no more", "not a workbook"),
         ('{"site": "a", "x": 1}\n{"site": "a", "x": \n', "line 2: expected one whole JSON"),
         ('{"site": "a", "x": 1, "x": 2}\n', "line 1: .* 'x' recurs"),
@@ -302,8 +292,7 @@ def test_files_that_disagree(name, text, message, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a*", "a[b]", "a?", "o'neil\"; --", "a\\b", "a{b,c}"])
-def test_names_of_files_and_columns_stay_text(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(collector, "LARGE_BYTES", 0)
+def test_names_of_files_and_columns_stay_text(name, tmp_path):
     folder = tmp_path / "x=9"
     folder.mkdir()
     for stem, x in [("ab", 1), (name, 2)]:
@@ -320,12 +309,6 @@ def test_names_stay_text_in_a_frame_and_in_a_computation(name):
     data = load(frame, "c", schema={name: {"missing": [name]}}, drop=["word"])
     first = fw.jax_computation(lambda batch: batch[name][0], data.batch_type)
     assert first(next(iter(data[name].batches(1)))) == 1.5
-
-
-def test_duckdb_neither_installs_nor_loads_an_extension():
-    with cells.scratch_cells() as scratch:
-        query = "SELECT value FROM duckdb_settings() WHERE name LIKE 'auto%_known_extensions'"
-        assert scratch._database.execute(query).fetchall() == [("false",), ("false",)]
 
 
 def test_a_stored_schema_reads_a_new_table_the_same_way(tmp_path):
@@ -364,8 +347,8 @@ def test_a_table_past_the_memory_limits_keeps_its_order_and_leaves_no_file(tmp_p
     assert data["3"]["word"].tolist() == [f"w{k % 3}" for k in rows[3::7]]
     assert isinstance(data["3"]["x"].base.base.obj, mmap.mmap)
     assert list(scratch.iterdir()) == []
-    monkeypatch.setattr(cells, "MEMORY_LIMIT", 1 << 20)
-    with pytest.raises(fw.FedweaveError, match="no room"):
+    monkeypatch.setattr(cells, "WAITING_BYTES", 1 << 16)
+    with room_for(1 << 20), pytest.raises(fw.FedweaveError, match="point TMPDIR at a larger"):
         load(path, "c")
 
 

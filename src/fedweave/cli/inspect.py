@@ -1,13 +1,12 @@
 """`fedweave inspect`: what a table holds, and a schema for it."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fedweave.cli import options
-from fedweave.cli.terminal import show
+from fedweave.cli.terminal import show, warn
 from fedweave.names import listed, printable, quoted
 
 if TYPE_CHECKING:
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    data: options.Data,
+    data: options.Source,
     client: options.Client = None,
     columns: options.Columns = None,
     schema: options.SchemaFile = None,
@@ -23,11 +22,12 @@ def inspect(
     separator: options.Separator = None,
     sheet: options.Sheet = None,
     encoding: options.Encoding = None,
+    query: options.Query = None,
     toml: Annotated[bool, typer.Option("--toml", help="Print only the schema.")] = False,
 ) -> None:
     """Show a table's clients and columns, and infer its schema."""
     reading = {"schema": schema, "separator": separator, "sheet": sheet, "encoding": encoding}
-    loaded = load_exactly(data, client, columns, drop, reading)
+    loaded = load_exactly(data, client, columns, drop, reading | {"query": query})
     if not toml:
         show("\n".join(_clients(loaded)) + "\n")
     if loaded.schema is None:
@@ -40,7 +40,7 @@ def inspect(
 
 
 def load_exactly(
-    data: Path,
+    data: str,
     client: str | None,
     columns: str | None,
     drop: list[str] | None,
@@ -48,11 +48,15 @@ def load_exactly(
 ) -> "ClientData":
     """A table's numbers stay in float64, since they are to be shown, and not trained on."""
     from fedweave.data import load
+    from fedweave.data.missing_codes import missing_code_warnings
     from fedweave.tabular.sources import is_table
 
-    dtypes = "float64" if is_table(data) else None
+    dtypes = "float64" if reading["query"] or is_table(data) else None
     names = options.column_names(columns)
-    return load(data, client, columns=names, drop=drop or (), dtypes=dtypes, **reading)
+    loaded = load(data, client, columns=names, drop=drop or (), dtypes=dtypes, **reading)
+    for warning in missing_code_warnings(loaded):
+        warn(warning)
+    return loaded
 
 
 def _clients(data: "ClientData") -> Iterator[str]:

@@ -15,6 +15,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 # Reading a table.
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A file, or a folder of files.")]
+Source = Annotated[str, typer.Argument(metavar="DATA", help="A file, a folder or a database URL.")]
+Query = Annotated[str | None, _option("SQL", "A query, if DATA is a database.")]
 Client = Annotated[str | None, _option("COLUMN", "The column that names each row's client.")]
 Columns = Annotated[str | None, _option("A,B,...", "Column names, for files with no header.")]
 SchemaFile = Annotated[Path | None, _option("FILE", "A TOML file of the columns' types.")]

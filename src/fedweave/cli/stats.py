@@ -16,7 +16,7 @@ _SHOWN = ("count", "missing", "mean", "std", "min", "max")
 
 
 def stats(
-    data: options.Data,
+    data: options.Source,
     client: options.Client = None,
     columns: options.Columns = None,
     schema: options.SchemaFile = None,
@@ -24,6 +24,7 @@ def stats(
     separator: options.Separator = None,
     sheet: options.Sheet = None,
     encoding: options.Encoding = None,
+    query: options.Query = None,
     as_json: options.Json = False,
 ) -> None:
     """Show summary statistics of each column, over all clients."""
@@ -32,7 +33,7 @@ def stats(
     from fedweave.tabular.survey import facts_of
 
     reading = {"schema": schema, "separator": separator, "sheet": sheet, "encoding": encoding}
-    loaded = load_exactly(data, client, columns, drop, reading)
+    loaded = load_exactly(data, client, columns, drop, reading | {"query": query})
     kinds = {name: c.kind for name, c in loaded.schema.columns.items()} if loaded.schema else {}
     facts = facts_of(loaded)
     table = {name: _entry(found, kinds.get(name) == "date") for name, found in facts.items()}

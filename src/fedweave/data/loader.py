@@ -2,15 +2,16 @@
 
 import io
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fedweave.data.client_data import ClientData
 from fedweave.data.formats.detection import reader_for
 from fedweave.data.schema import Schema
-from fedweave.data.tables.headers import Hints
-from fedweave.errors import FedweaveTypeError, FedweaveValueError
+from fedweave.data.tables.blocks import Hints
+from fedweave.data.tables.sources.databases import holds_password, is_url
+from fedweave.errors import FedweaveError, FedweaveTypeError, FedweaveValueError
 from fedweave.names import listed, printable
 
 
@@ -27,15 +28,17 @@ def load(
     separator: str | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
+    query: str | None = None,
 ) -> ClientData:
-    """Reads a table, a folder of tables, or a published federated data set.
+    """Reads a table, a folder of tables, a query's result, or a published federated data set.
 
-    Tables are CSV, TSV, JSON Lines, Parquet, Excel workbooks, pandas data frames and Arrow tables.
+    Tables are CSV, TSV, JSON Lines, Parquet, Excel, Stata, SPSS and SAS files, pandas data frames
+    and Arrow tables. A folder may be partitioned, as in `site=a/part-0.parquet`.
     Published formats are LEAF, TensorFlow Federated's SQLite and HDF5, IDX and npz. Of the
     options, those take only `client`, `dtypes` and `split`.
 
     Args:
-        source: The path of a file or a folder, or a table in memory.
+        source: The path of a file or a folder, a table in memory, or a database's URL.
         client: The column that names each row's client. Without it, each file of a table is one
             client, named after the file. For npz it names an array, and for IDX an npz file.
         schema: How some or all columns are read, in any form that `Schema.of` takes. The rest is
@@ -49,6 +52,8 @@ def load(
         separator: The character between fields. By default it is detected.
         sheet: A workbook's sheet, if several could be the table.
         encoding: The encoding of text that is not UTF-8, such as `"cp1252"`. It is never guessed.
+        query: A SQL query, run read-only on the database or the SQLite file at `source`. The
+            password comes from the environment variable `FEDWEAVE_DB_PASSWORD`.
 
     Returns:
         The data set. For a table, its `schema` says how every column was read.
@@ -65,7 +70,7 @@ def load(
         >>> print(data.client_ids, data.sizes, data.batch_type)
         ['Mercy', 'St Anne'] [2 1] <age=int32[?],smoker=str[?]>
     """
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike) and query is None and not is_url(source):
         source = Path(os.path.expanduser(source))
         if reader := reader_for(source):
             options = {"schema": schema, "columns": columns, "keep": keep, "drop": drop or None}
@@ -75,21 +80,38 @@ def load(
                     f"{printable(source)} is not a table, so {listed(given)} cannot apply to it."
                 )
             return reader(split=split, client=client, dtypes=dtypes)
-    if split is not None:
-        raise FedweaveValueError("A table has no splits of its own. Load it whole, then split it.")
-    if not isinstance(client, str | None):
-        raise FedweaveTypeError(f"client must be a column's name, got {client!r}.")
-    _check_text_options(separator, encoding)
-    declared = Schema.of(schema)
-    keep = None if keep is None else _names("keep", keep)
-    header = _names("columns", declared.header if columns is None else columns)
-    expected = [client] if client else keep or list(declared.columns)
-    hints = Hints(header, expected, separator, sheet, encoding)
 
-    from fedweave.data.tables import reader as tabular  # imports DuckDB
+    from fedweave.data.tables.reader import read_table  # imports PyArrow
 
-    store, whole = tabular.read(source, client, declared, hints, keep, _names("drop", drop), dtypes)
+    try:
+        if split is not None:
+            raise FedweaveValueError(
+                "A table has no splits of its own. Load it whole, then split it."
+            )
+        if not isinstance(client, str | None):
+            raise FedweaveTypeError(f"client must be a column's name, got {client!r}.")
+        _check_text_options(separator, encoding)
+        _check_query(source, query)
+        declared = Schema.of(schema)
+        keep = None if keep is None else _names("keep", keep)
+        header = _names("columns", declared.header if columns is None else columns)
+        dtypes = dict(dtypes) if isinstance(dtypes, Mapping) else dtypes or None
+        rest = _names("drop", drop), dtypes, separator, sheet, encoding, query
+        store, whole = read_table(source, Hints(client, declared, header, keep, *rest))
+    except FedweaveError as error:
+        if is_url(source) and holds_password(source):
+            error.location = None  # The user's line of code may spell it out.
+        raise
     return ClientData(store, schema=whole)
+
+
+def _check_query(source: Any, query: Any) -> None:
+    is_whole = isinstance(query, str) and isinstance(source, str | os.PathLike)
+    if (is_url(source) or query is not None) and not is_whole:
+        raise FedweaveValueError(
+            "A database is read by its URL and a query, such as 'postgresql://me@host/clinic' and "
+            "query='select * from visits', or --query. Any other source must be a local file."
+        )
 
 
 def _names(option: str, given: Any) -> list[str]:

@@ -23,7 +23,7 @@ from fedweave.experiment.storage import folder
 from fedweave.experiment.task import Defaults, TableSource, Task, task_of
 from fedweave.names import listed, printable
 from fedweave.privacy.price import CLIENT, Price
-from fedweave.tabular import models, sources
+from fedweave.tabular import models
 from fedweave.tabular.classifier import Classifier
 from fedweave.tabular.roles import unit_column
 
@@ -105,7 +105,7 @@ class ReadyExperiment:
 
     def train(self, out: Path | None, resume: bool, progress: bool = True) -> Result:
         experiment, options = self.experiment, self.experiment.training
-        is_table = experiment.data.path is not None and sources.is_table(experiment.data.path)
+        is_table = experiment.data.names_a_table
         is_local = self.task.train.rows is not None
         with experiment.reader.code.blaming(), builders.backend(experiment if is_local else None):
             return train(

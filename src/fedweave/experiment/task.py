@@ -14,6 +14,7 @@ import fedweave as fw
 from fedweave.clients import LocalClients, TableClients
 from fedweave.data import ClientData, Column, Schema
 from fedweave.data.groups import count_rows
+from fedweave.data.missing_codes import missing_code_warnings
 from fedweave.errors import FedweaveValueError, require_count
 from fedweave.experiment.config.file import Experiment
 from fedweave.experiment.config.parts import Part
@@ -167,6 +168,7 @@ def _on_features(
     # The rows to train on, and to test on.
     for rows, allowed in [(clients.rows, labels), (source.test, ())]:
         notes += left_out(rows, target, allowed) if rows and not private else []
+    codes = missing_code_warnings(clients.rows) if clients.rows and not private else []
     clients = clients.prepare(recipe, WITH_TARGET)
     given = source.test and with_target(source.test, target)
     train, test, recipe = hold_out(clients, given, recipe, config, private, bool(partition), notes)
@@ -188,7 +190,7 @@ def _on_features(
     warnings = list(leaks(features, train.rows)) if train.rows and not private else []
     for each in novelty.novelties(features, seen, foreign, target=True) if foreign else ():
         warnings.append(f"In the test set, {each.text}")
-    warnings += coarse_split(recipe)
+    warnings += [*codes, *coarse_split(recipe)]
     warnings += one_class(features, test.rows) if private and test.rows else ()
     train, test = _partitioned(train, test, partition, private)
 
@@ -212,6 +214,7 @@ def _on_columns(
     if private and source.is_file and clients.rows is not None:
         require_declared_kinds(clients.schema, source.declared)
     names = [*usable_columns(clients.sample)]
+    warnings += missing_code_warnings(clients.rows) if clients.rows and not private else []
     group = group_of(Names(names, "The data"), config)
     schema = agreed_schema(clients.sample, source.declared, names)
     ids = unit_column(clients.sample, private.unit if private else None)

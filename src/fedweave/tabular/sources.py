@@ -3,7 +3,8 @@
 import datetime
 import math
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,6 +12,7 @@ import msgspec
 
 from fedweave.data import ClientData, Schema, load, splits_of
 from fedweave.data.formats.detection import reader_for
+from fedweave.data.tables.sources.databases import PASSWORD, holds_password, is_url
 from fedweave.errors import FedweaveValueError
 from fedweave.names import Names, quoted
 
@@ -23,6 +25,8 @@ class DataConfig(
     """With no `hold_out`, a data set's own test split is used, or else rows where that can be."""
 
     path: str | None = None
+    url: str | None = None
+    query: str | None = None
     client: str | None = None
     target: str | None = None
     drop: tuple[str, ...] = ()
@@ -39,6 +43,31 @@ class DataConfig(
     sheet: str | None = None
     encoding: str | None = None
 
+    @property
+    def names_a_table(self) -> bool:
+        return self.url is not None or (self.path is not None and is_table(self.path))
+
+
+def database_in(table: Mapping[str, Any], located: Callable[[str], str]) -> dict[str, str]:
+    """The `url` of a `[data]` as a run stores it: with no password, and a file's path in full."""
+    url, path = table.get("url"), table.get("path")
+    if re.match(r"[\w+]{2,}:/", str(path)):  # Showing it might show a password.
+        raise FedweaveValueError(
+            "A database goes in an experiment file, as data.url and data.query."
+        )
+    if (url is None) != (table.get("query") is None) or (url is not None and path is not None):
+        raise FedweaveValueError("Give data.url and data.query together, in place of data.path.")
+    if url is None:
+        return {}
+    if not is_url(url):
+        raise FedweaveValueError("data.url must be like postgresql://me@host/db or sqlite:///a.db.")
+    if holds_password(url):
+        raise FedweaveValueError(
+            f"data.url holds a password, which the run would store. Put it in {PASSWORD} instead."
+        )
+    file = re.fullmatch("(sqlite[^:]*:///)(.*)", url)
+    return {"url": file[1] + located(file[2]) if file else url}
+
 
 def is_table(source: Any) -> bool:
     """Whether it is not in one of the benchmarks' formats."""
@@ -50,7 +79,9 @@ def same_column(a: str | None, b: str | None) -> bool:
 
 
 def read(config: DataConfig, schema: Schema) -> ClientData:
-    """The rows of `path`, or of its training split."""
+    """The rows of the query, or of `path`, or of its training split."""
+    if config.url is not None:
+        return _table(config, config.url, schema, drop=config.drop, query=config.query)
     if config.path is None:
         raise FedweaveValueError("There is no data. Give its path.")
     if is_table(config.path):

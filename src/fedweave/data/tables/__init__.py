@@ -1,1 +1,1 @@
-"""Reads tables: CSV, JSON Lines, Parquet, workbooks and data frames."""
+"""Reads tables. Each source gives its cells as text, and one set of rules says what they mean."""

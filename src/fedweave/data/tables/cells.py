@@ -1,43 +1,30 @@
-"""Every cell of a table as text, in DuckDB, which spills to disk past a memory limit.
+"""Every cell of a table as text, by column, in a temporary file.
 
-Rows are numbered from 0 in the order added, and column `k` is called `ck`. No text of the user's
-is ever part of a query: paths and separators are parameters, and columns go by position.
+Rows are numbered from 0 in the order added. A column is kept in pieces: cells that end in NUL.
 """
 
 import contextlib
-import glob
-import tempfile
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+import functools
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, NamedTuple
 
-import duckdb
+import msgspec
 import numpy as np
+import pyarrow as pa
 
 from fedweave.data.tables.dates import TIMESTAMP
 from fedweave.data.tables.spellings import ALIKE
-from fedweave.errors import FedweaveRuntimeError, FedweaveValueError
-from fedweave.files import writing_temporary_files
-from fedweave.names import printable
 from fedweave.types import Array
 
-MEMORY_LIMIT = 512 << 20
-_THREADS = 4  # each needs buffers of its own, under the one limit
+WAITING_BYTES = 1 << 20
 
-# The cells that DuckDB converts by itself: numbers under each mark, and ISO timestamps.
-_PLAIN = {
-    ".": "try_cast(@ AS DOUBLE)",
-    ",": "CASE WHEN NOT contains(@, '.') THEN try_cast(replace(@, ',', '.') AS DOUBLE) END",
-    "date": f"CASE WHEN regexp_full_match(@, '{TIMESTAMP}') "
-    "THEN epoch(try_cast(@ AS TIMESTAMP)) / 86400 END",
-}
-# What `spellings.spelled` does to a float.
-_SPELLED = """CASE WHEN @ LIKE '%nan' THEN NULL WHEN @ LIKE '%.___' THEN @ || '0'
-    WHEN @ LIKE '%.0' THEN @[:-3] ELSE @ END"""
-_ALIKE = " ".join(
-    f"WHEN regexp_full_match(@, '{pattern}') THEN '{example}'"
-    for example, pattern in {**ALIKE, "2000-01-01 00:00:00": TIMESTAMP}.items()
-)
+# How many of the `_PLAIN` patterns a column is read with.
+AS_TEXT, AS_DATES, AS_ANY = 0, 1, 1 + len(ALIKE)
+_PLAIN = {"2000-01-01 00:00:00": TIMESTAMP, **ALIKE}
+_PATTERNS = re.compile("|".join(f"(?P<p{k}>{each})" for k, each in enumerate(_PLAIN.values())))
 
 
 class Spelling(NamedTuple):
@@ -46,137 +33,109 @@ class Spelling(NamedTuple):
     row: int  # the first that has it
 
 
+class Spelled(NamedTuple):
+    """A column. Plain numbers and timestamps have a value, and an example for their spelling."""
+
+    spellings: dict[int, Spelling]  # by code, in order of appearance
+    codes: Array
+    values: Array  # with any mark read as the decimal one. NaN where a cell is not plain.
+
+    def numbers(self, read: Callable[[Spelling], float]) -> Array:
+        by_code = np.zeros(max(self.spellings) + 1)
+        by_code[list(self.spellings)] = list(map(read, self.spellings.values()))
+        values = by_code[self.codes]
+        thousands = values == 1234  # as the example is read, if its mark is not the decimal one
+        np.copyto(values, self.values, where=(plain := ~np.isnan(self.values)))
+        values[thousands & plain] = np.rint(1000 * values[thousands & plain])
+        return values
+
+
 class Cells:
-    def __init__(self, database: duckdb.DuckDBPyConnection, folder: Path) -> None:
-        self._database, self.folder, self.rows = database, folder, 0
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.rows, self._size = file, 0, 0
+        self._waiting = defaultdict[int, list[bytes]](list)
+        self._written = defaultdict[int, list[tuple[int, int]]](list)
+        self._pattern_of = functools.lru_cache(1 << 16)(_pattern_of)
 
-    def create(self, width: int) -> None:
-        self._database.execute(f"CREATE TABLE cells ({_each('c{} VARCHAR', range(width))})")
+    def add(self, columns: Sequence[Sequence[str]]) -> None:
+        for k, cells in enumerate(columns):
+            if (text := "\0".join(cells)).count("\0") >= len(cells):
+                text = "\0".join(cell.replace("\0", "") for cell in cells)
+            self._waiting[k].append(text.encode(errors="replace") + b"\0")
+            self._size += len(text) + 1
+        self.rows += len(columns[0])
+        if self._size > WAITING_BYTES:
+            for k, pieces in self._waiting.items():
+                self._written[k].append((self._file.tell(), self._file.write(b"".join(pieces))))
+            self._waiting, self._size = defaultdict(list), 0
 
-    def add_text(
-        self, path: Path, width: int, columns: Sequence[int], empty_rows: bool, **options: Any
-    ) -> bool:
-        """Adds these columns of a strictly regular file. If it is not, adds nothing."""
-        options |= {"columns": {f"c{k}": "VARCHAR" for k in range(width)}}
-        filled = " OR ".join(rf"regexp_matches(c{k}, '\S')" for k in range(width))
-        query = f"""
-            SELECT {_each("c{}", columns)} FROM read_csv(
-                $path, {_each("{0} = ${0}", options)}, auto_detect = false, header = false,
-                quote = '"', escape = '"', strict_mode = true, hive_partitioning = false
-            ) WHERE {"true" if empty_rows else filled}"""
-        try:
-            self._add(query, options | {"path": _literal(path)})
-        except (duckdb.InvalidInputException, duckdb.ConversionException):
-            if empty_rows:
-                raise
-            return False
-        return True
+    def cell(self, row: int, column: int) -> str:
+        cells = (cell for piece in self._pieces(column) for cell in piece.split(b"\0")[:-1])
+        return next(itertools.islice(cells, row, None)).decode()
 
-    def open_typed(self, source: Any, where: str) -> dict[str, Any]:
-        """Makes a Parquet file or a data frame what `add_typed` reads. Gives its columns' types."""
-        with _unreadable(where):
-            if isinstance(source, Path):
-                source = self._database.read_parquet(_literal(source), hive_partitioning=False)
-            self._database.register("typed", source)
-            described = self._database.execute("FROM typed LIMIT 0").description
-        return {name: type_ for name, type_, *_ in described}
+    def spelled(self, column: int, patterns: int) -> Spelled:
+        index = defaultdict[bytes, int](itertools.count(patterns).__next__)
+        codes, values, end = np.empty(self.rows, np.int32), np.full(self.rows, np.nan), 0
+        for piece in self._pieces(column):
+            start, end = end, end + piece.count(b"\0")
+            own, found = codes[start:end], values[start:end]
+            if patterns:
+                own[:] = _mapped(_shapes(piece), self._pattern_of)
+                times, plain = own == 0, (own > 0) & (own < patterns)
+                found[plain] = _numbers(_at(piece, plain))
+                with contextlib.suppress(ValueError):  # Python's slower reading finds the culprit.
+                    moments = np.array(_at(piece, times).split(b"\0")[:-1], "M8[us]")
+                    found[times] = moments.view(np.int64) / 1e6 / 86400
+            if (odd := ~np.isfinite(found)).any():
+                own[odd], found[odd] = _mapped(_at(piece, odd), index.__getitem__), np.nan
+        texts, counts = [*list(_PLAIN)[:patterns], *map(bytes.decode, index)], np.bincount(codes)
+        np.minimum.at(firsts := np.full(len(counts), self.rows), codes, np.arange(self.rows))
+        every = list(map(Spelling, texts, counts.tolist(), firsts.tolist()))
+        order = firsts.argsort()[: np.count_nonzero(counts)].tolist()
+        return Spelled({code: every[code] for code in order}, codes, values)
 
-    def add_typed(self, columns: Sequence[int], types: Sequence[Any], where: str) -> None:
-        def as_text(k: int) -> str:
-            through = "::TIMESTAMP" if "timestamp" in types[k].id else ""
-            return f"#{k + 1}{through}::VARCHAR AS c{k}"
-
-        def spelled(k: int) -> str:
-            fraction = types[k].id in ("float", "double", "decimal")
-            return (_SPELLED if fraction else "@").replace("@", f"c{k}")
-
-        texts = f"SELECT {', '.join(map(as_text, columns))} FROM typed"
-        with _unreadable(where):
-            self._add(f"SELECT {', '.join(map(spelled, columns))} FROM ({texts})", {})
-
-    def survey(self, column: int) -> list[Spelling]:
-        """The spellings in order of appearance, with one example for each kind of plain number."""
-        return self._spellings(column, f"CASE {_ALIKE} ELSE coalesce(@, '') END", "true")
-
-    def plain(self, column: int, style: str) -> Array:
-        """The cells that are plain in this style, as float64. The others are not finite."""
-        query = f"SELECT coalesce({_PLAIN[style]}, 'nan') AS value FROM cells"
-        return self._database.execute(query.replace("@", f"c{column}")).fetchnumpy()["value"]
-
-    def coded(self, column: int, style: str | None = None) -> tuple[list[Spelling], Array]:
-        """The spellings that are not plain in `style`, and each row's among them, or else -1."""
-        wanted = f"NOT coalesce(isfinite({_PLAIN[style]}), false)" if style else "true"
-        spellings = self._spellings(column, "coalesce(@, '')", wanted)
-        found = self._database.execute(f"""
-            SELECT cells.rowid::INTEGER AS row, spellings.rowid::INTEGER AS code
-            FROM cells JOIN spellings ON coalesce(c{column}, '') = text""").fetchnumpy()
-        codes = np.full(self.rows, -1, np.int32)
-        codes[found["row"]] = found["code"]
-        return spellings, codes
-
-    def row(self, row: int) -> list[str]:
-        return self.rows_at([row])[row]
-
-    def rows_at(self, rows: list[int]) -> dict[int, list[str]]:
-        query = f"SELECT rowid, * FROM cells WHERE rowid IN ({_each('{:d}', [*rows] or [-1])})"
-        found = self._database.execute(query).fetchall()
-        return {row: [cell or "" for cell in cells] for row, *cells in found}
-
-    def _spellings(self, column: int, text: str, wanted: str) -> list[Spelling]:
-        query = f"""
-            CREATE OR REPLACE TABLE spellings AS
-            SELECT {text} AS text, count(*), min(rowid) FROM cells WHERE {wanted}
-            GROUP BY 1 ORDER BY 3; FROM spellings"""
-        found = self._database.execute(query.replace("@", f"c{column}")).fetchall()
-        return list(map(Spelling._make, found))
-
-    def _add(self, query: str, parameters: dict[str, Any]) -> None:
-        [(added,)] = self._database.execute(f"INSERT INTO cells {query}", parameters).fetchall()
-        self.rows += added
+    def _pieces(self, column: int) -> Iterator[bytes]:
+        for start, size in self._written[column]:
+            self._file.seek(start)
+            yield self._file.read(size)
+        if self._waiting:
+            yield b"".join(self._waiting[column])
 
 
-@contextlib.contextmanager
-def scratch_cells() -> Iterator[Cells]:
-    """Empty cells. Whatever they write to disk is deleted at the end."""
-    with writing_temporary_files(), tempfile.TemporaryDirectory(prefix="fedweave-") as folder:
-        config: Any = {
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
-            "python_enable_replacements": False,
-            "memory_limit": f"{MEMORY_LIMIT}B",
-            "temp_directory": str(Path(folder, "spilled")),
-        }
-        with duckdb.connect(config=config) as database:
-            database.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
-            [(threads,)] = database.execute("SELECT current_setting('threads')").fetchall()
-            database.execute(f"SET threads = {min(threads, _THREADS)}")
-            try:
-                yield Cells(database, Path(folder))
-            except (duckdb.OutOfMemoryException, duckdb.IOException) as error:
-                raise FedweaveRuntimeError(
-                    f"There is no room to read the table: {_reason(error)} Leave columns out with "
-                    "drop=, or point TMPDIR at a larger disk."
-                ) from None
+def _shapes(piece: bytes) -> bytes:
+    """With each digit as a 1, since the patterns tell none from another but a leading zero."""
+    text = np.frombuffer(b"\0" + piece, np.uint8)
+    digits = (text[1:] <= ord("9")) & (text[1:] >= ord("0") + (text[:-1] < ord(".")).view(np.uint8))
+    return np.where(digits, np.uint8(ord("1")), text[1:]).tobytes()
 
 
-@contextlib.contextmanager
-def _unreadable(where: str) -> Iterator[None]:
-    try:
-        yield
-    except duckdb.OutOfMemoryException:
-        raise
-    except duckdb.Error as error:
-        raise FedweaveValueError(f"Cannot read {where}: {_reason(error)}") from None
+def _pattern_of(shape: bytes) -> int:
+    found = _PATTERNS.fullmatch(shape.decode())
+    return int(str(found.lastgroup)[1:]) if found else AS_ANY
 
 
-def _reason(error: Exception) -> str:
-    return printable(str(error).partition("\n")[0]).rstrip(".") + "."
+def _starts(piece: bytes) -> Array:
+    """Of each cell, and of the next that would follow."""
+    return np.flatnonzero(np.frombuffer(b"\0" + piece, np.uint8) == 0)
 
 
-def _literal(path: Path) -> str:
-    """DuckDB takes every path for a pattern, and some relative ones for addresses."""
-    return glob.escape(str(path.absolute()))
+def _mapped(piece: bytes, code_of: Callable[[bytes], int]) -> Array:
+    """A code for each cell. Python sees only the distinct ones, in order of appearance."""
+    buffers = [None, pa.py_buffer(starts := _starts(piece)), pa.py_buffer(piece)]
+    cells = pa.Array.from_buffers(pa.large_binary(), len(starts) - 1, buffers).dictionary_encode()
+    codes = np.array([code_of(cell[:-1]) for cell in cells.dictionary.to_pylist()])
+    return codes[np.frombuffer(cells.indices.buffers()[1], np.int32, len(cells))]
 
 
-def _each(template: str, items: Any) -> str:
-    return ", ".join(map(template.format, items))
+def _at(piece: bytes, chosen: Array) -> bytes:
+    if chosen.all() or not chosen.any():
+        return piece if chosen.all() else b""
+    return np.frombuffer(piece, np.uint8)[np.repeat(chosen, np.diff(_starts(piece)))].tobytes()
+
+
+def _numbers(piece: bytes) -> list[float]:
+    text = piece[:-1].translate(bytes.maketrans(b",\0", b".,"))
+    try:  # This is four times as fast as `float`, but takes no `+1`, `.5` or `007`.
+        return msgspec.json.decode(b"[%b]" % text, type=list[float])
+    except msgspec.DecodeError:
+        return list(map(float, text.split(b",")))

@@ -1,182 +1,107 @@
-"""Gathers a file, a folder of files or a data frame into one table of cells.
+"""Gathers a source's parts, such as the files of a folder, into one table of cells.
 
-The first file decides the columns, and the others match them by name. Large regular files go
-straight to DuckDB. Small or irregular ones are read row by row, into one tidy file for it.
+The first part decides the columns, and the others match them by name.
 """
 
 import bisect
-import csv
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+import contextlib
+from collections import Counter
+from typing import Any
 
+from fedweave.data.tables.blocks import CellBlock, Hints, Outline, note
 from fedweave.data.tables.cells import Cells
-from fedweave.data.tables.delimited import Delimited
-from fedweave.data.tables.headers import Hints, checked_names
-from fedweave.data.tables.lines import MAX_LINE, is_zipped
-from fedweave.data.tables.table_files import client_of, is_parquet, open_table, tables_in
-from fedweave.data.tables.workbooks import Workbook
-from fedweave.errors import FedweaveTypeError, FedweaveValueError
-from fedweave.names import Names, listed, printable, quoted
+from fedweave.data.tables.folders import parts_of
+from fedweave.data.tables.spellings import Unreadable
+from fedweave.data.tables.strays import refuse_strays
+from fedweave.errors import FedweaveValueError
+from fedweave.names import Names, listed, quoted, tidy
 
-LARGE_BYTES = 1 << 18
 MAX_COLUMNS = 4096
 
 
-Choice = Callable[[Names], Sequence[str]]
-
-
-class FileRows(NamedTuple):
-    """One file's rows, which are those from `start` up to the next part's."""
-
-    name: str
-    where: str
-    start: int
-    rows: Callable[[], Iterator[Any]] | None  # None where there are no lines
-
-
 class Gathered:
-    """`choose` picks, from the first file's columns, the `names` that are read."""
+    """`names` are the columns that are read, with the client's last."""
 
-    def __init__(self, cells: Cells, source: Any, hints: Hints, choose: Choice) -> None:
-        self.cells, self._hints, self._choose = cells, hints, choose
-        self.names: Sequence[str] = ()
-        self.parts: list[FileRows] = []
-        self.typed = False  # whether some cells had types, and got their points from us
-        self.points = True  # whether all sources are of kinds that are written with decimal points
-        self.headerless = False
-        self._first: Names | None = None
-        self._waiting = 0
-        self._tidy_path = cells.folder / "tidy.csv"
-        with self._tidy_path.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            self._tidy = file
-            if isinstance(source, Path):
-                for path in tables_in(source) if source.is_dir() else [source]:
-                    self._add_file(path)
-            else:
-                self._add_frame(source)
-            self._flush()
-
-    def sizes(self) -> list[int]:
-        """How many rows each part has."""
-        starts = [*(part.start for part in self.parts), self.cells.rows]
-        return [end - start for start, end in itertools.pairwise(starts)]
+    def __init__(self, cells: Cells, source: Any, hints: Hints) -> None:
+        self.cells, self.parts, self._hints = cells, parts_of(source, hints), hints
+        self.outlines, self.sizes = list[Outline](), list[int]()  # of each part
+        self._lines: list[tuple[int, Outline, Any]] = []  # of each block, by its first row
+        self._unnamed: dict[int, str] = {}  # such columns that hold values, and the first file
+        for part in self.parts:
+            start, first = cells.rows, None
+            with contextlib.closing(part.read(self._begin)) as blocks:
+                for block in blocks:
+                    self._add(block, self.outlines[-1])
+                    first = first or block
+            self.sizes.append(cells.rows - start)
+            if first:
+                refuse_strays(part, self.outlines[-1], first, block, hints)
+        for k, where in self._unnamed.items():
+            why = "R and pandas write row names there" if k == 0 else "Name it to read it"
+            note(f"{where}: left out column {k + 1}, which has no name. {why}.")
 
     def place(self, row: int) -> str:
-        """The file and line of a row. It reads the file again, so it is for errors."""
-        part = self.parts[bisect.bisect_right(self.parts, row, key=lambda part: part.start) - 1]
-        if part.rows is None:
-            return f"{part.where}, row {row - part.start + 1}"
-        line, _ = next(itertools.islice(part.rows(), row - part.start, None))
-        return f"{part.where}, line {line}"
+        after = bisect.bisect_right(self._lines, row, key=lambda block: block[0])
+        start, outline, lines = self._lines[after - 1]
+        return f"{outline.where}, {outline.unit} {lines[row - start]}"
 
     def error(self, row: int, column: int, problem: str) -> FedweaveValueError:
         """`problem` goes on from the cell's value."""
-        value = quoted(self.cells.row(row)[column])
         where = f"{self.place(row)}, column {quoted(self.names[column])}"
-        return FedweaveValueError(f"{where}: {value} {problem}")
+        return FedweaveValueError(f"{where}: {quoted(self.cells.cell(row, column))} {problem}")
 
-    def _add_file(self, path: Path) -> None:
-        name = client_of(path)
-        if is_parquet(path):
-            return self._add_typed(path, None, name, printable(path))
-        file = open_table(path, self._hints)
-        columns = self._columns(file.names, file.where)
-        self.parts.append(FileRows(name, file.where, self.cells.rows + self._waiting, file.rows))
-        self.typed |= not isinstance(file, Delimited)
-        self.points &= not isinstance(file, Workbook)
-        if isinstance(file, Delimited):
-            self.points &= file.separator == ","
-            self.headerless |= file.header.line is None
-            if path.stat().st_size > LARGE_BYTES and self._add_regular(file, columns):
-                return None
-        writer = csv.writer(self._tidy, quoting=csv.QUOTE_ALL, lineterminator="\n")
-        for line, cells in file.rows():
-            chosen = [cells[k] for k in columns]
-            try:
-                size = len("".join(chosen))
-            except TypeError:
-                nested = next(k for k, cell in enumerate(chosen) if not isinstance(cell, str))
-                raise _nested(f"{file.where}, line {line}", self.names[nested]) from None
-            if size > MAX_LINE:
-                raise FedweaveValueError(
-                    f"{file.where}, line {line}: a row has at most {MAX_LINE:,} characters."
-                )
-            writer.writerow(chosen)
-            self._waiting += 1
-        return None
+    def _chosen(self, names: Names) -> list[str]:
+        """A name keeps the user's spelling."""
+        client, schema, _, keep, drop, dtypes, *_ = self._hints
+        owner = [] if client is None else [names.find(client, "to name the clients")]
+        given = [*(keep or ()), *schema.columns, *(dtypes if isinstance(dtypes, dict) else ())]
+        respelled = {names.get(name): name for name in reversed(given)}
+        kept = filter(None, names.names) if keep is None else keep
+        positions = dict.fromkeys(names.find(name, "which is needed") for name in kept)
+        left_out = {*owner, *map(names.get, drop)}
+        if not (chosen := [k for k in positions if k not in left_out]):
+            beside = "" if client is None else ", beside the client's"
+            raise FedweaveValueError(f"{names.holder} has no column to read{beside}.")
+        return [respelled.get(k, names.names[k]) for k in chosen + owner]
 
-    def _add_regular(self, file: Delimited, columns: Sequence[int]) -> bool:
-        plain = all(file.names) and file.separator != " " and not self._hints.encoding
-        if not plain or file.first_line != file.header.rows + 1:  # a line break in a name
-            return False
-        self._flush()
-        options = {"delim": file.separator, "skip": file.header.rows}
-        options["compression"] = "gzip" if is_zipped(file.path) else "none"
-        return self.cells.add_text(file.path, len(file.names), columns, False, **options)
-
-    def _add_frame(self, frame: Any) -> None:
-        if any(getattr(getattr(frame, "index", None), "names", ())):
-            frame = frame.reset_index(allow_duplicates=True)
-        names = getattr(frame, "column_names", getattr(frame, "columns", None))
-        if names is None:
-            raise FedweaveTypeError(
-                "Expected a path, a pandas data frame or an Arrow table, found "
-                f"{type(frame).__name__}. For arrays, use ClientData.from_arrays."
-            )
-        self._add_typed(frame, list(map(str, names)), "table", "The table")
-
-    def _add_typed(self, source: Any, given: list[str] | None, name: str, where: str) -> None:
-        self._flush()
-        described = self.cells.open_typed(source, where)
-        names, types = checked_names(given or list(described), where), list(described.values())
-        if "" in names:
-            raise FedweaveValueError(f"{where}: column {names.index('') + 1} has no name.")
-        if given is None:  # pandas stores its row numbers under such names
-            names = ["" if name.startswith("__index_level_") else name for name in names]
-        columns = self._columns(names, where)
-        for k in columns:
-            if types[k].id in ("list", "array", "struct", "map", "union", "blob"):
-                raise _nested(where, names[k])
-        self.parts.append(FileRows(name, where, self.cells.rows, None))
-        self.typed = True
-        self.cells.add_typed(columns, types, where)
-
-    def _columns(self, found: Sequence[str], where: str) -> list[int]:
-        """Where a file has the chosen columns."""
-        names = Names(found, where)
-        if self._first is None:
-            self._first, self.names = names, self._choose(names)
-            if len(self.names) > MAX_COLUMNS:
-                raise FedweaveValueError(
-                    f"{where} has {len(self.names):,} columns, and the most is {MAX_COLUMNS:,}. "
-                    "Choose some with keep=, or give arrays to ClientData.from_arrays."
-                )
-            self.cells.create(len(self.names))
-            return [names.find(name, "which is needed") for name in self.names]
-        first = self.parts[0].where
-        columns = [names.find(name, f"which {first} has") for name in self.names]
-        if extra := [name for name in self._choose(names) if self._first.get(name) is None]:
+    def _begin(self, outline: Outline) -> list[int]:
+        names = Names(outline.names, outline.where)
+        self.outlines.append(outline)
+        chosen, first = self._chosen(names), self.outlines[0].where
+        if len(self.outlines) == 1:
+            self._first, self.names = names, chosen
+        if len(chosen) > MAX_COLUMNS:
             raise FedweaveValueError(
-                f"{where} has {listed(extra)}, which {first} lacks. "
+                f"{outline.where} has {len(chosen):,} columns, and the most is {MAX_COLUMNS:,}. "
+                "Choose some with keep=, or give arrays to ClientData.from_arrays."
+            )
+        self._columns = [names.find(name, f"which {first} has") for name in self.names]
+        if extra := [name for name in chosen if self._first.get(name) is None]:
+            raise FedweaveValueError(
+                f"{outline.where} has {listed(extra)}, which {first} lacks. "
                 "Give every file the same columns, or leave some out with drop=, or --drop."
             )
-        return columns
+        counts = Counter(outline.names)
+        for name in (outline.names[k] for k in self._columns if counts[outline.names[k]] > 1):
+            one, other, *_ = (k for k, each in enumerate(outline.names, 1) if each == name)
+            line = f", line {outline.header}" if outline.header else ""
+            problem = f"columns {one} and {other} are both called {quoted(name)}"
+            raise FedweaveValueError(f"{outline.where}{line}: {problem}. Give each its own name.")
+        self._nameless = [k for k, name in enumerate(outline.names) if not name]
+        return self._columns
 
-    def _flush(self) -> None:
-        if self._waiting:
-            self._tidy.flush()
-            width = len(self.names)
-            options = {"delim": ",", "new_line": r"\n", "max_line_size": 5 * MAX_LINE}
-            self.cells.add_text(self._tidy_path, width, range(width), True, **options)
-            self._tidy.seek(0)
-            self._tidy.truncate()
-            self._waiting = 0
-
-
-def _nested(where: str, name: str) -> FedweaveValueError:
-    return FedweaveValueError(
-        f"{where}: the column {quoted(name)} holds lists, objects or bytes, not numbers, dates or "
-        "text. Spread it over several columns, or leave it out with drop=, or --drop."
-    )
+    def _add(self, block: CellBlock, outline: Outline) -> None:
+        lines, cells = block
+        whole = range(lines[0], lines[-1] + 1)  # which takes no memory
+        self._lines.append((self.cells.rows, outline, whole if len(whole) == len(lines) else lines))
+        for k in self._columns if outline.typed else ():
+            if Unreadable in map(type, cells[k]):
+                row = list(map(type, cells[k])).index(Unreadable)
+                raise FedweaveValueError(
+                    f"{self.place(self.cells.rows + row)}: the column {quoted(outline.names[k])} "
+                    f"holds {cells[k][row]}, or leave the column out with drop=, or --drop."
+                )
+        for k in self._nameless:
+            if any(map(tidy, cells.get(k, ()))):
+                self._unnamed.setdefault(k, outline.where)
+        self.cells.add([cells[k] for k in self._columns])

@@ -10,7 +10,7 @@ import numpy as np
 from fedweave.names import folded
 
 ORDERS = ("dmy", "mdy", "ymd")
-TIMESTAMP = r"[0-9]{4}-[0-9]{2}-[0-9]{2}[ T][0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]+)?"
+TIMESTAMP = r"[0-9]{4}-[0-9]{2}-[0-9]{2}[ T][0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,9})?"
 
 _NAMES = "january february march april may june july august september october november december"
 _MONTHS = {
@@ -34,7 +34,7 @@ class Written(NamedTuple):
     time: float
 
     def readings(self, first_year: int | None) -> dict[str, float]:
-        """The day under each order that gives one of the calendar."""
+        """The day under each order that gives one. A look that allows one order fits them all."""
         found = {}
         for order in self.orders:
             year, month, day = (self.parts[order.index(part)] for part in "ymd")
@@ -42,7 +42,7 @@ class Written(NamedTuple):
                 year = (start := first_year or 2000) + (year - start) % 100
             with contextlib.suppress(ValueError):
                 found[order] = date(year, month, day).toordinal() - _EPOCH + self.time
-        return found
+        return dict.fromkeys(ORDERS, *found.values()) if found and len(self.orders) == 1 else found
 
 
 def written(text: str) -> Written | None:

@@ -6,112 +6,50 @@ Titles and notes above the header are passed over. A row below it never is.
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from fedweave.data.tables import dates
+from fedweave.data.tables.blocks import BLOCK_ROWS, Begin, Blocks, CellBlock, Hints, Outline
 from fedweave.data.tables.spellings import NO_NUMBER, readings
 from fedweave.errors import FedweaveValueError
-from fedweave.names import folded, listed, quoted, tidy
+from fedweave.names import folded, listed, tidy
 
 HEAD_ROWS = 100  # among which the header is
 
-
-class Hints(NamedTuple):
-    """What the user has said about the files."""
-
-    columns: Sequence[str] = ()  # their names, if a file has no header
-    expected: Sequence[str] = ()  # names that the header is likely to hold
-    separator: str | None = None
-    sheet: str | None = None
-    encoding: str | None = None
+Record = tuple[int, Sequence[str]]  # a row's line, and its cells
 
 
-class Row(NamedTuple):
-    line: int
-    cells: Sequence[str]
-
-
-class Header(NamedTuple):
-    names: list[str]  # "" for a column without one
-    rows: int  # how many rows stand above the data
-    line: int | None  # None if the names were given
-
-
-def find_header(head: Sequence[Row], hints: Hints, where: str) -> Header:
-    filled = [sum(bool(tidy(cell)) for cell in row.cells) for row in head]
-    rows = [k for k, count in enumerate(filled) if count]
-    if given := hints.columns:
-        known = set(map(folded, given))
-        for k in rows:
-            if 2 * len(known.intersection(map(folded, head[k].cells))) > filled[k]:
-                return _named(head, k, where)
-        return Header(checked_names(given, "columns="), 0, None)
-    if not rows:
-        raise FedweaveValueError(f"{where} is empty.")
-    width = usual_width([head[k].cells for k in rows])
-    full = max(filled[k] for k in rows if len(head[k].cells) == width)
-    wanted = set(map(folded, hints.expected))
-
-    def below(k: int) -> Sequence[str]:
-        return head[k + 1].cells if k + 1 < len(head) else ()
-
-    def is_header(k: int) -> bool:
-        if filled[k] >= full:
-            return True
-        fuller = next((j for j in rows if j > k and filled[j] >= full), k)
-        if filled[k] < 2 or not all(filled[k:fuller]):  # notes end at an empty row
-            return False
-        if wanted.intersection(map(folded, below(k))):  # it names groups of columns
-            return False
-        return 2 * filled[k] > full or is_expected(k) or any(map(readings, below(k)))
-
-    def is_expected(k: int) -> bool:
-        return bool(wanted.intersection(map(folded, head[k].cells)))
-
-    def heads_numbers(k: int) -> bool:
-        return not any(map(readings, head[k].cells)) and any(map(readings, below(k)))
-
-    k = next(filter(is_header, rows))
-    if not is_expected(k):  # notes may be as wide as a narrow table
-        k = next((j for j in rows if j > k and is_expected(j) and heads_numbers(j)), k)
-    if _is_data(head[k].cells, [row.cells for row in head[k + 1 :]]):
-        raise FedweaveValueError(
-            f"{where}, line {head[k].line}: expected the columns' names, found the values "
-            f"{listed(head[k].cells, 4)}. If there is no header, name the columns with "
-            "columns=[...], or --columns A,B,... on the command line."
-        )
-    return _named(head, k, where)
-
-
-def rows_below(
-    header: Header, rows: Iterator[Row], where: str, separator: str | None
-) -> Iterator[Row]:
-    """Without empty rows. All may end in the same empty fields, which are cut."""
-    names, width = header.names, None
-    needed = max((k + 1 for k, name in enumerate(names) if name), default=0)
-    unnamed = [k for k in range(needed) if not names[k]]
-    for row in itertools.islice(rows, header.rows, None):
-        cells = row.cells
-        if not "".join(cells).strip(" \t\n\f\r"):
+def below_header(
+    records: Iterator[Record], outline: Outline, hints: Hints, begin: Begin, separator: str = ""
+) -> Blocks:
+    """Reads a grid of cells, without its empty rows. All may end in the same empty fields."""
+    head = list(itertools.islice(records, HEAD_ROWS))
+    k = _header_among(head, hints, outline.where) if head else None
+    if k is None and not hints.columns:
+        raise FedweaveValueError(f"{outline.where} is empty.")
+    header, given = (None, hints.columns) if k is None else head[k]
+    names = list(map(tidy, given))
+    begin(outline._replace(names=names, header=header))
+    needed, width = max((j + 1 for j, name in enumerate(names) if name), default=0), 0
+    records = itertools.chain(head[0 if k is None else k + 1 :], records)
+    while batch := list(itertools.islice(records, BLOCK_ROWS)):
+        if not (batch := [r for r in batch if r[1] and (r[1][0].strip() or "".join(r[1]).strip())]):
             continue
-        if width is None and len(cells) >= needed:
-            width = len(cells)
-        if len(cells) != width or (width > len(names) and any(map(tidy, cells[len(names) :]))):
-            source = f"line {header.line} names" if header.line else "columns= names"
-            fix = f" Put quotes around a value that holds {separator!r}." if separator else ""
-            raise FedweaveValueError(
-                f"{where}, line {row.line}: found {len(cells)} field{'s' * (len(cells) > 1)} "
-                f"({listed(cells, 3)}), but {source} {needed} columns."
-                + (fix if len(cells) > needed else " Complete the row, or delete it.")
-            )
-        if unnamed or width > needed:
-            for k in itertools.chain(unnamed, range(needed, width)):
-                if tidy(cells[k]):
-                    raise FedweaveValueError(
-                        f"{where}, line {header.line or row.line}: column {k + 1} has no name, but "
-                        f"line {row.line} holds {quoted(cells[k])} there. Name it, or delete it."
-                    )
-        yield row
+        lines, rows = zip(*batch, strict=True)
+        width = width or max(len(rows[0]), needed)
+        regular = width <= len(names) and {*map(len, rows)} == {width}
+        for line, cells in () if regular else batch:
+            if len(cells) != width or any(map(tidy, cells[len(names) :])):
+                fix = f" Put quotes around a value that holds {separator!r}." * bool(separator)
+                found = f"{len(cells)} field{'s' * (len(cells) > 1)} ({listed(cells, 3)})"
+                raise FedweaveValueError(
+                    f"{outline.where}, line {line}: found {found}, but "
+                    f"{f'line {header}' if header else 'columns='} names {needed} columns."
+                    + (fix if len(cells) > needed else " Complete the row, or delete it.")
+                )
+        if needed > 1 and given in rows:
+            place = f"{outline.where}, line {lines[rows.index(given)]}"
+            raise FedweaveValueError(f"{place}: the header is repeated here. Delete that row.")
+        yield CellBlock(lines, dict(zip(range(len(names)), zip(*rows, strict=True), strict=False)))
 
 
 def usual_width(rows: Sequence[Sequence[str]]) -> int:
@@ -120,21 +58,46 @@ def usual_width(rows: Sequence[Sequence[str]]) -> int:
     return max(counts, key=lambda width: (counts[width], width), default=1)
 
 
-def checked_names(cells: Sequence[str], where: str) -> list[str]:
-    names = [tidy(cell) for cell in cells]
-    for name, count in Counter(filter(None, names)).most_common(1):
-        if count > 1:
-            first, second = [k for k, other in enumerate(names, 1) if other == name][:2]
-            raise FedweaveValueError(
-                f"{where}: columns {first} and {second} are both called {quoted(name)}. "
-                "Give each its own name."
-            )
-    return names
+def _header_among(head: Sequence[Record], hints: Hints, where: str) -> int | None:
+    grid = [*(cells for _, cells in head), ()]
+    filled = [sum(map(bool, map(tidy, cells))) for cells in grid]
+    rows = [k for k, count in enumerate(filled) if count]
+    if hints.columns or not rows:
+        known = set(map(folded, hints.columns))
+        return next((k for k in rows if 2 * len(known & {*map(folded, grid[k])}) > filled[k]), None)
+    width = usual_width([grid[k] for k in rows])
+    full = max(filled[k] for k in rows if len(grid[k]) == width)
+    wanted = hints.expected()
 
+    def is_expected(k: int) -> bool:
+        return not wanted.isdisjoint(map(folded, grid[k]))
 
-def _named(head: Sequence[Row], k: int, where: str) -> Header:
-    line, cells = head[k]
-    return Header(checked_names(cells, f"{where}, line {line}"), k + 1, line)
+    def has_numbers(k: int) -> bool:
+        return any(map(readings, grid[k]))
+
+    def is_header(k: int) -> bool:
+        if filled[k] >= full:
+            return True
+        fuller = next((j for j in rows if j > k and filled[j] >= full), k)
+        # A title is one cell, but so is the header of row names and one column.
+        is_title = filled[k] < 2 and not (full == len(grid[k]) == 2 and not grid[k][0])
+        if is_title or not all(filled[k:fuller]):  # notes end at an empty row
+            return False
+        if is_expected(k + 1):  # it names groups of columns
+            return False
+        return 2 * filled[k] > full or is_expected(k) or has_numbers(k + 1)
+
+    k = next(filter(is_header, rows))
+    if wanted and not is_expected(k):  # notes may be as wide as a narrow table
+        later = (j for j in rows if j > k and is_expected(j))
+        k = next((j for j in later if not has_numbers(j) and has_numbers(j + 1)), k)
+    if _is_data(grid[k], grid[k + 1 :]):
+        raise FedweaveValueError(
+            f"{where}, line {head[k][0]}: expected the columns' names, found the values "
+            f"{listed(grid[k], 4)}. If there is no header, name the columns with "
+            "columns=[...], or --columns A,B,... on the command line."
+        )
+    return k
 
 
 def _is_data(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:

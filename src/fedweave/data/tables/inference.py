@@ -1,20 +1,23 @@
-"""Completes a schema from the cells, and stops where they allow two readings.
+"""Infers a column's kind, reads its numbers or dates, and stops where they allow two readings.
 
 A column is of numbers, or dates, if at least half of its values look so. A doubtful value is read
 by what is declared, or else by what its column shows, or else by what the other columns all show.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable
 from typing import Any
 
-import msgspec
+import numpy as np
+from msgspec.structs import replace
 
 from fedweave.data.schema import Column, Kind
 from fedweave.data.tables import dates
-from fedweave.data.tables.cells import Spelling
+from fedweave.data.tables.cells import AS_ANY, AS_DATES, Spelling
 from fedweave.data.tables.collector import Gathered
-from fedweave.data.tables.spellings import NO_NUMBER, has_unit, readings
+from fedweave.data.tables.spellings import ALIKE, NO_NUMBER, has_unit, readings
 from fedweave.names import folded, quoted, tidy
+from fedweave.types import Array
 
 _MOST_MISSING = 20  # spellings that a drafted column lists
 
@@ -23,129 +26,111 @@ class CellEvidence:
     """What one column's cells show. A *style* is a decimal mark, or the order of a date's parts."""
 
     def __init__(self, table: Gathered, position: int, declared: Column) -> None:
-        self._table, self.position, self._declared = table, position, declared
+        self._table, self._position, self._declared = table, position, declared
         self.shown: dict[str, int] = {}  # styles that some cell needs, and its row
         self._doubts: dict[frozenset[str], int] = {}  # the styles that a doubtful cell allows
-        self.missing_cells, self._commas = 0, False
-        self._missing: list[str] = []
-        self.kind: Kind = "category"
-        if declared.kind == "category":
-            return
-        absent = NO_NUMBER.union(map(folded, declared.missing))
-        present = []
-        for spelling in table.cells.survey(position):
-            if folded(spelling.text) not in absent or self._stands_for_others(spelling):
-                present.append(spelling)
-            else:
-                self.missing_cells += spelling.cells
-                self._missing.append(tidy(spelling.text))
-        self.kind = declared.kind or _kind(present)
-        if self.kind == "number":
-            self._study_numbers(present)
-        elif self.kind == "date":
-            self._study_dates(present)
+        self._absent, self.kind = NO_NUMBER.union(map(folded, declared.missing)), declared.kind
+        if self.kind != "category":
+            self._spelled = table.cells.spelled(position, AS_ANY)
+            self.kind = self.kind or _kind(
+                [s for s in self._spellings() if not self._is_gap(s.text)]
+            )
+        if self.kind == "date" and any(each.text in ALIKE for each in self._spellings()):
+            self._spelled = table.cells.spelled(position, AS_DATES)  # A number may mean missing.
+        for text, _, row in self._spellings() if self.kind != "category" else ():
+            found = {} if self._is_gap(text) else self._readings(text, row)
+            if len(found) == 1:
+                self.shown.setdefault(next(iter(found)), row)
+            elif len(set(found.values())) > 1:
+                self._doubts.setdefault(frozenset(found), row)
 
-    def settled(self, others: Sequence["CellEvidence"]) -> Column:
-        if self.kind == "category":
-            return msgspec.structs.replace(self._declared, kind="category")
-        missing = dict.fromkeys([*self._declared.missing, *self._missing[:_MOST_MISSING]])
-        style = {"decimal" if self.kind == "number" else "order": self._style(others)}
-        return msgspec.structs.replace(
-            self._declared, kind=self.kind, missing=tuple(filter(None, missing)), **style
-        )
+    def numbers(self, others: Callable[[Kind | None], set[str]]) -> tuple[Array, Column]:
+        """With NaN for what is missing. `others` gives the styles that all the columns show."""
+        style, is_date = self._style(others), self.kind == "date"
 
-    def _stands_for_others(self, spelling: Spelling) -> bool:
-        """Numbers that are declared missing are found by their value, later."""
-        return self._declared.kind != "date" and bool(readings(spelling.text))
+        def value(found: dict[str, float]) -> float:
+            return found.get(style or "", next(iter(found.values()), math.nan))
 
-    def _study_numbers(self, present: list[Spelling]) -> None:
-        self._commas = any("," in spelling.text for spelling in present)
-        for text, _, row in present:
-            if found := readings(text):
-                self._note(found, row)
-            elif has_unit(text):
-                fix = declaration(kind="category")
-                raise self._error(
-                    row, f"is a number with a unit. Remove the sign, or declare {fix}."
-                )
-            else:
-                raise self.stray(row, text)
+        def read(each: Spelling) -> float:
+            return (
+                math.nan if self._is_gap(each.text) else value(self._readings(each.text, each.row))
+            )
 
-    def _study_dates(self, present: list[Spelling]) -> None:
-        for text, _, row in present:
-            if (date := dates.written(text)) is None:
-                continue  # reported when it is converted
+        values, declared = self._spelled.numbers(read), self._declared
+        for text in declared.missing:
+            date = dates.written(text) if is_date else None
+            found = (
+                date.readings(declared.first_year) if date else {} if is_date else readings(text)
+            )
+            values[values == value(found)] = np.nan
+        gaps = [tidy(text) for text, _, _ in self._spellings() if self._is_gap(text)]
+        missing = tuple(filter(None, dict.fromkeys([*declared.missing, *gaps[:_MOST_MISSING]])))
+        settled = {"order" if is_date else "decimal": style}
+        return values, replace(declared, kind=self.kind, missing=missing, **settled)
+
+    def _spellings(self) -> list[Spelling]:
+        return list(self._spelled.spellings.values())
+
+    def _is_gap(self, text: str) -> bool:
+        """A number may be the example for others, so a missing one is found by its value, later."""
+        return folded(text) in self._absent and (self.kind == "date" or not readings(text))
+
+    def _readings(self, text: str, row: int) -> dict[str, float]:
+        """A cell's value under each style that fits it."""
+        found = readings(text) if self.kind == "number" else {}
+        if self.kind == "date" and (date := dates.written(text)):
             if date.short_year and not self._declared.first_year:
                 fix = declaration(order="dmy", first_year=1950)
+                fix += ", which means day first, in the years 1950 to 2049."
                 raise self._error(
-                    row,
-                    f"has a year of two digits. Write it in full, or declare {fix}, "
-                    "which means day first, in the years 1950 to 2049.",
+                    row, f"has a year of two digits. Write it in full, or declare {fix}"
                 )
-            if len(date.orders) > 1:
-                self._note(date.readings(self._declared.first_year), row)
+            found = date.readings(self._declared.first_year)
+        if found and all(map(math.isfinite, found.values())):
+            return found
+        if self.kind == "number" and has_unit(text):
+            fix = declaration(kind="category")
+            raise self._error(row, f"is a number with a unit. Remove the sign, or declare {fix}.")
+        fix = declaration(missing=(tidy(self._table.cells.cell(row, self._position))[:60],))
+        fix += ' if it means missing, or { kind = "category" } if the column is text.'
+        raise self._error(row, f"is not a {self.kind}. Correct it, or declare {fix}")
 
-    def _note(self, found: dict[str, float], row: int) -> None:
-        if len(found) == 1:
-            self.shown.setdefault(next(iter(found)), row)
-        elif len(set(found.values())) > 1:
-            self._doubts.setdefault(frozenset(found), row)
-
-    def _style(self, others: Sequence["CellEvidence"]) -> str | None:
-        declared = self._declared.decimal or self._declared.order
+    def _style(self, others: Callable[[Kind | None], set[str]]) -> str | None:
+        declared, outlines = self._declared.decimal or self._declared.order, self._table.outlines
         styles = {declared, *self.shown} if declared else set(self.shown)
         # Files of different origin may differ in their marks, as long as no number is doubtful.
         if len(styles) > 1 and (self._doubts or self.kind == "date"):
             raise self._conflict(declared)
-        if declared or not self._doubts:
+        if not self._doubts:
             return declared or (styles.pop() if len(styles) == 1 else None)
-        table = self._table
-        everywhere = {s for other in others if other.kind == self.kind for s in other.shown}
-        if not styles:
-            # A typed number's point says nothing about how its author writes.
-            styles = everywhere - {"."} if table.typed else everywhere
-        elif len(table.parts) > 1:
-            styles = everywhere  # the doubtful value may be in a file with other habits
-        row = min(self._doubts.values())
-        text = table.cells.row(row)[self.position]
-        if self.kind == "number" and not styles and table.points and not self._commas:
-            styles = {"."}
+        if not styles:  # A typed number's point says nothing about how its author writes.
+            styles = others(self.kind) - ({"."} if any(each.typed for each in outlines) else set())
+        elif len(outlines) > 1 and not declared:  # The doubt may be in a file with other habits.
+            styles = others(self.kind)
+        if self.kind == "number" and not styles and all(each.points for each in outlines):
+            styles = set() if any("," in each.text for each in self._spellings()) else {"."}
         if len(styles) == 1 and all(styles <= allowed for allowed in self._doubts):
-            return styles.pop()
+            return min(styles)
+        row = min(self._doubts.values())
         if self.kind == "date":
             fix = declaration(order="dmy")
             raise self._error(row, f'may have its day or its month first. Declare {fix}, or "mdy".')
-        point, comma = (f"{value:g}" for value in readings(text).values())
-        fix = declaration(decimal=".")
-        raise self._error(
-            row, f'may be {point} or {comma}. Declare {fix} for the first, or else ",".'
-        )
+        point, comma = readings(self._table.cells.cell(row, self._position)).values()
+        fix = f'Declare {declaration(decimal=".")} for the first, or else ",".'
+        raise self._error(row, f"may be {point:g} or {comma:g}. {fix}")
 
     def _conflict(self, declared: str | None) -> Exception:
-        key = "decimal" if self.kind == "number" else "order"
+        key, other = "decimal" if self.kind == "number" else "order", "the schema says"
         first = declared or next(iter(self.shown))
         style, row = next(item for item in self.shown.items() if item[0] != first)
-        if declared:
-            other = "the schema says"
-        else:
-            value = self._table.cells.row(self.shown[first])[self.position]
+        if not declared:
+            value = self._table.cells.cell(self.shown[first], self._position)
             other = f"{quoted(value)} ({self._table.place(self.shown[first])}) needs"
-        return self._error(
-            row,
-            f'needs {key} = "{style}", but {other} {key} = "{first}". '
-            f"Write all of the column's {self.kind}s in one way.",
-        )
-
-    def stray(self, row: int, text: str) -> Exception:
-        fix = declaration(missing=(tidy(text)[:60],))
-        return self._error(
-            row,
-            f"is not a {self.kind}. Correct it, or declare {fix} if it means missing, "
-            'or { kind = "category" } if the column is text.',
-        )
+        fix = f"Write all of the column's {self.kind}s in one way."
+        return self._error(row, f'needs {key} = "{style}", but {other} {key} = "{first}". {fix}')
 
     def _error(self, row: int, problem: str) -> Exception:
-        return self._table.error(row, self.position, problem)
+        return self._table.error(row, self._position, problem)
 
 
 def declaration(**fields: Any) -> str:

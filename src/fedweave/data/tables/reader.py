@@ -1,91 +1,50 @@
 """Reads a table into a store: gathers its cells, settles the schema, and converts each column."""
 
-from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
+import functools
+import tempfile
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from fedweave.data import store
 from fedweave.data.arrays import distinct_texts
-from fedweave.data.schema import Column, Schema
+from fedweave.data.schema import Column, Kind, Schema
 from fedweave.data.store import Coded, Store
 from fedweave.data.tables import conversion
-from fedweave.data.tables.cells import scratch_cells
+from fedweave.data.tables.blocks import Hints
+from fedweave.data.tables.cells import Cells
 from fedweave.data.tables.collector import Gathered
-from fedweave.data.tables.footers import refuse_footers
-from fedweave.data.tables.headers import Hints
 from fedweave.data.tables.inference import CellEvidence
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
-from fedweave.names import Names, printable, quoted
+from fedweave.files import writing_temporary_files
+from fedweave.names import Names, quoted
 from fedweave.types import TEXT, Array, TensorType, to_type
 
 
-def read(
-    source: Any,
-    client: str | None,
-    schema: Schema,
-    hints: Hints,
-    keep: Sequence[str] | None,
-    drop: Sequence[str],
-    dtypes: Any,
-) -> tuple[Store, Schema]:
+def read_table(source: Any, hints: Hints) -> tuple[Store, Schema]:
     """The rows, and the whole schema that they were read with."""
-    asked = list(dtypes) if isinstance(dtypes, Mapping) else []
-    seen: list[Names] = []
-    where = printable(source) if isinstance(source, Path) else "The table"
-
-    def choose(names: Names) -> list[str]:
-        seen.append(names)
-        chosen = _chosen(names, client, [*(keep or ()), *schema.columns, *asked], keep, drop)
-        if len(chosen) == (client is not None):
-            beside = "" if client is None else ", beside the client's"
-            raise FedweaveValueError(f"{where} has no column to read{beside}.")
-        return chosen
-
-    with scratch_cells() as cells:
-        table = Gathered(cells, source, hints, choose)
-        for names, why in [(drop, "to drop"), (asked, "which dtypes= names")]:
+    with writing_temporary_files(), tempfile.TemporaryFile() as file:
+        table = Gathered(Cells(file), source, hints)
+        seen, dropped = [Names(e.names, e.where) for e in table.outlines], Names(hints.drop, "")
+        asked = hints.dtypes if isinstance(hints.dtypes, dict) else ()
+        for names, why in [(hints.drop, "to drop"), (asked, "which dtypes= names")]:
             for name in names:
                 next((s for s in seen if s.get(name) is not None), seen[0]).find(name, why)
-        for name in schema.columns if keep is None else ():
-            if Names(drop, "").get(name) is None:
+        for name in hints.schema.columns if hints.keep is None else ():
+            if dropped.get(name) is None:
                 seen[0].find(name, "which the schema declares")
-        if not cells.rows:
-            raise FedweaveValueError(f"{where} has no rows.")
-        width = len(table.names) - (client is not None)
-        names = list(table.names[:width])
-        declared = _by_position(names, schema.columns, Column())
-        wanted = _by_position(names, dtypes, None) if asked else [dtypes or None] * width
-        refuse_footers(table)
-        if client is None:
-            ids, owners = _files(table)
-        else:
-            as_typed = Names(list(schema.columns), "").get(client) is not None
-            ids, owners = conversion.owners(table, width, as_typed)
-        return _converted(table, declared, wanted, bool(asked), ids, owners, hints)
+        if not table.cells.rows:
+            raise FedweaveValueError(f"{seen[0].holder} has no rows.")
+        if hints.client is None:
+            return _converted(table, table.names, hints, *_files(table))
+        as_typed = Names(list(hints.schema.columns), "").get(hints.client) is not None
+        ids, owners = conversion.owners(table, len(table.names) - 1, as_typed)
+        return _converted(table, table.names[:-1], hints, ids, owners)
 
 
-def _chosen(
-    names: Names,
-    client: str | None,
-    spellings: Sequence[str],
-    keep: Sequence[str] | None,
-    drop: Collection[str],
-) -> list[str]:
-    """The columns to read, with the client's last. A name keeps the user's spelling."""
-    owner = [] if client is None else [names.find(client, "to name the clients")]
-    respelled = {names.get(name): name for name in reversed(spellings)}
-    if keep is None:
-        positions = [k for k, name in enumerate(names.names) if name]
-    else:
-        positions = [names.find(name, "which is needed") for name in keep]
-    left_out = {*owner, *map(names.get, drop)}
-    positions = [k for k in dict.fromkeys(positions) if k not in left_out]
-    return [respelled.get(k, names.names[k]) for k in positions + owner]
-
-
-def _by_position(names: list[str], entries: Mapping[str, Any], default: Any) -> list[Any]:
+def _by_position(names: Sequence[str], entries: Mapping[str, Any], default: Any) -> list[Any]:
     keys = Names(list(entries), "")
     taken = {name for name in names if name in entries}  # `x` says nothing about a second `X`
     found = [None if (k := keys.get(name)) is None else keys.names[k] for name in names]
@@ -96,52 +55,58 @@ def _by_position(names: list[str], entries: Mapping[str, Any], default: Any) -> 
 
 
 def _files(table: Gathered) -> tuple[Array, Array]:
-    """Each file is a client."""
-    ids, positions = distinct_texts([part.name for part in table.parts])
-    if len(ids) < len(positions):
+    """Each file, or each partition of a folder, is a client."""
+    ids, positions = distinct_texts([part.client for part in table.parts])
+    if len(ids) < len(positions) and not table.parts[0].is_shard:
         twice = np.bincount(positions).argmax()
-        first, second = (table.parts[k] for k in np.flatnonzero(positions == twice)[:2])
+        first, second = (table.outlines[k].where for k in np.flatnonzero(positions == twice)[:2])
         raise FedweaveValueError(
-            f"{first.where} and {second.where} would both be the client {quoted(first.name)}. "
+            f"{first} and {second} would both be the client {quoted(ids[twice])}. "
             "Rename or remove one."
         )
-    return ids, np.repeat(positions, table.sizes())
+    return ids, np.repeat(positions, table.sizes)
 
 
 def _converted(
-    table: Gathered,
-    declared: list[Column],
-    dtypes: list[Any],
-    by_name: bool,
-    ids: Array,
-    owners: Array,
-    hints: Hints,
+    table: Gathered, names: Sequence[str], hints: Hints, ids: Array, owners: Array
 ) -> tuple[Store, Schema]:
     """One column is in memory at a time."""
+    declared, by_name = (
+        _by_position(names, hints.schema.columns, Column()),
+        isinstance(hints.dtypes, dict),
+    )
+    dtypes = _by_position(names, hints.dtypes, None) if by_name else [hints.dtypes] * len(names)
     dtypes = [None if dtype is None else TensorType(dtype).dtype for dtype in dtypes]
-    for k, dtype in enumerate(dtypes):
-        if dtype is not None and dtype == TEXT and not declared[k].kind:
-            declared[k] = Column("category", declared[k].missing)
-    surveys = [CellEvidence(table, k, column) for k, column in enumerate(declared)]
+    labelled = Names([name for each in table.outlines for name in each.labelled], "")
+    for k, (name, dtype) in enumerate(zip(names, dtypes, strict=True)):
+        is_text = (dtype is not None and dtype == TEXT) or labelled.get(name) is not None
+        if is_text and not declared[k].kind:
+            declared[k] = msgspec.structs.replace(declared[k], kind="category")
+
+    @functools.cache
+    def styles(kind: Kind | None) -> set[str]:
+        every = (CellEvidence(table, k, column) for k, column in enumerate(declared))
+        return {style for each in every if each.kind == kind for style in each.shown}
+
     sizes, order = np.bincount(owners, minlength=len(ids)), np.argsort(owners, kind="stable")
-    spilled = 4 * len(owners) * len(surveys) > store.MEMORY_BYTES
+    spilled = 4 * len(owners) * len(declared) > store.MEMORY_BYTES
     columns, arrays, types = {}, {}, {}
-    for name, survey, dtype in zip(table.names, surveys, dtypes, strict=False):
-        column = survey.settled(surveys)
-        is_text = column.kind == "category"
+    for k, (name, dtype) in enumerate(zip(names, dtypes, strict=True)):
+        evidence = CellEvidence(table, k, declared[k])
+        is_text = evidence.kind == "category"
         if dtype is not None and is_text != (dtype == TEXT) and (by_name or not is_text):
             raise FedweaveTypeError(
-                f"The column {quoted(name)} is a {column.kind}, so its dtype cannot be "
+                f"The column {quoted(name)} is a {evidence.kind}, so its dtype cannot be "
                 f"{TensorType(dtype)}."
             )
         if is_text:
-            text, column = conversion.categories(table, survey.position, column)
+            text, column = conversion.categories(table, k, declared[k])
             arrays[name] = Coded(store.stored(text.codes[order], sizes, spilled), text.labels)
         else:
-            values = conversion.numbers(table, survey, column)
-            values = conversion.narrowed(table, survey.position, values, dtype)
+            values, column = evidence.numbers(styles)
+            values = conversion.narrowed(table, k, values, dtype)
             arrays[name] = store.stored(values[order], sizes, spilled)
         columns[name], types[name] = column, TensorType(TEXT if is_text else values.dtype, [None])
-    leaves = [arrays[name] for name in sorted(arrays)]
-    header = tuple(hints.columns) if table.headerless else ()
-    return Store(to_type(types), ids, sizes, leaves), Schema(columns, header)
+    headerless = any(not (each.typed or each.header) for each in table.outlines)
+    schema = Schema(columns, tuple(hints.columns) if headerless else ())
+    return Store(to_type(types), ids, sizes, [arrays[name] for name in sorted(arrays)]), schema

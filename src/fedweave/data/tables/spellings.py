@@ -4,10 +4,10 @@ Most numbers show their own decimal mark (`1,5`, `1.234,5`) or need none. Only a
 with one mark before exactly three digits, reads differently under the two.
 """
 
-import math
 import re
 import unicodedata
 from collections.abc import Mapping
+from datetime import timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -33,7 +33,7 @@ def _sure(mark: str) -> str:
 # Texts that match one pattern are alike to a schema, so the example stands for them all.
 ALIKE = {
     "0.5": _sure("."),
-    "1": f" *[-+]?[0-9]+{_EXPONENT} *",
+    "1": f" *(?!-0 *$)[-+]?[0-9]+{_EXPONENT} *",
     "1.234": doubtful("."),
     "0,5": _sure(","),
     "1,234": doubtful(","),
@@ -54,11 +54,22 @@ _FRACTION = re.compile(r"[-+]?(0|[1-9][0-9]*)?[.,][0-9]+")
 _LONGEST = 400  # of a number
 
 
+class Unreadable(str):
+    """In place of a cell that has no text: what it holds, and how to mend that."""
+
+
+NESTED = Unreadable("lists, objects or bytes, not numbers, dates or text. Spread them over columns")
+
+
 def spelled(value: Any) -> str:
-    """A typed cell as text. A fourth decimal keeps a float from being read as thousands."""
-    if isinstance(value, float):
-        text = repr(value).removesuffix(".0") if value == value else ""
-        return text + "0" if text[-4:-3] == "." else text
+    """A typed cell as text. A fourth decimal keeps a number from being read as thousands."""
+    if isinstance(value, timedelta):
+        value = value / timedelta(days=1)
+    if isinstance(value, float | Decimal):
+        text = (str(value) if isinstance(value, float) else f"{value:f}").removesuffix(".0")
+        return "" if value != value else text + "0" if text[-4:-3] == "." else text
+    if isinstance(value, list | dict | tuple | set | bytes | memoryview):
+        return NESTED
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -78,12 +89,6 @@ def readings(text: str) -> dict[str, float]:
         for mark, pattern in _NUMBERS.items()
         if (match := pattern.fullmatch(text))
     }
-
-
-def number(text: str, mark: str | None) -> float:
-    """NaN if it is none. `mark` matters only to a doubtful number."""
-    found = readings(text)
-    return found.get(mark or ".", next(iter(found.values()), math.nan))
 
 
 def has_unit(text: str) -> bool:

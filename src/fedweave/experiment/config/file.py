@@ -19,7 +19,7 @@ from fedweave.experiment.config.settings import Table, shown
 from fedweave.names import printable
 from fedweave.privacy.price import CLIENT, ROW, Unit
 from fedweave.tabular.models import ModelConfig
-from fedweave.tabular.sources import DataConfig
+from fedweave.tabular.sources import DataConfig, database_in
 
 VERSION = 1
 
@@ -110,6 +110,7 @@ class Experiment:
         )
 
 
+_ROWS = ["path", "url", "query"]  # the keys of [data] that say where its rows are
 _SCALARS = "version", "seed", "rounds"
 _TABLES = (
     "data", "partition", "model", "training", "algorithm", "aggregator", "privacy", "sampler",
@@ -219,13 +220,14 @@ def _require_scalars_on_top(top: Table) -> None:
 
 
 def _data(given: Any, reader: PartReader) -> tuple[Part | None, DataConfig]:
-    source, table = _with_function("data", given, kinds.DATA, [DataConfig], ["path"], reader)
+    source, table = _with_function("data", given, kinds.DATA, [DataConfig], _ROWS, reader)
+    table |= database_in(table, lambda file: settings.located("data.url", file, reader.folder))
     if reader.for_sites:
         with contextlib.suppress(FedweaveValueError):
             if isinstance(path := table.pop("path", None), str | os.PathLike):
                 table["path"] = settings.located("data.path", path, reader.folder)
-    elif source is None and "path" not in table:
-        raise FedweaveValueError("data.path is missing. Give it, or a data.function.")
+    elif source is None and not table.keys() & _ROWS:
+        raise FedweaveValueError("data.path is missing. Give it, data.url, or a data.function.")
     for key in "path", "test_path", "schema":
         if isinstance(table.get(key), str | os.PathLike):
             table[key] = settings.located(f"data.{key}", table[key], reader.folder)
