@@ -193,6 +193,9 @@ def test_a_duration_is_days_in_every_source(tmp_path):
         (pd.array([True, None]), ["true", ""]),
         (pd.Categorical([1.125, None]), [1.125, None]),
         (pd.to_datetime(["1970-01-02 14:00+02:00", None]), [1.5, None]),
+        ([datetime.date(1970, 1, 1), datetime.datetime(1970, 1, 2, 12)], [0, 1.5]),
+        (pd.cut([1, 4], [0, 2, 3]), ["(0, 2]", ""]),
+        (pd.arrays.SparseArray([0, 2.125]), [0, 2.125]),
         ([None, None], [None, None]),
     ],
 )

@@ -50,7 +50,7 @@ class Spelled(NamedTuple):
         return values
 
 
-class Cells:
+class TextCells:
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self.rows, self._size = file, 0, 0
         self._waiting = defaultdict[int, list[bytes]](list)

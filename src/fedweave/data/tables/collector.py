@@ -9,7 +9,7 @@ from collections import Counter
 from typing import Any
 
 from fedweave.data.tables.blocks import CellBlock, Hints, Outline, note
-from fedweave.data.tables.cells import Cells
+from fedweave.data.tables.cells import TextCells
 from fedweave.data.tables.folders import parts_of
 from fedweave.data.tables.spellings import Unreadable
 from fedweave.data.tables.strays import refuse_strays
@@ -22,7 +22,7 @@ MAX_COLUMNS = 4096
 class Gathered:
     """`names` are the columns that are read, with the client's last."""
 
-    def __init__(self, cells: Cells, source: Any, hints: Hints) -> None:
+    def __init__(self, cells: TextCells, source: Any, hints: Hints) -> None:
         self.cells, self.parts, self._hints = cells, parts_of(source, hints), hints
         self.outlines, self.sizes = list[Outline](), list[int]()  # of each part
         self._lines: list[tuple[int, Outline, Any]] = []  # of each block, by its first row

@@ -14,7 +14,7 @@ from fedweave.data.schema import Column, Kind, Schema
 from fedweave.data.store import Coded, Store
 from fedweave.data.tables import conversion
 from fedweave.data.tables.blocks import Hints
-from fedweave.data.tables.cells import Cells
+from fedweave.data.tables.cells import TextCells
 from fedweave.data.tables.collector import Gathered
 from fedweave.data.tables.inference import CellEvidence
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
@@ -26,7 +26,7 @@ from fedweave.types import TEXT, Array, TensorType, to_type
 def read_table(source: Any, hints: Hints) -> tuple[Store, Schema]:
     """The rows, and the whole schema that they were read with."""
     with writing_temporary_files(), tempfile.TemporaryFile() as file:
-        table = Gathered(Cells(file), source, hints)
+        table = Gathered(TextCells(file), source, hints)
         seen, dropped = [Names(e.names, e.where) for e in table.outlines], Names(hints.drop, "")
         asked = hints.dtypes if isinstance(hints.dtypes, dict) else ()
         for names, why in [(hints.drop, "to drop"), (asked, "which dtypes= names")]:

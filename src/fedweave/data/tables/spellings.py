@@ -6,7 +6,7 @@ with one mark before exactly three digits, reads differently under the two.
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import timedelta
 from decimal import Decimal
 from typing import Any
@@ -63,14 +63,16 @@ NESTED = Unreadable("lists, objects or bytes, not numbers, dates or text. Spread
 
 def spelled(value: Any) -> str:
     """A typed cell as text. A fourth decimal keeps a number from being read as thousands."""
+    if value is None or isinstance(value, str):
+        return value or ""
     if isinstance(value, timedelta):
         value = value / timedelta(days=1)
     if isinstance(value, float | Decimal):
         text = (str(value) if isinstance(value, float) else f"{value:f}").removesuffix(".0")
         return "" if value != value else text + "0" if text[-4:-3] == "." else text
-    if isinstance(value, list | dict | tuple | set | bytes | memoryview):
+    if isinstance(value, Collection):
         return NESTED
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def readings(text: str) -> dict[str, float]:

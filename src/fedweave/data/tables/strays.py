@@ -11,7 +11,7 @@ import numpy as np
 from fedweave.data.schema import Column
 from fedweave.data.tables import dates
 from fedweave.data.tables.blocks import CellBlock, Hints, Outline
-from fedweave.data.tables.cells import AS_ANY, AS_TEXT, Cells, Spelled
+from fedweave.data.tables.cells import AS_ANY, AS_TEXT, Spelled, TextCells
 from fedweave.data.tables.folders import TablePart
 from fedweave.data.tables.spellings import NO_NUMBER, readings
 from fedweave.errors import FedweaveValueError
@@ -39,7 +39,7 @@ def refuse_strays(
         if word not in _TOTALS | _MEANS and not is_note:
             continue
         with tempfile.TemporaryFile() as file:
-            cells = Cells(file)
+            cells = TextCells(file)
             for block in part.read(lambda _: every):
                 cells.add([block.columns[j] for j in every])
             spellings, codes, _ = cells.spelled(every.index(k), AS_TEXT)

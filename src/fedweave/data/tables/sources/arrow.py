@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -52,28 +53,34 @@ def _blocks(columns: Sequence[Any], wanted: Collection[int], start: int, rows: i
         yield CellBlock(lines, {k: _texts(columns[k]) for k in read})
 
 
-def _texts(given: Any) -> list[str]:
-    try:
-        column = given if hasattr(given, "null_count") else pa.array(given, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # Python objects of several types
-        return ["" if gap else spelled(cell) for cell, gap in zip(given, given.isna(), strict=True)]
+def _texts(column: Any) -> list[str]:
+    if not isinstance(column, pa.Array | pa.ChunkedArray):
+        # Arrow would give Python objects the type of the first, and so cut a time off a date.
+        if column.dtype.kind not in "biufmM" or "Sparse" in str(column.dtype):
+            return list(map(spelled, np.where(column.isna(), None, column.astype(object))))
+        column = pa.array(column, from_pandas=True)
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
     kind = re.split(r"[^a-z_]", str(column.type))[0]
     if kind == "duration":
-        column = pc.divide(column, pa.scalar(86400, pa.duration("s")))
-    elif kind == "timestamp":  # in UTC
-        column = column.cast(pa.timestamp("us"), safe=False)
-    elif column.type == pa.uuid() or kind in ("decimal", "time"):
+        return _floats(pc.divide(column, pa.scalar(86400, pa.duration("s"))))
+    if pa.types.is_floating(column.type):  # Through text, a float32's 1.1 is not 1.100000023841858.
+        return _floats(column if kind == "double" else column.cast(pa.string()).cast(pa.float64()))
+    if column.type == pa.uuid() or kind in ("decimal", "time"):
         return list(map(spelled, column.to_pylist()))
-    elif pa.types.is_nested(column.type) or re.search("binary|extension|interval", kind):
+    if pa.types.is_nested(column.type) or re.search("binary|extension|interval", kind):
         return [NESTED] * len(column)
-    if kind in ("float", "halffloat"):  # so that 1.1 is not 1.100000023841858
-        column = column.cast(pa.string()).cast(pa.float64())
-    if column.type == pa.float64() and not pc.any(pc.is_inf(column)).as_py():
-        text = msgspec.json.encode(column.to_numpy(zero_copy_only=False).tolist()).decode()
-        text = f"{text[1:-1]},".replace(".0,", ",").replace("null", "")
-        return re.sub(r",(?<=\.\d{3},)", "0,", text).split(",")[:-1]
-    text = column.cast(pa.large_string()).fill_null("")
-    text = pc.replace_substring(text, ".000000", "") if kind == "timestamp" else text
-    return text.to_numpy(zero_copy_only=False).tolist()
+    if kind == "timestamp":
+        utc = pc.round_temporal(column.cast(pa.timestamp(column.type.unit)), unit="microsecond")
+        column = pc.replace_substring_regex(utc.cast(pa.string()), r"\.0+$|(\.\d+?)0*$", r"\1")
+    return column.cast(pa.large_string()).fill_null("").to_numpy(zero_copy_only=False).tolist()
+
+
+def _floats(column: Any) -> list[str]:
+    values = column.to_numpy(zero_copy_only=False)
+    text = msgspec.json.encode(values.tolist()).decode()[1:-1] + ","
+    text = re.sub(r",(?<=\.\d{3},)", "0,", text.replace(".0,", ",").replace("null", ""))
+    cells, size = text.split(",")[:-1], np.abs(values)
+    for k in np.flatnonzero((size >= 1e16) | ((size > 0) & (size < 1e-4))):  # with an exponent
+        cells[k] = spelled(values[k])
+    return cells
