@@ -101,8 +101,11 @@ def test_a_bad_query_is_explained_without_the_password(query, message, clinic, m
 
 def test_a_wrong_password_is_not_shown(clinic, monkeypatch):
     monkeypatch.setenv(PASSWORD, "hunter2")
-    for url in clinic.url, clinic.url.replace("@", ":x@hunter2@"), "postgresql://a:hunter2/b":
-        with pytest.raises(fw.FedweaveError, match=f"{PASSWORD}|URL") as caught:
+    unescaped = [
+        clinic.url.replace("@", f":x@{rest}@") for rest in ("hunter2", "127.0.0.1/hunter2")
+    ]
+    for url in clinic.url, *unescaped, "postgresql://a:hunter2/b":
+        with pytest.raises(fw.FedweaveError, match=f"{PASSWORD}|URL|%40") as caught:
             load(url, query="select 1 as x")
         assert "hunter2" not in caught.value.message
 

@@ -245,8 +245,7 @@ def test_statas_value_labels():
 
 @pytest.mark.parametrize("format_", ["dta", "sav", "por", "xport", "sas7bdat"])
 def test_statistical_formats_under_any_name(format_, tmp_path):
-    if not (save := getattr(pyreadstat, f"write_{format_}", None)):
-        pytest.skip("Needs a newer pyreadstat, to write this format")
+    save = getattr(pyreadstat, f"write_{format_}")
     frame = FRAME.assign(seen=datetime.date(2024, 1, 15), gap=[1.125, None, 2, 3])
     save(frame.rename(columns=str.upper), tmp_path / "export")
     extra = {"seen": [19737] * 4, "gap": [1.125, None, 2, 3]}
@@ -284,6 +283,30 @@ def test_statas_lettered_missing_values_and_short_floats(tmp_path):
     pyreadstat.write_dta(frame, tmp_path / "a.dta", missing_user_values={"x": ["a"]})
     pd.DataFrame({"x": np.float32([1.1, np.nan])}).to_stata(tmp_path / "b.dta", write_index=False)
     assert contents(load(tmp_path, dtypes="float64"))[1] == {"x": [1.5, None, 1.1, None]}
+
+
+@pytest.mark.parametrize("name", ["ARM.", "arm8."])
+def test_sas_labels_come_from_the_catalog_beside_the_data(name, tmp_path):
+    """The catalog was written with ReadStat's C library. It has ARM: 0 = drug, 1 = placebo."""
+    catalog = gzip.decompress((CASES / "formats.sas7bcat.gz").read_bytes())
+    write(tmp_path / "formats.sas7bcat", catalog)
+    frame = pd.DataFrame({"arm": [0, 1], "x": pd.Series([1.5, "A"], dtype=object)})
+    options = {"variable_format": {"arm": name}, "missing_user_values": {"x": ["A"]}}
+    pyreadstat.write_sas7bdat(frame, tmp_path / "trial.sas7bdat", **options)
+    assert contents(load(tmp_path))[1] == {"arm": ["drug", "placebo"], "x": [1.5, None]}
+
+
+@pytest.mark.parametrize(("format_", "shown"), [("sav", "DTIME12"), ("sas7bdat", "TIME8.")])
+def test_a_time_in_spss_or_sas_may_be_longer_than_a_day(format_, shown, tmp_path):
+    frame = pd.DataFrame({"stay": [36 * 3600, None, 6 * 3600]})
+    getattr(pyreadstat, f"write_{format_}")(frame, tmp_path / "t", variable_format={"stay": shown})
+    assert contents(load(tmp_path / "t"))[1] == {"stay": [1.5, None, 0.25]}
+
+
+def test_sparks_timestamps_reach_the_year_9999(tmp_path):
+    table = pa.table({"until": [datetime.datetime(9999, 12, 31)]})
+    pq.write_table(table, tmp_path / "t.parquet", use_deprecated_int96_timestamps=True)
+    assert contents(load(tmp_path / "t.parquet"))[1] == {"until": [2932896]}
 
 
 @pytest.fixture

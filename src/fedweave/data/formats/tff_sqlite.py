@@ -43,7 +43,7 @@ def opened(path: Path) -> Iterator[Splits]:
         if not {"examples", "client_metadata"} <= set(tables):
             raise FedweaveValueError(
                 f"Expected TFF's tables `examples` and `client_metadata`, found {tables}. "
-                "Export any other database as CSV or Parquet."
+                "Read any other database with query=, or --query."
             )
         names = [name for [name] in base.execute(_SPLITS)]
         if not names:

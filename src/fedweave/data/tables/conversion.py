@@ -55,13 +55,10 @@ def categories(table: Gathered, position: int, column: Column) -> tuple[Coded, C
     read = [text if text in declared else names[label_key(text)] for text in texts]
     labels, inverse = distinct_texts(read)
     found = tuple(filter(None, labels))
-    missing = [text for text, name in zip(texts, read, strict=True) if text and not name]
-    drafted = msgspec.structs.replace(
-        column,
-        kind="category",
-        missing=tuple(dict.fromkeys([*column.missing, *missing])),
-        labels=column.labels or (found if len(found) <= MOST_LABELS else ()),
-    )
+    gaps = [text for text, name in zip(texts, read, strict=True) if text and not name]
+    missing = tuple(dict.fromkeys([*column.missing, *gaps]))
+    listed = column.labels or (found if len(found) <= MOST_LABELS else ())
+    drafted = msgspec.structs.replace(column, kind="category", missing=missing, labels=listed)
     return Coded(inverse[codes], labels), drafted
 
 
@@ -78,12 +75,9 @@ def owners(table: Gathered, position: int, as_typed: bool) -> tuple[Array, Array
     first: dict[str, int] = {}
     for code, name in enumerate(() if as_typed else typed):
         if name != typed[other := first.setdefault(label_key(name.rstrip(".")), code)]:
-            raise table.error(
-                spellings[code].row,
-                position,
-                f"may be the client {quoted(typed[other])} ({table.place(spellings[other].row)}). "
-                f"Spell it in one way, or declare {declaration(kind='category')} if they are two.",
-            )
+            twin = f"{quoted(typed[other])} ({table.place(spellings[other].row)})"
+            fix = f"Spell it in one way, or declare {declaration(kind='category')} if they are two."
+            raise table.error(spellings[code].row, position, f"may be the client {twin}. {fix}")
     for code in (first[key] for key in first if key in NO_LABEL):
         place = table.place(spellings[code].row)
         note(f"{place}: took {quoted(typed[code])} for a client's name, and not for a missing one.")

@@ -71,9 +71,8 @@ def _read_shard(path: Path, keys: dict[str, str], hints: Hints, begin: Begin) ->
         return [k for k in wanted if k not in added]
 
     for lines, columns in _read(path, hints, widened):
-        yield CellBlock(
-            lines, {**columns, **{k: [keys[key]] * len(lines) for k, key in added.items()}}
-        )
+        constants = {k: [keys[key]] * len(lines) for k, key in added.items()}
+        yield CellBlock(lines, {**columns, **constants})
 
 
 def _read(path: Path, hints: Hints, begin: Begin) -> Blocks:

@@ -60,10 +60,8 @@ def _files(table: Gathered) -> tuple[Array, Array]:
     if len(ids) < len(positions) and not table.parts[0].is_shard:
         twice = np.bincount(positions).argmax()
         first, second = (table.outlines[k].where for k in np.flatnonzero(positions == twice)[:2])
-        raise FedweaveValueError(
-            f"{first} and {second} would both be the client {quoted(ids[twice])}. "
-            "Rename or remove one."
-        )
+        problem = f"{first} and {second} would both be the client {quoted(ids[twice])}"
+        raise FedweaveValueError(f"{problem}. Rename or remove one.")
     return ids, np.repeat(positions, table.sizes)
 
 
@@ -71,10 +69,8 @@ def _converted(
     table: Gathered, names: Sequence[str], hints: Hints, ids: Array, owners: Array
 ) -> tuple[Store, Schema]:
     """One column is in memory at a time."""
-    declared, by_name = (
-        _by_position(names, hints.schema.columns, Column()),
-        isinstance(hints.dtypes, dict),
-    )
+    declared = _by_position(names, hints.schema.columns, Column())
+    by_name = isinstance(hints.dtypes, dict)
     dtypes = _by_position(names, hints.dtypes, None) if by_name else [hints.dtypes] * len(names)
     dtypes = [None if dtype is None else TensorType(dtype).dtype for dtype in dtypes]
     labelled = Names([name for each in table.outlines for name in each.labelled], "")
@@ -95,10 +91,8 @@ def _converted(
         evidence = CellEvidence(table, k, declared[k])
         is_text = evidence.kind == "category"
         if dtype is not None and is_text != (dtype == TEXT) and (by_name or not is_text):
-            raise FedweaveTypeError(
-                f"The column {quoted(name)} is a {evidence.kind}, so its dtype cannot be "
-                f"{TensorType(dtype)}."
-            )
+            problem = f"The column {quoted(name)} is a {evidence.kind}"
+            raise FedweaveTypeError(f"{problem}, so its dtype cannot be {TensorType(dtype)}.")
         if is_text:
             text, column = conversion.categories(table, k, declared[k])
             arrays[name] = Coded(store.stored(text.codes[order], sizes, spilled), text.labels)

@@ -21,7 +21,9 @@ _CELLS = 1 << 19  # in a block
 
 
 def read_parquet(path: Path, begin: Begin) -> Blocks:
-    with reading(path, "Parquet", pa.ArrowException, ValueError), pq.ParquetFile(path) as file:
+    with reading(path, "Parquet", pa.ArrowException, ValueError), path.open("rb") as source:
+        # In nanoseconds, Spark's 9999-12-31 would wrap around to 1816.
+        file = pq.ParquetFile(source, coerce_int96_timestamp_unit="us")
         # pandas stores its row numbers under such names.
         names = [re.sub("^__index_level_.*", "", tidy(name)) for name in file.schema_arrow.names]
         wanted, start = begin(Outline(printable(path), names)), 0

@@ -27,7 +27,7 @@ def read(source: Any, query: str, begin: Begin) -> Blocks:
     try:
         url = sql.make_url(source if is_url(source) else "sqlite://")
         url = url if is_url(source) else url.set(database=str(source))
-        if "@" in (url.host or ""):  # The rest of the password would show as the host.
+        if url.host and "@" in f"{url.host}{url.database}":  # Part of a password would show there.
             raise ValueError("write an @ in the password as %40")
         where = printable(f"{url.drivername}://{url.host or ''}/{url.database or ''}")
         with _engine(sql, url).connect() as connection:

@@ -18,9 +18,7 @@ from fedweave.names import folded, listed, printable, quoted
 
 _DAMAGE = calamine.CalamineError, zipfile.BadZipFile, zlib.error, ElementTree.ParseError, KeyError
 _CELL = rb'(?s)<(?:\w+:)?c [^>]*?\br="([A-Z]{1,3})(\d+)"([^>]*)(?<!/)>(.*?)</(?:\w+:)?c>'
-_UNCALCULATED = re.compile(
-    rb"<(\w+:)?f\b[^>]*>([^<]*</[\w:]+>)?(?P<empty><(\w+:)?v ?/?>(</[\w:]+>)?)?"
-)
+_UNCALCULATED = rb"<(\w+:)?f\b[^>]*>([^<]*</[\w:]+>)?(?P<empty><(\w+:)?v ?/?>(</[\w:]+>)?)?"
 _FORMULA = Unreadable("a formula with no stored value. Open the file in a spreadsheet and save it")
 _MOST_EMPTY = 4_000_000  # cells that a sheet's rectangle may span, beyond 20 for each filled one
 
@@ -29,16 +27,10 @@ def read(path: Path, hints: Hints, begin: Begin) -> Blocks:
     wanted, where = hints.sheet, printable(path)
     with reading(path, "a workbook", *_DAMAGE), path.open("rb") as file:
         book = calamine.load_workbook(file)
-        sheets = {
-            about.name: _records(path, book, about.name)
-            for about in book.sheets_metadata
-            if about.typ == calamine.SheetTypeEnum.WorkSheet
-            and (
-                folded(about.name) == folded(wanted)
-                if wanted
-                else about.visible == calamine.SheetVisibleEnum.Visible
-            )
-        }
+        grids = [s for s in book.sheets_metadata if s.typ == calamine.SheetTypeEnum.WorkSheet]
+        names = [each.name for each in grids if each.visible == calamine.SheetVisibleEnum.Visible]
+        names = [s.name for s in grids if folded(s.name) == folded(wanted)] if wanted else names
+        sheets = {name: _records(path, book, name) for name in names}
     found = [name for name, rows in sheets.items() if rows]
     found = [name for name in found if _may_be_the_table(sheets[name], hints)] or found
     if len(found) == 1:
@@ -59,7 +51,7 @@ def _may_be_the_table(rows: list[Record], hints: Hints) -> bool:
 
 
 def _records(path: Path, book: calamine.CalamineWorkbook, name: str) -> list[Record]:
-    formulas = _uncalculated(path, name)
+    formulas = _uncalculated(path, name) if zipfile.is_zipfile(path) else []
     try:
         sheet = book.get_sheet_by_name(name, load_merged_cells=True)
         merged = sheet.merged_cell_ranges
@@ -87,7 +79,7 @@ def _uncalculated(path: Path, name: str) -> list[tuple[int, int]]:
         letters, row, attributes, content = cell.groups()
         column = functools.reduce(lambda number, letter: 26 * number + letter - 64, letters, 0)
         filled, height, width = filled + 1, max(height, int(row)), max(width, column)
-        found = _UNCALCULATED.fullmatch(content)
+        found = b"f" in content and re.fullmatch(_UNCALCULATED, content)
         if found and not (found["empty"] and b't="str"' in attributes):  # That one gave "".
             formulas.append((int(row) - 1, column - 1))
     if height * width > _MOST_EMPTY + 20 * filled:
@@ -99,9 +91,7 @@ def _uncalculated(path: Path, name: str) -> list[tuple[int, int]]:
 
 
 def _xml(path: Path, name: str) -> bytes:
-    """That of a sheet, or nothing in a format other than xlsx."""
-    if not zipfile.is_zipfile(path):
-        return b""
+    """That of a sheet, or nothing in an archive that is not xlsx."""
     with zipfile.ZipFile(path) as archive:
         if "xl/workbook.xml" not in archive.namelist():
             return b""
