@@ -73,7 +73,7 @@ nav:
       - Data: [data.md, datasets.md]
       - Training: [tables.md, experiments.md, learning.md, runs.md, validation.md, report.md]
       - Frameworks: [pytorch.md, compiled_pytorch.md, flax_and_keras.md, tensorflow.md]
-      - Methods: [algorithms.md, aggregators.md, privacy.md, dp_sgd.md, analytics.md, statistics.md]
+      - Methods: [algorithms.md, aggregators.md, privacy.md, dp_sgd.md, analytics.md, statistics.md, studies.md]
       - Beyond one machine: [scale.md, federations.md]
       - Porting: [from_flower.md, from_tff.md]
   - Concepts:
@@ -97,6 +97,7 @@ nav:
           - api/privacy.md
           - api/analytics.md
           - api/stats.md
+          - api/study.md
           - api/experiment.md
           - api/backends.md
           - api/compiler.md

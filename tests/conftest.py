@@ -13,7 +13,7 @@ TESTS = Path(__file__).parent
 SLOW = [
     # Real processes, Ray, a browser, and the manual's examples.
     *("cli", "cluster/test_ray.py", "deploy/test_processes.py", "test_docs.py"),
-    *("experiment/test_report_in_a_browser.py", "test_peer_comparison.py"),
+    *("experiment/test_report_in_a_browser.py", "test_peer_comparison.py", "study/test_report.py"),
     *("test_gpu_benchmark.py", "cluster/test_payloads.py", "deploy/test_compiled_pytorch.py"),
     # Frameworks that take seconds to import, and real models.
     *("language/test_tf_computation.py", "kernels/torch", "learning/frameworks"),

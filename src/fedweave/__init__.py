@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         learning,
         privacy,
         stats,
+        study,
     )
     from fedweave.backends.context import using
     from fedweave.compiler.explanation import explain
@@ -140,6 +141,7 @@ __all__ = [
     "sequence_stack",
     "sequence_sum",
     "stats",
+    "study",
     "tf_computation",
     "to_type",
     "to_value",

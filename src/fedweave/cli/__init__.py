@@ -18,6 +18,7 @@ from fedweave.cli.predict import predict
 from fedweave.cli.report import report
 from fedweave.cli.serve import serve, status
 from fedweave.cli.stats import stats
+from fedweave.cli.study import study
 from fedweave.cli.terminal import plain_messages, show
 from fedweave.cli.train import train
 from fedweave.cli.validate import validate
@@ -35,6 +36,7 @@ app.command()(train)
 app.command()(validate)
 app.command()(inspect)
 app.command()(stats)
+app.command()(study)
 app.command()(evaluate)
 app.command()(predict)
 app.command()(report)

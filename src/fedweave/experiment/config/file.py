@@ -156,7 +156,7 @@ def _parsed(tables: Table, reader: PartReader) -> Experiment:
     def part(key: str, kind: kinds.Kind) -> Part | None:
         return reader.part(key, top[key], kind) if key in top else None
 
-    source, data = _data(top.get("data", {}), reader)
+    source, data = data_table(top.get("data", {}), reader)
     own_model, inputs, model = _model(top.get("model", {}), reader)
     privacy, budget = _privacy(top.get("privacy"), reader)
     if budget.secure and "aggregator" in top:
@@ -219,7 +219,8 @@ def _require_scalars_on_top(top: Table) -> None:
                     )
 
 
-def _data(given: Any, reader: PartReader) -> tuple[Part | None, DataConfig]:
+def data_table(given: Any, reader: PartReader) -> tuple[Part | None, DataConfig]:
+    """The table `[data]`, and the user's function if it names one."""
     source, table = _with_function("data", given, kinds.DATA, [DataConfig], _ROWS, reader)
     table |= database_in(table, lambda file: settings.located("data.url", file, reader.folder))
     if reader.for_sites:

@@ -39,15 +39,17 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
     write_page(out, title, [*map(_warning, runs)], parts)
 
 
-def write_page(out: Path, title: str, lead: Sequence[object], parts: Sequence[object]) -> None:
-    """`lead` stands in the header, under the title."""
+def write_page(
+    out: Path, title: str, lead: Sequence[object], parts: Sequence[object], style: str = ""
+) -> None:
+    """`lead` stands in the header, under the title. `style` is CSS to add to the usual."""
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", f"{title}: Fedweave report"),
-        tag("style", Html(Path(__file__).with_name("page.css").read_text("utf-8"))),
+        tag("style", Html(Path(__file__).with_name("page.css").read_text("utf-8") + style)),
     )
     header = tag("header", note("Fedweave report"), tag("h1", named(title)), *lead)
     page = tag("html", head, tag("body", header, *parts), lang="en")
