@@ -33,6 +33,9 @@ BENCHMARKS = {
     "sites": "deploy:sites",
     "csv": "tables:csv",
     "wide": "tables:wide",
+    "logistic": "studies:logistic",
+    "first_fit": "studies:first_fit",
+    "cox": "studies:cox",
     "help": "startup:usage",
 }
 

@@ -75,3 +75,15 @@ def test_the_totals_of_a_secure_side_sum_do_not_show_the_negative_numbers(monkey
     monkeypatch.setattr(fixed_point, "_decode", lambda total, leaf: total)
     seen = fw.federated_computation(lambda x: a.side_sum(NARROW, x), "{float32}@CLIENTS")
     assert seen([5.0, -2.0]).tolist() == seen([1.0, 2.0]).tolist() != seen([1.0, 3.0]).tolist()
+
+
+@pytest.mark.parametrize("words", [3, 10])
+def test_more_words_reach_further_at_both_ends(words, backend):
+    total = fw.federated_computation(
+        lambda x: fixed_point.secure_sum(x, words), "{float64[4]}@CLIENTS"
+    )
+    large, step = 2.0 ** (20 * words + 7) / 3, 2.0 ** (8 - 20 * words)
+    found = total(
+        [[large, 3 * step, large, 7 * large], [-large / 2, -step, -large, 0], [0, 0, step, 0]]
+    )
+    np.testing.assert_array_equal(found, [large / 2, 2 * step, step, np.nan])

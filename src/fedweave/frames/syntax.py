@@ -126,7 +126,7 @@ class _Parser:
             case "text":
                 return ascii(text[1:-1])
             case "number":
-                is_whole = text.isdigit() and len(text) < 19
+                is_whole = text.isdigit() and len(text) < 20 and int(text) < 2**63
                 return str(int(text)) if is_whole else repr(float(text)).replace("inf", "1e999")
             case "sign":
                 return _AS_PYTHON.get(text, text)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -21,9 +20,9 @@ from fedweave.stats.pooling.pool import Pool, Pooled
 from fedweave.stats.pooling.queries import Arrays, Query
 from fedweave.stats.pooling.variables import Variables
 from fedweave.stats.regression import newton
-from fedweave.stats.regression.basis import Basis, NoFit, Products, basis_of
+from fedweave.stats.regression.basis import Basis, NoFit, Products, basis_of, predictor
 from fedweave.stats.regression.design import design_of, model_terms, outcome_of
-from fedweave.stats.regression.families import FAMILIES, RowFit
+from fedweave.stats.regression.families import FAMILIES
 from fedweave.stats.regression.fit import (
     Estimate,
     RegressionFit,
@@ -96,14 +95,15 @@ def glm(
     design = design_of(pool, variables, terms, selection)
     frame = Frame(selection, {"x": design.matrix, "y": outcome})
     calls = newton.MOST_CALLS * (1 + each_site * len(pool.clients))
-    pooled = pool.open(frame, *glm_queries(family, len(design.names)), calls=calls)
+    query = GlmSums(len(design.names), family, cov_type != "nonrobust")
+    pooled = pool.open(frame, Products(query.width), query, calls=calls)
+    fitted = functools.partial(fit_glm, query, cov_type)
 
     (basis := basis_of(pooled, design)).require_full_rank(design.names)
-    estimate, fields = fit_glm(pooled, basis, family, cov_type)
+    estimate, fields = fitted(pooled, basis)
     fields |= coefficients(pool, design.names, estimate)
     if each_site:
-        alone = functools.partial(fit_glm, family=family, cov_type=cov_type)
-        fields["sites"] = site_estimates(pooled, design, design.names, alone)
+        fields["sites"] = site_estimates(pooled, design, design.names, fitted)
     return concluded(GlmFit, pool, counts, title, ratio=kind.ratio, cov_type=cov_type, **fields)
 
 
@@ -137,65 +137,48 @@ class GlmFit(RegressionFit):
         yield f"Deviance {figure(self.deviance)} on {df}, AIC {figure(self.aic)}.{robust}"
 
 
-class _GlmQuery(Query, frozen=True):
+class GlmSums(Query, frozen=True):
     """Of a frame's design `x`, and its `y`, which has the outcome and the offset."""
 
-    family: str
     width: int
+    family: str = "gaussian"
+    is_robust: bool = False
 
     @property
     def given(self) -> dict[str, str]:
-        shapes = {"basis": f"[{self.width},{self.width}]", "theta": f"[{self.width}]"}
-        return {name: f"float64{shape}" for name, shape in shapes.items()} | {"is_first": "bool"}
+        return predictor(self.width) | {"is_first": "bool"}
 
-    def rows(self, batch: Arrays, given: Arrays) -> tuple[jax.Array, RowFit]:
+    def terms(self, batch: Arrays, given: Arrays) -> Arrays:
         """The first step is from the family's own start, and not from `theta`."""
         family, x = FAMILIES[self.family], batch["x"] @ given["basis"]
         y, linear = batch["y"][:, 0], batch["y"][:, 1] + x @ given["theta"]
         fit = family.at(y, eta := jnp.where(given["is_first"], family.start(y), linear))
-        return x, fit._replace(score=fit.score + fit.curvature * (eta - linear))
-
-
-class GlmStep(_GlmQuery, frozen=True):
-    def terms(self, batch: Arrays, given: Arrays) -> Arrays:
-        x, fit = self.rows(batch, given)
-        information = x.T @ (x * fit.curvature[:, None])
-        return {"loss": fit.loss.sum(), "score": fit.score @ x, "information": information}
-
-
-class GlmResiduals(_GlmQuery, frozen=True):
-    def terms(self, batch: Arrays, given: Arrays) -> Arrays:
-        x, fit = self.rows(batch, given)
-        return {
-            "rows": jnp.ones_like(fit.loss, jnp.int64).sum(),
-            "deviance": 2 * fit.loss.sum(),
-            "pearson": jnp.where(fit.score == 0, 0, fit.score**2 / fit.weight).sum(),
-            "constant": FAMILIES[self.family].constant(batch["y"][:, 0]).sum(),
-            "meat": x.T @ (x * fit.score[:, None] ** 2),
+        pearson = jnp.where(fit.score == 0, 0, fit.score**2 / fit.weight)
+        meat = {"meat": x.T @ (x * fit.score[:, None] ** 2)} if self.is_robust else {}
+        return meat | {
+            "totals": jnp.stack([fit.loss, jnp.ones_like(y), pearson, family.constant(y)]).sum(1),
+            "score": (fit.score + fit.curvature * (eta - linear)) @ x,
+            "information": x.T @ (x * fit.curvature[:, None]),
         }
 
 
-def glm_queries(family: str, width: int) -> list[Query]:
-    return [Products(width), GlmStep(family, width), GlmResiduals(family, width)]
-
-
 def fit_glm(
-    pooled: Pooled, basis: Basis, family: str, cov_type: str
+    query: GlmSums, cov_type: str, pooled: Pooled, basis: Basis
 ) -> tuple[Estimate, dict[str, Any]]:
     """With the other fields of a `GlmFit`."""
-    kind, width = FAMILIES[family], len(basis.active)
-    total = functools.partial(pooled.total, basis=basis.matrix, is_first=False)
+    kind, width = FAMILIES[query.family], query.width
 
     def evaluate(theta: Array, is_first: bool = False) -> newton.Point:
-        return newton.Point(**total(GlmStep(family, width), theta=theta, is_first=is_first))
+        sums = pooled.total(query, basis=basis.matrix, theta=theta, is_first=is_first)
+        return newton.Point(sums["totals"][0], sums["score"], sums["information"], sums)
 
     first = evaluate(np.zeros(width), is_first=True)
     start = newton.inverse(first.information, basis) @ first.score
     optimum = newton.minimise(evaluate, start, evaluate(start), basis, not kind.has_scale)
     theta, point, diverging = optimum
-    found = total(GlmResiduals(family, width), theta=theta)
 
-    rows, deviance, pearson = int(found["rows"]), float(found["deviance"]), float(found["pearson"])
+    loss, count, pearson, constant = point.sums["totals"].tolist()
+    rows, deviance = round(count), 2 * loss
     if (df := rows - int(basis.active.sum())) < 1 and (kind.has_scale or cov_type != "nonrobust"):
         raise NoFit(f"The model has a coefficient for each of its {rows} rows, and so no error.")
     scale = pearson / df if kind.has_scale else 1.0
@@ -204,9 +187,9 @@ def fit_glm(
     if cov_type == "nonrobust":
         covariance = scale * bread
     else:
-        covariance = bread @ found["meat"] @ bread * (rows / df if cov_type == "HC1" else 1)
+        covariance = bread @ point.sums["meat"] @ bread * (rows / df if cov_type == "HC1" else 1)
     fields = {"deviance": deviance, "pearson_chi2": pearson, "df_resid": df, "scale": scale}
-    fields["llf"] = kind.likelihood(deviance, rows, scale) + float(found["constant"])
+    fields["llf"] = kind.likelihood(deviance, rows, scale) + constant
     fields["_df"] = df if kind.has_scale and cov_type == "nonrobust" else np.inf
     return Estimate.of(basis, theta, covariance, diverging), fields
 

@@ -20,13 +20,13 @@ import scipy
 from fedweave.analytics.protection import Protection
 from fedweave.frames.fields import Matrix
 from fedweave.frames.frame import Frame
-from fedweave.stats.glm import fit_glm, glm_queries
+from fedweave.stats.glm import GlmSums, fit_glm
 from fedweave.stats.pooling.census import census
 from fedweave.stats.pooling.pool import Pool, Pooled
 from fedweave.stats.pooling.queries import Arrays, Query
 from fedweave.stats.pooling.variables import Variables
 from fedweave.stats.regression import newton
-from fedweave.stats.regression.basis import Basis, NoFit, Products, basis_of
+from fedweave.stats.regression.basis import Basis, NoFit, Products, basis_of, predictor
 from fedweave.stats.regression.design import design_of, model_terms, outcome_of
 from fedweave.stats.regression.fit import (
     Estimate,
@@ -80,9 +80,9 @@ def mixed(
     counts = census(pool, selection := variables.selection(y, *terms.variables))
     design = design_of(pool, variables, terms, selection)
     frame, width = Frame(selection, {"x": design.matrix, "y": Matrix.of(y, "0")}), len(design.names)
-    others = glm_queries("gaussian", width) if each_site else [Products(width)]
+    queries = [Products(width), ClientMeans(width), *[GlmSums(width)] * each_site]
     calls = newton.MOST_CALLS * (2 + each_site * len(pool.clients))
-    pooled = pool.open(frame, ClientMeans(width), *others, calls=calls)
+    pooled = pool.open(frame, *queries, calls=calls)
 
     (basis := basis_of(pooled, design)).require_full_rank(design.names)
     best = _best(pooled, basis)
@@ -93,7 +93,7 @@ def mixed(
     fields["llf"] = float(np.log(basis.matrix.diagonal()).sum()) - best.criterion / 2
     fields |= {"site_variance": best.ratio * best.scale, "scale": best.scale, "nsites": best.sites}
     if each_site:
-        alone = functools.partial(fit_glm, family="gaussian", cov_type="nonrobust")
+        alone = functools.partial(fit_glm, GlmSums(width), "nonrobust")
         fields["sites"] = site_estimates(pooled, design, design.names, alone)
     return concluded(MixedFit, pool, counts, f"Linear mixed model: {formula}", **fields)
 
@@ -128,8 +128,7 @@ class ClientMeans(Query, frozen=True):
 
     @property
     def given(self) -> dict[str, str]:
-        shapes = {"basis": f"[{self.width},{self.width}]", "theta": f"[{self.width}]", "ratio": ""}
-        return {name: f"float64{shape}" for name, shape in shapes.items()}
+        return predictor(self.width) | {"ratio": "float64"}
 
     def terms(self, batch: Arrays, given: Arrays) -> Arrays:
         x = batch["x"] @ given["basis"]

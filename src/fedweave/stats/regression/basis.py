@@ -74,6 +74,11 @@ class Basis:
             )
 
 
+def predictor(width: int) -> dict[str, str]:
+    """The types of what a client needs for its linear predictor, `x @ basis @ theta`."""
+    return {"basis": f"float64[{width},{width}]", "theta": f"float64[{width}]"}
+
+
 def basis_of(pooled: Pooled, design: Design) -> Basis:
     width = len(design.names)
     matrix, active, dependencies = np.eye(width), np.ones(width, bool), dict[int, Array]()
@@ -95,6 +100,8 @@ def basis_of(pooled: Pooled, design: Design) -> Basis:
         lost = active & ((matrix.diagonal() * norms > 1 / limit) | (norms == 0))
         dependencies |= {int(k): matrix[:, k].copy() for k in np.flatnonzero(lost)}
         active &= ~lost
+        if not active.any():
+            raise NoFit(f"The columns are collinear: {listed(design.names)} are 0 in every row.")
         if lost.any():  # The later columns may have been mixed with its rounding errors.
             matrix = np.where(np.outer(active, active), matrix, 0) + np.diag(~active)
         elif not shift:

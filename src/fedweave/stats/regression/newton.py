@@ -6,7 +6,7 @@ still moves some row by about 1, and its direction names the coefficients that a
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,9 +15,10 @@ from fedweave.types import Array
 
 MOST_CALLS = 100
 
-_TOLERANCE = 1e-10  # of the loss, in what a step is expected to gain
+_TOLERANCE = 1e-10  # of the loss. A step that is expected to gain less is the last.
+_NEGLIGIBLE = 1e-14  # gain, which is that of a step of 1e-7 standard errors
 _LONG_STEP = 0.1
-_COLLAPSED = 1e-6  # of the first curvature
+_BLOCKED = 1e-3  # of a step that still overflows
 
 
 class Point(NamedTuple):
@@ -26,6 +27,7 @@ class Point(NamedTuple):
     loss: float
     score: Array
     information: Array
+    sums: Any = None  # whatever else was totalled with them
 
 
 class Optimum(NamedTuple):
@@ -46,25 +48,25 @@ def minimise(
             "The fit did not converge: the likelihood overflows at its start. "
             "Check the outcome's unit, and that an offset is on the scale of the link."
         )
-    first = np.abs(point.information).max()
     for _ in range(MOST_CALLS - 2):
         step = inverse(point.information, basis) @ point.score
-        if is_close:
-            break
         gain, slack = point.score @ step, _TOLERANCE * (abs(point.loss) + 1)
+        if is_close or gain < _NEGLIGIBLE:
+            break
         trial = evaluate(theta + share * step)
         if _is_finite(trial) and trial.loss <= point.loss + slack:
-            theta, point, is_close, share = theta + share * step, trial, gain < slack, 1.0
+            theta, point, is_close = theta + share * step, trial, gain < slack and share == 1
+            share = min(2 * share, 1)
+        elif may_separate and share < _BLOCKED and not _is_finite(trial):
+            # Separation by a column of numbers can reach a float's limits before it levels off.
+            return Optimum(theta, point, np.ones(len(theta), bool))
         else:
             share /= 4
     else:
-        # Separation by a column of numbers can reach the limits of a float before it levels off.
-        curvature = step @ point.information @ step / (step @ step)
-        if not (may_separate and curvature < _COLLAPSED * first):
-            raise NoFit(
-                f"The fit did not converge in {MOST_CALLS} steps. Look for extreme values, "
-                "or try a simpler model."
-            )
+        raise NoFit(
+            f"The fit did not converge in {MOST_CALLS} steps. Look for extreme values, "
+            "or try a simpler model."
+        )
     if may_separate and np.linalg.norm(step) > _LONG_STEP:
         return Optimum(theta, point, basis.involved(basis.matrix @ step))
     return Optimum(theta + step, point, np.zeros(len(theta), bool))
@@ -79,4 +81,4 @@ def inverse(information: Array, basis: Basis) -> Array:
 
 
 def _is_finite(point: Point) -> bool:
-    return all(np.isfinite(part).all() for part in point)
+    return all(np.isfinite(part).all() for part in point[:3])

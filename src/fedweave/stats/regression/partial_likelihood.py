@@ -15,8 +15,12 @@ from fedweave.data.store import MAX_ROWS
 from fedweave.stats.pooling.pool import Pooled
 from fedweave.stats.pooling.queries import Arrays, Query, tally
 from fedweave.stats.pooling.risk_sets import risk_sums
+from fedweave.stats.regression.basis import predictor
 from fedweave.stats.regression.newton import Point
 from fedweave.types import Array
+
+# The least hazard of a risk set whose sums keep their digits: in a float, and in a secure sum.
+_LEAST, _LEAST_SECURE = 1e-250, 1e-22
 
 
 class PartialLikelihood(NamedTuple):
@@ -43,6 +47,7 @@ class PartialLikelihood(NamedTuple):
         share = earlier / tied[time] * self.is_efron
         with np.errstate(all="ignore"):  # A step that overflows is taken back.
             sums = sets["at_risk"][time] - share[:, None] * sets["happened"][time]
+            sums[sums[:, 0] < (_LEAST_SECURE if pooled.pool.protection.secure else _LEAST)] = np.nan
             hazard, spared = (np.bincount(time, x / sums[:, 0], len(tied)) for x in (1, share))
             loss, means = np.log(sums[:, 0]).sum() - sets["eta"], sums[:, 1:] / sums[:, :1]
             given = {"cumulative": hazard.cumsum(), "spared": spared}
@@ -55,7 +60,7 @@ class _CoxQuery(Query, frozen=True):
 
     @property
     def given(self) -> dict[str, str]:
-        return {"basis": f"float64[{self.width},{self.width}]", "theta": f"float64[{self.width}]"}
+        return predictor(self.width)
 
 
 class SharedRiskSets(_CoxQuery, frozen=True):
@@ -105,10 +110,11 @@ class OwnRiskSets(_CoxQuery, frozen=True):
         at_risk, happened = risk_sums(follow_up, _weighted(x, risk), times)
         share = earlier.astype(jnp.float64) / jnp.maximum(tied, 1) * self.is_efron
         sums = at_risk[time] - share[:, None] * happened[time]
+        sums = jnp.where(sums[:, :1] < _LEAST, jnp.nan, sums)
         inverse = jnp.where(happens, 1 / sums[:, 0], 0)
         hazard, spared = tally(time, inverse, times), tally(time, inverse * share, times)
         found = _over_rows(x, risk, follow_up, hazard.cumsum(), spared)
-        means = sums[:, 1:] * inverse[:, None]
+        means = jnp.where(happens[:, None], sums[:, 1:] * inverse[:, None], 0)
         return {
             "loss": jnp.where(happens, jnp.log(sums[:, 0]) - eta, 0).sum(),
             "score": found["score"],
