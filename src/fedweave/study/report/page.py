@@ -18,6 +18,8 @@ from fedweave.stats.regression.fit import RegressionFit
 from fedweave.study.findings import Finding, Findings
 from fedweave.study.report import forests, survival
 
+_LONGEST_WORD = 15
+
 
 def write_report(findings: Findings, out: Path) -> None:
     sites, analyses = counted(findings.nsites, "site"), findings.analyses
@@ -93,8 +95,16 @@ def _table_one(result: TableOne) -> Iterator[Html]:
         for name, cells in itertools.islice(lines, count + int(own.missing.any())):
             rest = re.sub("^(, | = )", "", name.removeprefix(variable))
             rows.append([tag("div", named(rest), class_="indented"), *cells])
-    yield table(["", *map(named, printed.columns)], rows, "results wide")
+    yield table(["", *map(_heading, printed.columns)], rows, "results wide")
     yield note("A percentage is of the rows that have a value. Q1 and Q3 are the quartiles.")
+
+
+def _heading(name: str) -> Html:
+    """A name of short words, as a file's often is, may break after a dot or an underscore."""
+    words = re.split("(?<=[._])", name)
+    if max(map(len, words)) > _LONGEST_WORD:
+        return named(name)
+    return tag("bdi", *(joined([word, Html("<wbr>")]) for word in words))
 
 
 def _cell(text: str) -> Html:
