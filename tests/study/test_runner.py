@@ -13,6 +13,7 @@ from fedweave.clients import LocalClients
 from fedweave.errors import FedweaveRuntimeError
 from fedweave.study import file, runner
 from tests import needs
+from tests.deploy.federations import federation
 from tests.experiment.experiments import command
 from tests.study.studies import (
     AGES,
@@ -128,6 +129,18 @@ def test_the_pooled_fit_survives_a_failure_of_fits_that_nobody_asked_for():
     assert unasked.result.nobs == 47
     assert unasked.why_no_sites == "fitting them failed (No site answers alone)"
     assert asked.error == "No site answers alone."
+
+
+@pytest.mark.slow
+def test_real_sites_give_what_a_simulation_does(tmp_path):
+    study = file.read(study_of(LINEAR))
+    local, _ = runner.local_data(study)
+    with federation(tmp_path, local.client_ids, local.rows) as running:
+        running.start(policy=fw.deploy.Policy(min_cohort=1))
+        [real], [simulated] = (runner.conducted(study, c).analyses for c in (running.data, local))
+    assert (real.error, real.why_no_sites) == (None, None)
+    pd.testing.assert_frame_equal(real.result.to_frame(), simulated.result.to_frame())
+    pd.testing.assert_frame_equal(real.result.sites, simulated.result.sites)
 
 
 def test_names_stay_text_and_warnings_reach_every_output(capsys):

@@ -106,7 +106,7 @@ def _finding(analysis: Analysis, clients: Clients) -> Finding:
     found = _attempt(analysis, clients, each_site=why is None)
     if found.error and why is None and "each_site" not in analysis.arguments:
         # The sites' own fits were the study's idea, so they must not cost the pooled one.
-        why = f"fitting them failed ({found.error.removesuffix('.')})"
+        why = f"fitting them failed ({' '.join(found.error.split()).removesuffix('.')})"
         found = _attempt(analysis, clients, each_site=False)
     return dataclasses.replace(found, why_no_sites=why) if found.result else found
 
