@@ -190,4 +190,4 @@ def test_the_heart_example_equals_the_pooled_analysis():
     rows = rows.rename(columns={0: "age", 1: "sex", 4: "chol"}).assign(ill=1 * (rows[13] > 0))
     pooled = smf.logit("ill ~ I(chol / 50) + age + sex", rows[rows.chol > 0]).fit(disp=False)
     np.testing.assert_allclose(found.analyses[4].result.params, pooled.params, 1e-6)
-    assert found.analyses[3].result.sites.site.nunique() == 4
+    assert found.analyses[4].result.sites.dropna().site.nunique() == 3  # all but Switzerland
