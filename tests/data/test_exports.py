@@ -251,8 +251,9 @@ def test_statistical_formats_under_any_name(format_, tmp_path):
     extra = {"seen": [19737] * 4, "gap": [1.125, None, 2, 3]}
     data = load(tmp_path / "export", "site", keep=["dose", "outcome", "seen", "gap"])
     assert contents(data) == (DOSES[0], DOSES[1] | extra)
-    with pytest.raises(fw.FedweaveError, match="damaged"):
-        load(write(tmp_path / "cut", (tmp_path / "export").read_bytes()[:600]))
+    for end in [600, -85] if format_ == "xport" else [600]:
+        with pytest.raises(fw.FedweaveError, match="damaged"):
+            load(write(tmp_path / "cut", (tmp_path / "export").read_bytes()[:end]))
 
 
 def test_spss_missing_codes_and_labels_for_only_some_values(tmp_path, caplog):

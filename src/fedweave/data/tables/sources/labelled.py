@@ -50,6 +50,8 @@ def _contents(path: Path, format_: str, encoding: str | None) -> tuple[Any, Any]
     options = {"output_format": "dict"} | ({} if format_ == "por" else {"encoding": encoding})
     damage = readstat.ReadstatError, readstat.PyreadstatError, ValueError, OverflowError
     with reading(path, "a Stata, SPSS or SAS file", *damage):
+        if format_ == "xport" and path.stat().st_size % 80:  # It has no count of its rows.
+            raise ValueError("its last record is not whole")
         columns, about = (read := getattr(readstat, f"read_{format_}"))(path, **options)
         # pyreadstat gives a duration of 36 hours as noon. The file has it in seconds.
         if times := [n for n in columns if format_ != "dta" and time in map(type, columns[n])]:
