@@ -3,17 +3,16 @@
 Rows are numbered from 0 in the order added. A column is kept in pieces: cells that end in NUL.
 """
 
-import contextlib
 import functools
 import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
-import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fedweave.data.tables.dates import TIMESTAMP
 from fedweave.data.tables.spellings import ALIKE
@@ -74,21 +73,20 @@ class TextCells:
         return next(itertools.islice(cells, row, None)).decode()
 
     def spelled(self, column: int, patterns: int) -> Spelled:
-        index = defaultdict[bytes, int](itertools.count(patterns).__next__)
+        index = defaultdict[str, int](itertools.count(patterns).__next__)
         codes, values, end = np.empty(self.rows, np.int32), np.full(self.rows, np.nan), 0
         for piece in self._pieces(column):
             start, end = end, end + piece.count(b"\0")
             own, found = codes[start:end], values[start:end]
             if patterns:
                 own[:] = _mapped(_shapes(piece), self._pattern_of)
-                times, plain = own == 0, (own > 0) & (own < patterns)
-                found[plain] = _numbers(_at(piece, plain))
-                with contextlib.suppress(ValueError):  # Python's slower reading finds the culprit.
-                    moments = np.array(_at(piece, times).split(b"\0")[:-1], "M8[us]")
-                    found[times] = moments.view(np.int64) / 1e6 / 86400
+                if (plain := (own > 0) & (own < patterns)).any():
+                    found[plain] = _numbers(_at(piece, plain))
+                if (times := own == 0).any():
+                    found[times] = _days(_at(piece, times))
             if (odd := ~np.isfinite(found)).any():
                 own[odd], found[odd] = _mapped(_at(piece, odd), index.__getitem__), np.nan
-        texts, counts = [*list(_PLAIN)[:patterns], *map(bytes.decode, index)], np.bincount(codes)
+        texts, counts = [*list(_PLAIN)[:patterns], *index], np.bincount(codes)
         np.minimum.at(firsts := np.full(len(counts), self.rows), codes, np.arange(self.rows))
         every = list(map(Spelling, texts, counts.tolist(), firsts.tolist()))
         order = firsts.argsort()[: np.count_nonzero(counts)].tolist()
@@ -109,8 +107,8 @@ def _shapes(piece: bytes) -> bytes:
     return np.where(digits, np.uint8(ord("1")), text[1:]).tobytes()
 
 
-def _pattern_of(shape: bytes) -> int:
-    found = _PATTERNS.fullmatch(shape.decode())
+def _pattern_of(shape: str) -> int:
+    found = _PATTERNS.fullmatch(shape)
     return int(str(found.lastgroup)[1:]) if found else AS_ANY
 
 
@@ -119,23 +117,32 @@ def _starts(piece: bytes) -> Array:
     return np.flatnonzero(np.frombuffer(b"\0" + piece, np.uint8) == 0)
 
 
-def _mapped(piece: bytes, code_of: Callable[[bytes], int]) -> Array:
-    """A code for each cell. Python sees only the distinct ones, in order of appearance."""
+def _array(piece: bytes) -> Any:
+    """The cells, with their NULs. `pa.array` and `to_numpy` would import pandas."""
     buffers = [None, pa.py_buffer(starts := _starts(piece)), pa.py_buffer(piece)]
-    cells = pa.Array.from_buffers(pa.large_binary(), len(starts) - 1, buffers).dictionary_encode()
+    return pa.Array.from_buffers(pa.large_string(), len(starts) - 1, buffers)
+
+
+def _mapped(piece: bytes, code_of: Callable[[str], int]) -> Array:
+    """A code for each cell. Python sees only the distinct ones, in order of appearance."""
+    cells = _array(piece).dictionary_encode()
     codes = np.array([code_of(cell[:-1]) for cell in cells.dictionary.to_pylist()])
-    return codes[np.frombuffer(cells.indices.buffers()[1], np.int32, len(cells))]
+    return codes[np.from_dlpack(cells.indices).view(np.int32)]
 
 
 def _at(piece: bytes, chosen: Array) -> bytes:
-    if chosen.all() or not chosen.any():
-        return piece if chosen.all() else b""
+    if chosen.all():
+        return piece
     return np.frombuffer(piece, np.uint8)[np.repeat(chosen, np.diff(_starts(piece)))].tobytes()
 
 
-def _numbers(piece: bytes) -> list[float]:
-    text = piece[:-1].translate(bytes.maketrans(b",\0", b".,"))
-    try:  # This is four times as fast as `float`, but takes no `+1`, `.5` or `007`.
-        return msgspec.json.decode(b"[%b]" % text, type=list[float])
-    except msgspec.DecodeError:
-        return list(map(float, text.split(b",")))
+def _days(piece: bytes) -> Array | float:
+    try:
+        return np.array(piece.split(b"\0")[:-1], "M8[us]").view(np.int64) / 1e6 / 86400
+    except ValueError:  # Python's slower reading then finds the culprit.
+        return np.nan
+
+
+def _numbers(piece: bytes) -> Array:
+    cells = pc.ascii_trim(_array(piece.replace(b",", b".")), " +\0")
+    return np.from_dlpack(cells.cast(pa.float64()))

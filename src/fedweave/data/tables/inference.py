@@ -32,9 +32,8 @@ class CellEvidence:
         self._absent, self.kind = NO_NUMBER.union(map(folded, declared.missing)), declared.kind
         if self.kind != "category":
             self._spelled = table.cells.spelled(position, AS_ANY)
-            self.kind = self.kind or _kind(
-                [s for s in self._spellings() if not self._is_gap(s.text)]
-            )
+            present = [each for each in self._spellings() if not self._is_gap(each.text)]
+            self.kind = self.kind or _kind(present)
         if self.kind == "date" and any(each.text in ALIKE for each in self._spellings()):
             self._spelled = table.cells.spelled(position, AS_DATES)  # A number may mean missing.
         for text, _, row in self._spellings() if self.kind != "category" else ():
@@ -51,17 +50,15 @@ class CellEvidence:
         def value(found: dict[str, float]) -> float:
             return found.get(style or "", next(iter(found.values()), math.nan))
 
-        def read(each: Spelling) -> float:
-            return (
-                math.nan if self._is_gap(each.text) else value(self._readings(each.text, each.row))
-            )
+        def read(spelling: Spelling) -> float:
+            text, _, row = spelling
+            return math.nan if self._is_gap(text) else value(self._readings(text, row))
 
         values, declared = self._spelled.numbers(read), self._declared
         for text in declared.missing:
-            date = dates.written(text) if is_date else None
-            found = (
-                date.readings(declared.first_year) if date else {} if is_date else readings(text)
-            )
+            found = {} if is_date else readings(text)
+            if is_date and (date := dates.written(text)):
+                found = date.readings(declared.first_year)
             values[values == value(found)] = np.nan
         gaps = [tidy(text) for text, _, _ in self._spellings() if self._is_gap(text)]
         missing = tuple(filter(None, dict.fromkeys([*declared.missing, *gaps[:_MOST_MISSING]])))
@@ -80,11 +77,9 @@ class CellEvidence:
         found = readings(text) if self.kind == "number" else {}
         if self.kind == "date" and (date := dates.written(text)):
             if date.short_year and not self._declared.first_year:
-                fix = declaration(order="dmy", first_year=1950)
+                fix = "Write it in full, or declare " + declaration(order="dmy", first_year=1950)
                 fix += ", which means day first, in the years 1950 to 2049."
-                raise self._error(
-                    row, f"has a year of two digits. Write it in full, or declare {fix}"
-                )
+                raise self._error(row, f"has a year of two digits. {fix}")
             found = date.readings(self._declared.first_year)
         if found and all(map(math.isfinite, found.values())):
             return found

@@ -4,6 +4,7 @@ Most numbers show their own decimal mark (`1,5`, `1.234,5`) or need none. Only a
 with one mark before exactly three digits, reads differently under the two.
 """
 
+import functools
 import re
 import unicodedata
 from collections.abc import Collection, Mapping
@@ -33,7 +34,7 @@ def _sure(mark: str) -> str:
 # Texts that match one pattern are alike to a schema, so the example stands for them all.
 ALIKE = {
     "0.5": _sure("."),
-    "1": f" *(?!-0 *$)[-+]?[0-9]+{_EXPONENT} *",
+    "1": f" *[-+]?[0-9]+{_EXPONENT} *",
     "1.234": doubtful("."),
     "0,5": _sure(","),
     "1,234": doubtful(","),
@@ -75,6 +76,7 @@ def spelled(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
+@functools.lru_cache(64)  # Every column asks about the same few examples.
 def readings(text: str) -> dict[str, float]:
     """The number that `text` is under each decimal mark that fits it."""
     if len(text) > _LONGEST:

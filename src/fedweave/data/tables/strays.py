@@ -61,9 +61,8 @@ def _units(first: CellBlock, outline: Outline, named: list[int], hints: Hints) -
     words, units = [k for k in named if folded(first.columns[k][0]) not in NO_NUMBER], []
     declared = hints.declared()
     for k in words if not any(_is_value(first.columns[k][0]) for k in words) else ():
-        word, *below = (
-            text for text in map(folded, first.columns[k][:20]) if text not in NO_NUMBER
-        )
+        head = map(folded, first.columns[k][:20])
+        word, *below = (text for text in head if text not in NO_NUMBER)
         column = declared.get(folded(outline.names[k]), Column())
         if column.kind != "category" and word not in map(folded, column.missing):
             units += [k] if below and all(map(_is_value, below)) else []

@@ -104,7 +104,8 @@ def _split(lines: Iterable[str], separator: str) -> Any:
 
 def _separator(head: list[str], wanted: set[str]) -> str:
     """The one that lays an expected name bare, then fits the most rows, then the most quotes."""
-    tables = {mark: [row for row in _split(head, mark) if row] for mark in _SEPARATORS}
+    marks = [mark for mark in _SEPARATORS if any(mark in line for line in head)]
+    tables = {mark: [row for row in _split(head, mark) if row] for mark in marks}
 
     def fit(separator: str) -> tuple[bool, float, int]:
         rows = tables[separator]
