@@ -36,6 +36,7 @@ BENCHMARKS = {
     "logistic": "studies:logistic",
     "first_fit": "studies:first_fit",
     "cox": "studies:cox",
+    "trees": "trees:million",
     "help": "startup:usage",
 }
 

@@ -14,6 +14,7 @@ FOLDERS = {
     "shakespeare": "shakespeare",
     "hostile": "mnist",
     "dp_sgd": "mnist",
+    "trees": ".",
 }
 
 parser = argparse.ArgumentParser("python -m reproductions", description=__doc__)

@@ -32,6 +32,7 @@ SLOW = [
     *("experiment/test_guarantee.py", "experiment/test_private_units.py"),
     *("deploy/test_one_path.py", "experiment/test_validation.py", "experiment/test_classifier.py"),
     *("deploy/test_budget.py", "deploy/test_budget_commands.py"),
+    *("deploy/test_trees.py", "tabular/test_trees.py"),
 ]
 
 # The tests compile thousands of small programs, and run each a few times. So XLA compiles each in

@@ -16,7 +16,7 @@ from fedweave.experiment import runner
 from fedweave.experiment.config import file as config
 from fedweave.experiment.storage.weights import read_weights
 from fedweave.tabular.metadata import KEY
-from fedweave.tabular.models import outputs
+from fedweave.tabular.models.network import outputs
 from tests.experiment.experiments import command
 
 # cost = 100 + 10 * (0.5 + 2 * (dose - 3) / 2 - [no dose] + [east] - [west] + 4 * [no ward])
@@ -144,7 +144,11 @@ def test_a_regression_is_scored_in_the_targets_units(capsys):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version":1', '"version":2,"novel":0', "version 2, and this release reads 1. Upgrade"),
+        (
+            '"version":1',
+            '"version":3,"novel":0',
+            "version 3, and this release reads up to 2. Upgrade",
+        ),
         ('"scale":[2.0]', '"scale":[0]', "are damaged"),
         ('"hidden":[]', '"hidden":[3]', "not a built-in one"),
     ],

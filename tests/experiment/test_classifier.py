@@ -13,7 +13,7 @@ from sklearn import calibration, metrics
 
 import fedweave as fw
 from fedweave.experiment import task
-from fedweave.tabular import classifier, models
+from fedweave.tabular.models import classifier, network
 from tests.experiment.experiments import command
 
 RARE = Path(__file__).with_name("rare_class.csv")
@@ -129,5 +129,5 @@ def test_the_best_round_by_auc_is_kept_and_calibrated():
     assert result.best_round == 1 + np.argmax([row["test_auc"] for row in result.history])
     assert result.best_round < len(result.history) < 9
     groups = json.loads(Path("run/summary.json").read_text())["calibration"]["groups"]
-    risks = softmax(models.outputs(result.params, {"x": ready.test.column("x")}), 1)[:, 1]
+    risks = softmax(network.outputs(result.params, {"x": ready.test.column("x")}), 1)[:, 1]
     assert sum(n * p for n, p, _ in groups) == pytest.approx(risks.sum(), rel=1e-3)

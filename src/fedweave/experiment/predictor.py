@@ -14,14 +14,15 @@ import numpy as np
 import fedweave as fw
 from fedweave.data import ClientData, Column, Schema, load, splits_of
 from fedweave.errors import FedweaveValueError
+from fedweave.experiment.config.parts import under
 from fedweave.experiment.history import row_of
 from fedweave.experiment.storage.weights import read_weights
 from fedweave.names import Names, printable, quoted
-from fedweave.tabular import models
-from fedweave.tabular.classifier import Classifier
 from fedweave.tabular.columns import left_out, usable_columns, with_target
 from fedweave.tabular.features import Classes, Rows
 from fedweave.tabular.metadata import Stored, stored_in
+from fedweave.tabular.models.architecture import architecture_in
+from fedweave.tabular.models.classifier import Classifier
 from fedweave.tabular.novelty import novelties, seen_in
 from fedweave.tabular.sources import is_table
 from fedweave.tabular.survey import BATCH
@@ -52,7 +53,7 @@ def predict(run: Run, data: Any, probabilities: bool = False, **options: Any) ->
         features.x({name: column[start : start + step] for name, column in columns.items()})
         for start in range(0, int(rows.sizes.sum()) or 1, step)
     )
-    forward = jax.jit(models.outputs)
+    forward = jax.jit(architecture_in(stored).outputs(features))
     outputs = (forward(params, {"x": x}) for x in pieces)
     if isinstance(target, Classes):
         found = _classes(target, outputs, probabilities)
@@ -88,7 +89,7 @@ def evaluate(run: Run, data: Any, **options: Any) -> dict[str, Any]:
     left_out(rows, target.column)  # which raises if no row has one
     scored = features.apply(labelled := with_target(rows, target.column))
     _check_familiar(run, stored, labelled, target=True)
-    model = models.build(features, params, scored.batch_type)
+    model = architecture_in(stored).model(features, params, scored.batch_type)
     model = model.scoring if isinstance(model, Classifier) else model
     metrics = row_of(fw.learning.evaluation(model)(params, scored.batches(BATCH)))
     metrics.pop("calibration", None)
@@ -101,12 +102,10 @@ def read_model(run: str | os.PathLike[str]) -> tuple[Stored, Any]:
     """The description and the parameters in a run folder, or a safetensors file."""
     tensors, metadata = read_weights(run)
     if (stored := stored_in(metadata, printable(run))) is not None:
-        shapes = models.layer_shapes(stored.features, stored.hidden)
-        expected: dict[str, Any] = {f"layers.{k}.w": shape for k, shape in enumerate(shapes)}
-        expected |= {f"layers.{k}.b": shape[1:] for k, shape in enumerate(shapes)}
-        if expected == {name: tensor.shape for name, tensor in tensors.items()}:
-            layers = [{p: tensors[f"layers.{k}.{p}"] for p in "wb"} for k in range(len(shapes))]
-            return stored, {"layers": layers}
+        with under(printable(run)):
+            params = architecture_in(stored).params_in(stored.features, tensors)
+        if params is not None:
+            return stored, params
     raise FedweaveValueError(
         f"The model of {printable(run)} is not a built-in one, and a run stores no code. Build it "
         "in Python, and give it the weights from fw.experiment.load_weights(run, like=params)."

@@ -19,12 +19,13 @@ from fedweave.experiment.config.file import Experiment
 from fedweave.experiment.config.parts import Part
 from fedweave.experiment.guarantee import caveats_of
 from fedweave.experiment.loop import Result, train
+from fedweave.experiment.monitors import early_stopping
 from fedweave.experiment.storage import folder
 from fedweave.experiment.task import Defaults, TableSource, Task, task_of
 from fedweave.names import listed, printable
 from fedweave.privacy.price import CLIENT, Price
-from fedweave.tabular import models
-from fedweave.tabular.classifier import Classifier
+from fedweave.tabular.models.classifier import Classifier
+from fedweave.tabular.models.config import for_scaled_dp_sgd
 from fedweave.tabular.roles import unit_column
 
 _MAJORITY = "test_majority_accuracy"
@@ -106,6 +107,7 @@ class ReadyExperiment:
     def train(self, out: Path | None, resume: bool, progress: bool = True) -> Result:
         experiment, options = self.experiment, self.experiment.training
         is_table = experiment.data.names_a_table
+        metric, patience = options.keep_best, options.patience
         is_local = self.task.train.rows is not None
         with experiment.reader.code.blaming(), builders.backend(experiment if is_local else None):
             return train(
@@ -129,10 +131,15 @@ class ReadyExperiment:
                 tensorboard=options.tensorboard,
                 config=experiment.tables(),
                 metadata=self.task.metadata,
+                callbacks=[early_stopping(metric, patience)] if metric and patience else [],
+                keep_best=metric,
             )
 
     def outcome(self, result: Result) -> Iterator[str]:
-        last, target = result.history[-1], self.experiment.budget.epsilon
+        last, target = result.history[(result.best_round or 0) - 1], self.experiment.budget.epsilon
+        if result.best_round:
+            metric, rounds = self.experiment.training.keep_best, len(result.history)
+            yield f"Kept round {result.best_round:,} of {rounds:,}, which had the best {metric}."
         is_classifier = isinstance(self.process.model, Classifier)
         majority = last.get(_MAJORITY) if is_classifier else None
         scores = [
@@ -169,12 +176,21 @@ def planned(
         with parts.under("sampler"):  # A cohort that cannot be had would else leave a folder.
             task.train.select(builders.sampler(experiment)(ids, 1))
         composed = builders.aggregator(experiment, ids)
-        process, price = builders.process(experiment, task.model, composed, ids, unit)
+        process, price = builders.process(_bound(experiment, task), task.model, composed, ids, unit)
         spend = builders.forecast(experiment, price, ids) if price else None
     ready = ReadyExperiment(experiment, task, process, [*task.notes], [*task.warnings])
     ready.notes.extend(_notes(ready, price, spend))
     ready.warnings.extend(_warnings(ready, spend))
     return ready
+
+
+def _bound(experiment: Experiment, task: Task[TableClients]) -> Experiment:
+    """A model that has an algorithm of its own has fitted it to the data."""
+    algorithm = experiment.algorithm
+    function = task.algorithm or algorithm.function
+    return dataclasses.replace(
+        experiment, algorithm=dataclasses.replace(algorithm, function=function)
+    )
 
 
 def _caveats(experiment: Experiment, by_hash: bool) -> Iterator[str]:
@@ -211,7 +227,7 @@ def _settled(experiment: Experiment, defaults: Defaults, clients: int) -> Experi
     if privacy and budget.unit:
         if "expected_batch_size" in privacy.arguments:
             built_in = None if experiment.own_model else experiment.model
-            defaults = models.for_scaled_dp_sgd(defaults, built_in)
+            defaults = for_scaled_dp_sgd(defaults, built_in)
         filled = {key: x for key, x in kinds.DP_SGD_DEFAULTS.items() if privacy.wants(key)}
         privacy = dataclasses.replace(privacy, arguments=filled | privacy.arguments)
     else:

@@ -11,7 +11,7 @@ from fedweave.clients import Clients, Request
 from fedweave.errors import FedweaveTypeError
 from fedweave.experiment.history import row_of
 from fedweave.experiment.storage.summaries import Group
-from fedweave.tabular.classifier import Classifier
+from fedweave.tabular.models.classifier import Classifier
 
 _HEADLINES = ("accuracy", "r2", "auc")
 

@@ -18,15 +18,17 @@ from fedweave.data.missing_codes import missing_code_warnings
 from fedweave.errors import FedweaveValueError, require_count
 from fedweave.experiment.config.file import Experiment
 from fedweave.experiment.config.parts import Part
+from fedweave.experiment.config.trees import NO_PRIVATE_TREES
 from fedweave.names import Names, listed
 from fedweave.privacy.price import CLIENT, Unit
-from fedweave.tabular import metadata, models, novelty, selection, sources
+from fedweave.tabular import metadata, novelty, selection, sources
 from fedweave.tabular.columns import left_out, text_columns, usable_columns, with_target
 from fedweave.tabular.declarations import require_declared, require_declared_kinds
 from fedweave.tabular.holdout import DataPrivacy, coarse_split, hold_out, one_class
-from fedweave.tabular.inputs import Known, reach
+from fedweave.tabular.inputs import Known
 from fedweave.tabular.leaks import leaks
-from fedweave.tabular.models import Defaults, ModelConfig
+from fedweave.tabular.models.architecture import Algorithm, architecture_of
+from fedweave.tabular.models.config import Defaults, ModelConfig, for_dp_sgd
 from fedweave.tabular.recipe import INPUTS, WITH_TARGET, TableRecipe
 from fedweave.tabular.roles import agreed_schema, columns_of, declared_schema, group_of, unit_column
 from fedweave.tabular.sources import DataConfig
@@ -51,6 +53,8 @@ class Task(Generic[_Data]):
         notes: What was inferred or left out, as sentences for the user.
         warnings: What the user should look into, such as a column that leaks the target.
         defaults: The settings under which `model` trains well.
+        algorithm: For trees, the function `(model, aggregator=None) -> process` that trains them.
+            Give that process the default batch size, and `shuffle=False`. Otherwise None.
     """
 
     train: _Data
@@ -60,6 +64,7 @@ class Task(Generic[_Data]):
     notes: list[str]
     warnings: list[str]
     defaults: Defaults
+    algorithm: Algorithm | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +102,8 @@ def prepare(
         The task, whose parts go to `fw.experiment.train`.
     """
     seed = require_count("seed", seed)
+    if private and architecture_of(model).is_binned:
+        raise FedweaveValueError(NO_PRIVATE_TREES)
     privacy = DataPrivacy() if private else None
     task = _on_features(
         _read(data, CLIENT if private else None, source), data, model, seed, privacy, partition
@@ -116,8 +123,9 @@ def task_of(
         partition = _partition(experiment, config.target or "y")
         return _on_columns(source or source_of(experiment), config, own, seed, private, partition)
     partition = _partition(experiment, "y")
+    secure = experiment.aggregator is not None and experiment.aggregator.name == "secure"
     task = _on_features(
-        source or source_of(experiment), config, experiment.model, seed, private, partition
+        source or source_of(experiment), config, experiment.model, seed, private, partition, secure
     )
     if own is None:
         return task
@@ -150,9 +158,10 @@ def _on_features(
     seed: int,
     private: DataPrivacy | None,
     partition: Partition | None,
+    secure: bool = False,
 ) -> Task[TableClients]:
     clients, declared, notes = source.clients, source.declared, list[str]()
-    hidden, answers = models.hidden_widths(model), None if private else source.answers
+    architecture, answers = architecture_of(model), None if private else source.answers
 
     # The columns' roles.
     unit = private.unit if private else None
@@ -178,16 +187,22 @@ def _on_features(
         raise FedweaveValueError("No row is left to train on. Hold out less.")
 
     # The features.
+    survey = None
     if answers is not None:
         has_classes = bool(config.positive) or model.task == "classification"
-        columns = selection.surveyed(train, recipe, columns, has_classes, answers)
-    features = selection.fitted(columns, config, model, is_benchmark, notes)
+        asked = msgspec.structs.replace(recipe, binned=architecture.is_binned)
+        survey = selection.survey_of(train, asked, columns, answers, secure)
+        columns = selection.surveyed(survey, columns, has_classes)
+    standard = selection.fitted(columns, config, model, is_benchmark, notes)
+    features = architecture.encoding(standard, columns, survey)
+    del survey  # with its copy of the table
     schema = (None if private else train.schema) or _schema_of(train.sample, columns, declared)
     recipe = msgspec.structs.replace(recipe, features=features)
     seen = novelty.seen_of(features, columns)
     foreign = test.rows if (config.test_path or config.test_clients) and not private else None
+    searched = train.rows and not private and features.is_binned and standard.apply(train.rows)
     train, test = train.prepare(recipe, INPUTS), test.prepare(recipe, INPUTS)
-    warnings = list(leaks(features, train.rows)) if train.rows and not private else []
+    warnings = list(leaks(standard, searched or train.rows)) if train.rows and not private else []
     for each in novelty.novelties(features, seen, foreign, target=True) if foreign else ():
         warnings.append(f"In the test set, {each.text}")
     warnings += [*codes, *coarse_split(recipe)]
@@ -195,10 +210,12 @@ def _on_features(
     train, test = _partitioned(train, test, partition, private)
 
     # The model.
-    built = models.build(features, models.initial_params(features, hidden, seed), train.batch_type)
-    defaults = models.defaults(features, hidden, reach(features.inputs, columns), len(train), unit)
-    described = metadata.metadata_of(schema, features, hidden) | seen.metadata()
-    return Task(train, test, built, described, notes, warnings, defaults)
+    params = architecture.initial_params(features, seed)
+    built = architecture.model(features, params, train.batch_type)
+    described = architecture.metadata(schema, features) | seen.metadata()
+    defaults = architecture.defaults(features, columns, train, unit)
+    algorithm = architecture.algorithm(features, columns, train)
+    return Task(train, test, built, described, notes, warnings, defaults, algorithm)
 
 
 def _on_columns(
@@ -237,7 +254,7 @@ def _on_columns(
 def _plain(private: DataPrivacy | None) -> Defaults:
     """Nothing is known of the user's model, so it gets a cautious learning rate."""
     if private and private.unit != CLIENT:
-        return models.for_dp_sgd(0.01)
+        return for_dp_sgd(0.01)
     return Defaults(100, 32, 1, None, "sgd", 0.01, "sgd", 1.0, None)
 
 

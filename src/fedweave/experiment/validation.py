@@ -164,6 +164,11 @@ def _without_test_set(experiment: Experiment, log: Callable[[str], None]) -> Exp
             "A warm start may have learned from the site that is held out. "
             "Remove training.warm_start."
         )
+    if (experiment.training.keep_best or "").startswith("test_"):
+        raise FedweaveValueError(
+            "training.keep_best would choose each fold's model by the site that then scores it. "
+            "Remove it, and fix the number of rounds."
+        )
     if experiment.data.test_path:
         log("data.test_path is not used, since each site is a test set in turn.")
     data = msgspec.structs.replace(experiment.data, test_path=None, hold_out=None)

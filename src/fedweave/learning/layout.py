@@ -4,6 +4,7 @@ JAX and optax need pytrees, so a `fw.Struct` stands in for any dataclass or attr
 does not know.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -15,10 +16,23 @@ from fedweave.learning.weights import Choice, by_name, chosen, filled, is_float,
 from fedweave.types import TEXT, values
 
 
+@dataclass(frozen=True)
+class Untrained:
+    """Parameters that no gradient trains, as trees' are. They may hold integers, and may grow."""
+
+    value: Any
+    type: fw.Type
+
+
 class WeightLayout:
     """`params` and `state` are the initial pytrees. The two types have the user's containers."""
 
     def __init__(self, params: Any, state: Any, frozen: Choice) -> None:
+        if isinstance(params, Untrained):
+            self.state_type, self.state = _pytree_of(state, "state")
+            self.params_type = self._whole_type = params.type
+            self.params = self._whole = params.value
+            return
         self._whole_type, self._whole = _pytree_of(params, "params")
         self.state_type, self.state = _pytree_of(state, "state")
         arrays = by_name(params=self._whole)

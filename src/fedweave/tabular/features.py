@@ -73,6 +73,53 @@ class Category(_Encoding, frozen=True, tag="category"):
         return codes[:, None] == [*range(len(self.labels)), *[ABSENT] * self.gaps]
 
 
+class Binned(Number, frozen=True, tag="binned", kw_only=True):
+    """A number as trees read it: how many `edges` it has reached. What is missing has the last bin.
+
+    The centre and the scale only describe the column.
+    """
+
+    edges: tuple[Annotated[tuple[float, ...], msgspec.Meta(max_length=254)], ...]  # by element
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.periods or self.bounds or not 0 < len(self.edges) == math.prod(self.shape):
+            raise ValueError("The edges do not fit the column")
+        if not all(np.all(np.less(each[:-1], each[1:])) for each in self.edges):
+            raise ValueError("The edges are not in rising order")
+
+    @property
+    def bins(self) -> list[int]:
+        return [len(each) + 2 for each in self.edges]
+
+    @property
+    def width(self) -> int:
+        return len(self.edges)
+
+    def encode(self, values: Array) -> Array:
+        x = _numbers(self.column, values, self.shape)
+        # NaN sorts after infinity, so it alone passes this last edge.
+        pairs = zip(self.edges, x.T, strict=True)
+        found = [np.searchsorted([*edges, np.inf], each, "right") for edges, each in pairs]
+        return np.stack(found, 1)
+
+
+class CodedLabel(Category, frozen=True, tag="coded"):
+    """A label as trees read it: its position. Any other label, or none, has the last bin."""
+
+    @property
+    def bins(self) -> list[int]:
+        return [len(self.labels) + 1]
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    def encode(self, values: Array) -> Array:
+        codes = codes_of(self.column, values, self.labels)
+        return np.where(codes < 0, len(self.labels), codes)[:, None]
+
+
 class Quantity(_Encoding, frozen=True, tag="quantity"):
     """The target of a regression."""
 
@@ -96,22 +143,41 @@ class Classes(_Encoding, frozen=True, tag="classes"):
 
 
 class Features(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    inputs: Annotated[tuple[Number | Category, ...], msgspec.Meta(min_length=1)]
+    inputs: Annotated[
+        tuple[Number | Category | Binned | CodedLabel, ...], msgspec.Meta(min_length=1)
+    ]
     target: Quantity | Classes
+
+    def __post_init__(self) -> None:
+        if any(isinstance(each, Binned | CodedLabel) != self.is_binned for each in self.inputs):
+            raise ValueError("Some inputs are binned, and others are not")
 
     @property
     def width(self) -> int:
         return sum(each.width for each in self.inputs)
 
+    @property
+    def is_binned(self) -> bool:
+        return isinstance(self.inputs[0], Binned | CodedLabel)
+
+    @property
+    def dtypes(self) -> dict[str, Any]:
+        """For `ClientData.map`, which would otherwise widen bins to 32 bits."""
+        if not self.is_binned:
+            return {}
+        labels = (len(each.labels) for each in self.inputs if isinstance(each, CodedLabel))
+        return {"x": np.min_scalar_type(max(labels, default=0))}
+
     def x(self, rows: Rows) -> Array:
-        return np.hstack([each.encode(rows[each.column]) for each in self.inputs], dtype=np.float32)
+        parts = [each.encode(rows[each.column]) for each in self.inputs]
+        return np.hstack(parts, dtype=self.dtypes.get("x", np.float32), casting="unsafe")
 
     def encode(self, rows: Rows) -> dict[str, Array]:
         return {"x": self.x(rows), "y": self.target.encode(rows[self.target.column])}
 
     def apply(self, data: ClientData) -> ClientData:
         """The same clients and rows, with the columns `x` and `y`."""
-        return data.map(self.encode)
+        return data.map(self.encode, self.dtypes)
 
 
 def present(values: Array) -> Array:

@@ -33,6 +33,7 @@ class TableRecipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_
     features: Features | None  # None if the columns are used as they are
     unit: str | None = None  # the column of DP's unit, which stays beside the inputs, as text
     hashed: bool = False  # whether a row's side of the split depends on that row alone
+    binned: bool = False  # whether the survey also counts the numbers in narrow ranges
 
     @property
     def surveyed(self) -> list[str]:
@@ -83,7 +84,7 @@ class TableRecipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_
             raise FedweaveValueError(
                 f"The unit's column cannot be called {self.unit!r}, as a model's own is. Rename it."
             )
-        return rows.map(inputs)
+        return rows.map(inputs, self.features.dtypes if self.features else None)
 
 
 def unit_ids(column: Array) -> Array:

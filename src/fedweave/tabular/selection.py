@@ -7,26 +7,29 @@ from fedweave.clients import TableClients
 from fedweave.tabular.columns import text_columns
 from fedweave.tabular.features import Features
 from fedweave.tabular.inputs import Known, fit_inputs
-from fedweave.tabular.models import ModelConfig
+from fedweave.tabular.models.config import ModelConfig
 from fedweave.tabular.recipe import TableRecipe
 from fedweave.tabular.sources import DataConfig
 from fedweave.tabular.survey import Survey
 from fedweave.tabular.targets import fit_target
 
 
-def surveyed(
+def survey_of(
     clients: TableClients,
     recipe: TableRecipe,
     columns: list[Known],
-    has_classes: bool,
     answers: dict[str, Any],
-) -> list[Known]:
-    """With the facts of the clients' rows. With `has_classes`, the target is known to name some."""
+    secure: bool,
+) -> Survey:
     text, target = text_columns(clients.sample), columns[-1]
-    labelled = [each for each in columns if each is target or each.name in text or each.is_category]
-    survey = Survey(clients, recipe, [each.name for each in labelled], answers)
-    facts = survey.facts()
-    for each in labelled:
+    labelled = [x.name for x in columns if x is target or x.name in text or x.is_category]
+    return Survey(clients, recipe, labelled, answers, secure)
+
+
+def surveyed(survey: Survey, columns: list[Known], has_classes: bool) -> list[Known]:
+    """With the facts of the clients' rows. With `has_classes`, the target is known to name some."""
+    facts, target = survey.facts(), columns[-1]
+    for each in (each for each in columns if each is target or each.is_category):
         found = facts[each.name]
         may_be_labels = (has_classes or found.whole) if each is target else not each.shape
         if may_be_labels and not found.text:

@@ -1,5 +1,6 @@
 """What federated analytics tells of each column. The server sees no row, only these statistics."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -17,6 +18,7 @@ from fedweave.data.tables.spellings import by_frequency, commonest_spellings
 from fedweave.names import folded
 from fedweave.tabular.columns import text_columns, usable_columns
 from fedweave.tabular.recipe import LABELS, NUMBERS, TableRecipe
+from fedweave.tabular.trees import bins
 from fedweave.types import Array
 
 MOST_DISTINCT = 2000
@@ -24,6 +26,7 @@ LONGEST_LABEL = 200  # in bytes
 BATCH, LABEL_BATCH = 256, 2**16
 
 _ATTEMPTS = 3  # of each statistic, over restarts
+_EDGES = "edges"  # among the answers
 _SUMS = "count", "missing", "mean", "variance", "min", "max"
 
 
@@ -56,7 +59,8 @@ class Survey:
     No program may depend on an answer, since sites approve them all before the first runs. So
     `labelled` names beforehand every column whose labels may be counted. A question that is in
     `answers` is not asked again, and each new answer is added to it. So a resumed run that gives
-    its answers back gets the features that it had.
+    its answers back gets the features that it had. If the recipe is `binned`, it can be asked for
+    `edges` too, whose counts may go through a `secure` sum.
     """
 
     def __init__(
@@ -65,25 +69,24 @@ class Survey:
         recipe: TableRecipe,
         labelled: Collection[str],
         answers: dict[str, Any],
+        secure: bool = False,
     ) -> None:
         self._clients, self._recipe, self._labelled = clients, recipe, labelled
-        self._answers, self._requested = answers, False
+        self._answers, self._requested, self._secure = answers, False, secure
 
     def facts(self) -> dict[str, Facts]:
         """Of each column, with the labels of those that hold text."""
-        names, types = self._recipe.surveyed, usable_columns(self._clients.sample)
+        types: dict[str, Any] = usable_columns(self._clients.sample)
         found, text = self._answer(NUMBERS), text_columns(self._clients.sample)
-        shapes: list[Any] = [types[name].shape[1:] for name in names]
-        edges = np.cumsum([0, *map(math.prod, shapes)])
         facts = {
             name: Facts(
-                shape=shapes[k],
+                shape=types[name].shape[1:],
                 text=name in text,
                 whole=not found["broken"]["max"][k],
                 labels=None,
-                **{key: np.asarray(found["values"][key])[edges[k] : edges[k + 1]] for key in _SUMS},
+                **{key: np.asarray(found["values"][key])[places] for key in _SUMS},
             )
-            for k, name in enumerate(names)
+            for k, (name, places) in enumerate(self._places.items())
         }
         return {n: self.with_labels(n, each) if each.text else each for n, each in facts.items()}
 
@@ -100,12 +103,36 @@ class Survey:
             return facts
         return replace(facts, labels=_counts_in(found))
 
+    def edges(self, names: Collection[str]) -> dict[str, list[Array]]:
+        """Where the bins of these columns meet, for each element of a row."""
+        places = self._places
+        if _EDGES not in self._answers:
+            self._request()
+            wanted = np.concatenate([np.full(len(places[n]), n in names) for n in places])
+            counter, cohort = self._counting
+            found = bins.quantile_edges(
+                lambda cuts: self._clients.run(counter, cuts, cohort), wanted
+            )
+            padded = [
+                np.append(each, [np.inf] * bins.MOST_BINS)[: bins.MOST_BINS] for each in found
+            ]
+            self._answers[_EDGES] = np.stack(padded)
+        rows = np.asarray(self._answers[_EDGES])
+        return {name: [row[row < np.inf] for row in rows[places[name]]] for name in names}
+
+    def _request(self) -> None:
+        if self._requested:
+            return
+        requests = [*map(self._question, [NUMBERS, *(LABELS + name for name in self._labelled)])]
+        calls = len(requests)
+        if self._recipe.binned:
+            requests, calls = [*requests, self._counting], max(calls, bins.MOST_PASSES)
+        self._numbers.request(requests, _ATTEMPTS * calls)
+        self._requested = True
+
     def _answer(self, view: str) -> Any:
         if view not in self._answers:
-            views = [NUMBERS, *(LABELS + name for name in self._labelled)]
-            if not self._requested:
-                self._numbers.request(map(self._question, views), _ATTEMPTS * len(views))
-                self._requested = True
+            self._request()
             answer = self._clients.run(*self._question(view))
             if view != NUMBERS and (schema := self._clients.schema):
                 column = schema.columns[view.removeprefix(LABELS)]
@@ -121,6 +148,19 @@ class Survey:
     @cached_property
     def _numbers(self) -> TableClients:
         return self._clients.prepare(self._recipe, NUMBERS)
+
+    @cached_property
+    def _places(self) -> dict[str, range]:
+        """Of each column's elements, in the view `NUMBERS`."""
+        names, types = self._recipe.surveyed, usable_columns(self._clients.sample)
+        shapes: list[Any] = [types[name].shape[1:] for name in names]
+        ends = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
+        return {name: range(*pair) for name, pair in zip(names, ends, strict=True)}
+
+    @cached_property
+    def _counting(self) -> Request:
+        counter = bins.counter(self._numbers.batch_type, self._secure)
+        return counter, self._numbers.batches(bins.BATCH)
 
     @cached_property
     def _summary(self) -> fw.Computation:

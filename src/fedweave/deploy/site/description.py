@@ -65,6 +65,8 @@ def _terms(manifest: Manifest, data: Mapping[str, ClientData]) -> Iterator[str]:
         yield f"Data {quoted(name)}{among}: {rows.sizes.sum():,} rows{what} here, for {how}."
         if manifest.table and name == NUMBERS:
             yield "  The survey learns each column's count, mean, variance, least and greatest."
+            if manifest.table.binned:
+                yield "  It also counts the numbers in ranges so narrow that they show the values."
         elif manifest.table and name.startswith(LABELS):
             yield "  The survey may learn every value of that column here, with its count."
 

@@ -16,9 +16,11 @@ from fedweave.experiment.config import kinds, parts, settings
 from fedweave.experiment.config.own_code import is_reference
 from fedweave.experiment.config.parts import Part, PartReader
 from fedweave.experiment.config.settings import Table, shown
+from fedweave.experiment.config.trees import for_trees
 from fedweave.names import printable
 from fedweave.privacy.price import CLIENT, ROW, Unit
-from fedweave.tabular.models import ModelConfig
+from fedweave.tabular.models.architecture import settled
+from fedweave.tabular.models.config import ModelConfig
 from fedweave.tabular.sources import DataConfig, database_in
 
 VERSION = 1
@@ -37,6 +39,8 @@ class Training(msgspec.Struct):
     baselines: bool = True
     tensorboard: bool = False
     warm_start: str | None = None
+    keep_best: str | None = None
+    patience: int | None = None
 
 
 class PrivacyConfig(msgspec.Struct):
@@ -158,6 +162,9 @@ def _parsed(tables: Table, reader: PartReader) -> Experiment:
 
     source, data = data_table(top.get("data", {}), reader)
     own_model, inputs, model = _model(top.get("model", {}), reader)
+    top, algorithms = (
+        (for_trees(top), kinds.BOOSTING) if model.kind == "trees" else (top, kinds.ALGORITHM)
+    )
     privacy, budget = _privacy(top.get("privacy"), reader)
     if budget.secure and "aggregator" in top:
         raise FedweaveValueError(
@@ -175,7 +182,7 @@ def _parsed(tables: Table, reader: PartReader) -> Experiment:
         own_model=own_model,
         inputs=inputs,
         training=_training(top.get("training", {}), reader),
-        algorithm=reader.part("algorithm", top.get("algorithm", {}), kinds.ALGORITHM, "fed_avg"),
+        algorithm=reader.part("algorithm", top.get("algorithm", {}), algorithms, "fed_avg"),
         aggregator=part("aggregator", kinds.AGGREGATOR),
         privacy=privacy,
         budget=budget,
@@ -241,12 +248,14 @@ def data_table(given: Any, reader: PartReader) -> tuple[Part | None, DataConfig]
 
 
 def _model(given: Any, reader: PartReader) -> tuple[Part | None, str, ModelConfig]:
+    built_in = [key for key in ModelConfig.__struct_fields__ if key != "task"]
     own, table = _with_function(
-        "model", given, kinds.MODEL, [ModelConfig, OwnModel], ["kind", "hidden"], reader
+        "model", given, kinds.MODEL, [ModelConfig, OwnModel], built_in, reader
     )
     if own is None and "inputs" in table:
         raise FedweaveValueError("model.inputs is for a model of your own. Give model.function.")
-    return own, _struct("model", table, OwnModel).inputs, _struct("model", table, ModelConfig)
+    model = settled(_struct("model", table, ModelConfig))
+    return own, _struct("model", table, OwnModel).inputs, model
 
 
 def _with_function(
@@ -303,9 +312,13 @@ def _training(given: Any, reader: PartReader) -> Training:
     if "warm_start" in table:
         start = table["warm_start"]
         table["warm_start"] = settings.located("training.warm_start", start, reader.folder)
+    if "patience" in table and "keep_best" not in table:
+        raise FedweaveValueError(
+            'training.patience needs a metric to watch. Set training.keep_best, as to "test_loss".'
+        )
     if "epochs" in table and "steps" in table:
         raise FedweaveValueError("Give only one of training.epochs and training.steps.")
-    for key in "batch_size", "epochs", "steps", "evaluate_every":
+    for key in "batch_size", "epochs", "steps", "evaluate_every", "patience":
         _count(f"training.{key}", table.get(key), 1)
     return _struct("training", table, Training)
 

@@ -9,6 +9,7 @@ import optax
 
 import fedweave as fw
 from fedweave.learning.dp_sgd import dp_sgd
+from fedweave.tabular.trees.boosting import boosting
 
 Function = Callable[..., Any]
 
@@ -51,6 +52,8 @@ ALGORITHM = Kind(
     ("aggregator", "num_clients"),
     ("client_optimizer", "server_optimizer"),
 )
+# The one algorithm of trees. The task gives it its plan.
+BOOSTING = Kind({"boosting": boosting}, ("model",), ("aggregator", "plan"))
 OPTIMIZER = Kind(_beside(optax.sgd))
 SCHEDULE = Kind(_beside(optax.linear_schedule), ("round",), direct=True)
 AGGREGATOR = Kind({name: f for name, f in _AGGREGATORS.items() if name not in _PRIVATE})

@@ -19,7 +19,8 @@ from fedweave.experiment.report import heterogeneity
 from fedweave.experiment.rounds import LocalBatching, Rounds
 from fedweave.experiment.storage import summaries
 from fedweave.experiment.storage.summaries import Alone, Baselines, shortened
-from fedweave.tabular.classifier import Classifier
+from fedweave.tabular.models.classifier import Classifier
+from fedweave.tabular.trees.boosting import Boosting
 
 
 def measure_baselines(
@@ -42,7 +43,10 @@ def measure_baselines(
 
     final = federated.params
     cohort = max(sum(row["clients"] for row in history) / len(history), 1)
-    pooled = score(trained(*_pooled(data, federated.batching, cohort, len(history))))
+    if isinstance(federated.process, Boosting):  # Pooled rows grow the very same trees.
+        pooled = score(final)
+    else:
+        pooled = score(trained(*_pooled(data, federated.batching, cohort, len(history))))
     alone, deadline = [], math.inf
     for client in heterogeneity.drawn(data, summaries.MOST_ALONE):
         params = trained(data.select([client]), federated.batching)

@@ -39,7 +39,8 @@ def baselines(found: Baselines) -> Html:
             "Each baseline is this run's own process with a single client, from the same initial "
             "parameters and for as many rounds. A lone client trains in every round. The pooled "
             "one takes as many of everyone's rows in a round as a cohort did. No setting was tuned "
-            "for them, and each was trained once, so a small difference may be chance."
+            "for them, and each was trained once, so a small difference may be chance. Trees do "
+            "not depend on how rows are dealt, so their pooled model is the federated one."
         ),
     ]
     return joined(parts)

@@ -25,8 +25,9 @@ from fedweave.experiment.scores import HeldOutScores
 from fedweave.experiment.storage.accounts import Account
 from fedweave.experiment.storage.folder import REPORT, RunFolder
 from fedweave.experiment.storage.summaries import Details, Summary, shortened
-from fedweave.tabular.classifier import Classifier
 from fedweave.tabular.metadata import stored_in
+from fedweave.tabular.models.classifier import Classifier
+from fedweave.tabular.trees.boosting import Boosting
 
 _LEAST_SECONDS = 3.0  # for each measurement, or a quick run would have time for only one client
 
@@ -99,7 +100,10 @@ class ReportWriter(Callback):
             return "the process has no model to score"
         if self.given.test is None or self.given.test.is_empty:
             return "the run has no held-out rows to score them on"
-        if self.run.client_states is not None:
+        if isinstance(self.run.process, Boosting):
+            if any(row["clients"] < len(self.run.clients) for row in self.run.history):
+                return "those of trees need every client in every round"
+        elif self.run.client_states is not None:
             return "an algorithm with state at the clients would not train a lone one fairly"
         if self.folder.manifest.warm != (self.given.warm_start is not None):
             return "the run was not resumed with the warm start that it began with"

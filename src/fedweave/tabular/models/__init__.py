@@ -1,0 +1,1 @@
+"""The built-in models: their settings, what every kind must do, and how each is scored."""
