@@ -201,6 +201,9 @@ def test_pytorch_runs_only_where_the_operator_supplies_it(address, capsys):
     )
     assert command(*join(address, "north", "--yes")) == 2
     assert "It needs the host kernel" in capsys.readouterr().err
+    Path("other.py").write_text(TORCH.replace("0.1", "0.25"))
+    assert command(*join(address, "north", "--yes", "--host=other.py:kernels")) == 2
+    assert "differs from the coordinator's, in the clients' optimizer" in capsys.readouterr().err
     assert statuses([*joining(address, "--yes", "--host=mine.py:kernels"), hub]) == [0, 0, 0]
     first, *_, last = lines_of("run/metrics.jsonl")
     assert last["loss"] < first["loss"]

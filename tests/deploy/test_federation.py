@@ -141,9 +141,11 @@ def test_state_at_the_clients(real):
     assert_close(found, trained(LOCAL, fw.learning.ClientStates(SCAFFOLD)))
 
 
-def test_a_failed_check_in_a_secure_sum_names_no_site(real):
-    with pytest.raises(fw.FedweaveError, match=r"(?s)lies outside \[0, max.* at 2 of the sites"):
+def test_a_failed_check_in_a_secure_sum_names_no_site_and_no_check(real):
+    with pytest.raises(fw.FedweaveError, match="failed at 2 of the sites") as caught:
         real.call(secure_total, real.cohort, 10)
+    assert "max_input" not in caught.value.message  # Which check failed would tell of the data.
+    assert "lies outside [0, max_input]" in real.logs[NAMES[-1]][-1]
     for name in NAMES:
         sent = [entry["event"] for entry in real.audit(name)[-5:]]
         assert sent == ["Keys", "Shares", "Masked", "Consent", "Revealed"]

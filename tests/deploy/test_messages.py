@@ -12,7 +12,8 @@ import pytest
 import fedweave as fw
 from fedweave.deploy.protocol import messages as m
 from fedweave.deploy.protocol.manifest import AllowedBatching, Manifest, Source
-from fedweave.deploy.site.folder import AUDIT, SiteFolder
+from fedweave.deploy.site.audit import AUDIT
+from fedweave.deploy.site.folder import SiteFolder
 
 GOLDEN = Path(__file__).parent / "golden_site_v1"
 CALL, KEY = "0123456789abcdef" * 2, bytes(range(32))
@@ -175,8 +176,9 @@ def folder(tmp_path):
 
 def test_a_sites_folder_of_version_1_is_read(folder):
     with folder.opened():
-        assert (folder.approved, folder.calls) == ({"manifest"}, {CALL})
-        assert folder.counts == {("run", "hash"): 1}
+        memory = folder.log.memory
+        assert (memory.approvals, memory.calls) == ({"manifest": {""}}, {CALL})
+        assert memory.counts == {"run": {"hash": 1}}
         kept = [
             m.unpacked([t], folder.kept("run", m.Kept(CALL, k)))[0] for k, t in enumerate(TYPES)
         ]
@@ -187,9 +189,9 @@ def test_a_line_of_the_log_that_a_crash_cut_short_loses_no_other(folder):
     with open(folder.path / AUDIT, "ab") as log:
         log.write(b'{"version":1,"ti')
     with folder.opened():
-        folder.audit("began", run="run", program="hash", call="f" * 32)
+        folder.log.add("began", run="run", program="hash", call="f" * 32)
     with (again := SiteFolder(folder.path)).opened():
-        assert again.counts == {("run", "hash"): 2}
+        assert again.log.memory.counts == {"run": {"hash": 2}}
 
 
 def test_a_later_log_damaged_state_and_a_second_site_are_refused(folder):

@@ -1,11 +1,13 @@
 """Each key of a site's policy, as `Site.check` applies it to a real offer."""
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import fedweave as fw
 from fedweave.deploy import Coordinator, Policy, Site
 from tests.deploy import operators
+from tests.deploy.federations import COHORT, federation, own_total, plain_total
 
 DATA = operators.readings().select(["north"])
 CHOLESKY = "lapack_spotrf_ffi", "cusolver_potrf_ffi"
@@ -107,3 +109,73 @@ def test_a_mistake_never_falls_back_on_the_defaults(tmp_path, text, said):
     (path := tmp_path / "policy.toml").write_text(text)
     with pytest.raises(fw.FedweaveError, match=said):
         Policy.of(path)
+
+
+@pytest.mark.parametrize(
+    ("parameter", "weight", "said"),
+    [
+        ("int32@SERVER", lambda _: fw.federated_client_index(), "site's position"),
+        ("{int32}@CLIENTS", lambda weight: weight, "may set for each site"),
+        ("int32@SERVER", fw.federated_broadcast, None),
+    ],
+)
+def test_the_operator_is_told_when_a_secure_sum_can_single_the_site_out(
+    check, monkeypatch, parameter, weight, said
+):
+    @fw.federated_computation(COHORT, parameter)
+    def program(cohort, given):
+        both = fw.federated_map(own_total, cohort), weight(given)
+        return fw.federated_secure_sum(fw.federated_map(lambda n, w: n * w, both), 999)
+
+    monkeypatch.setitem(PROGRAMS, "own", lambda: program)
+    review = " ".join(str(check("own")).split())
+    assert said in review and "its values can leave" in review if said else "BUT" not in review
+
+
+def test_the_operator_is_told_that_a_sketch_shows_its_strings(check, monkeypatch):
+    names = fw.analytics.heavy_hitters("<name=str[?]>", protection=fw.analytics.secure())
+    monkeypatch.setitem(PROGRAMS, "own", lambda: names)
+    assert "reads every string" in str(check("own"))
+
+
+def test_an_approval_holds_for_its_policy_alone(tmp_path):
+    asked = []
+    with federation(tmp_path, ["a", "b"]) as real:
+        real.offer(plain_total)
+        for policy, count in (Policy(max_rounds=5000), 2), (Policy(max_rounds=5000), 2), (None, 4):
+            real.start(policy=policy, approve=lambda review: not asked.append(review))
+            real.ready()
+            assert len(asked) == count
+            real.stop("a"), real.stop("b")
+
+
+def test_max_total_rounds_counts_the_calls_of_all_runs(tmp_path):
+    with federation(tmp_path, ["a", "b"]) as real:
+        real.start(policy=Policy(max_rounds=1, max_total_rounds=2))
+        for run in "first", "second", "third":
+            real.coordinator.offer(run, [plain_total], [real.cohort], 1)
+            real.ready()
+            if run != "third":
+                assert real.call(plain_total, real.cohort) == 32
+        with pytest.raises(fw.FedweaveError, match="max_total_rounds, 2, are used up"):
+            real.call(plain_total, real.cohort)
+
+
+def test_data_of_another_type_is_refused_by_its_one_field(tmp_path):
+    rows = fw.data.ClientData.from_arrays({"x": np.ones((2, 8, 8)), "y": [1, 2]}, ["a"] * 2)
+    with federation(
+        tmp_path, ["a", "b"], rows.map(lambda b: b | {"x": b["x"].reshape(-1, 64)})
+    ) as real:
+        real.offer(plain_total)
+        site = Site(
+            real.coordinator.address,
+            real.identities["a"],
+            real.roster,
+            rows,
+            tmp_path / "o",
+            approve=bool,
+        )
+        with pytest.raises(
+            fw.FedweaveError, match=r"fit: x must be float32\[\?,64\], and is float32\[\?,8,8\]\."
+        ):
+            site.check()

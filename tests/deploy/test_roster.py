@@ -7,7 +7,8 @@ import pytest
 
 import fedweave as fw
 from fedweave.deploy import Identity, Roster
-from tests.deploy.operators import GOLDEN
+from tests.deploy.federations import federation, parties, plain_total
+from tests.deploy.operators import GOLDEN, command
 
 TEXT = (GOLDEN / "roster.toml").read_text()
 
@@ -98,3 +99,42 @@ def test_a_key_must_belong_to_its_certificate(tmp_path):
     shutil.copyfile(GOLDEN / "throwaway_identity/key.pem", tmp_path / "key.pem")
     with pytest.raises(fw.FedweaveError, match="not the key of the certificate"):
         Identity(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["mercy west", "Mercy  West", "HUB"])
+def test_a_name_that_tls_cannot_tell_from_another_is_refused(tmp_path, name):
+    _, path = parties(tmp_path, ["Mercy West"])
+    Identity.create(name, tmp_path / "twin")
+    with pytest.raises(fw.FedweaveError, match=r"already\. TLS cannot tell"):
+        Roster(path).add(tmp_path / "twin")
+    with open(path, "a") as file:  # as an earlier release would have added it
+        pem = (tmp_path / "twin/certificate.pem").read_text()
+        file.write(f'[[parties]]\nname = "{name}"\nrole = "site"\ncertificate = """{pem}"""\n')
+    assert name in Roster(path).sites
+
+
+def test_new_keys_at_both_ends_keep_the_approvals_and_the_counts(tmp_path):
+    with federation(tmp_path, ["a", "b"]) as real:
+        real.offer(plain_total, rounds=2)
+        real.start()
+        real.ready()
+        real.call(plain_total, real.cohort)
+        real.stop("a"), real.stop("b")
+        real.coordinator.close()
+        for name in "hub", "a":
+            real.identities[name] = Identity.create(name, tmp_path / f"new {name}")
+            assert (
+                command("identity", "replace", tmp_path / f"new {name}", "--roster", real.roster)
+                == 0
+            )
+        assert [role for role, _ in Roster(real.roster).parties].count("revoked") == 2
+        for old in "a", "new a":
+            assert command("identity", "replace", tmp_path / old, "--roster", real.roster) == 2
+
+        real.coordinator = real.listening("127.0.0.1:0")
+        real.offer(plain_total, rounds=2)
+        real.start(approve=lambda review: False)
+        real.ready()
+        assert real.call(plain_total, real.cohort) == 32
+        with pytest.raises(fw.FedweaveError, match="2 rounds that were approved are used up"):
+            real.call(plain_total, real.cohort)

@@ -313,9 +313,9 @@ def test_sums_share_the_rings_and_failed_checks_are_counted_inside(people):
         (MODULAR, "int8", 4),
     )
     rings, own = rings_for(*sums, failures=3), [np.array([1, 9]), 6, 2**39, 3]
-    packed = [rings.packed(own, failure) for failure in (None, 2, None, 2, None)]
+    packed = [rings.packed(values) for values in (own, None, own, None, own)]
     totals = totals_of(people, packed)
-    assert rings.failures(totals).tolist() == [0, 0, 2]
+    assert rings.failures(totals) == 2 and totals[0][:3].tolist() == [2, 0, 0]
     assert [leaf.tolist() for leaf in rings.unpacked(totals)] == [[3, 27], 4, 3 * 2**39, 1]
 
 

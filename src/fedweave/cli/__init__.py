@@ -8,6 +8,7 @@ import sys
 import typer
 
 from fedweave.cli import compilation_cache
+from fedweave.cli.audit import audit
 from fedweave.cli.demo import demo
 from fedweave.cli.evaluate import evaluate
 from fedweave.cli.explain import explain
@@ -45,6 +46,7 @@ app.command()(serve)
 app.command()(join)
 app.command()(status)
 app.add_typer(identity, name="identity")
+app.add_typer(audit, name="audit")
 
 
 @app.callback()

@@ -51,6 +51,17 @@ def add(
 
 
 @identity.command()
+def replace(
+    certificate: Annotated[Path, typer.Argument(metavar="CERTIFICATE")], roster: RosterFile = ROSTER
+) -> None:
+    """Give a site or the coordinator a new key, and revoke its old one."""
+    from fedweave.deploy import Roster
+
+    Roster(roster).replace(certificate)
+    list_(roster)
+
+
+@identity.command()
 def revoke(
     name: Annotated[str, typer.Argument(metavar="NAME")], roster: RosterFile = ROSTER
 ) -> None:

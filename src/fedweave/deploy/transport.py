@@ -1,9 +1,11 @@
 """gRPC over mutual TLS: the settings of both ends, and the dialling one."""
 
 import contextlib
+import os
 import queue
 import re
 import time
+import urllib.request
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +19,8 @@ from fedweave.deploy.protocol.offers import HOLDS, NOTHING, assembled
 from fedweave.errors import FedweaveRuntimeError, FedweaveValueError, require_number
 
 _PARTING, _SETTLING = 5, 0.25  # seconds
+_WINDOW = 1 << 19  # bytes that may be under way, beyond the chunk that is being read
+_PROXIES = "grpc_proxy", "https_proxy", "http_proxy"  # in the order in which gRPC tries them
 _CLOSED = re.compile("handshake|SSL|certificate|Socket closed|Broken pipe|reset by peer", re.I)
 _FINAL = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION
 
@@ -35,6 +39,9 @@ def options(idle: float) -> list[tuple[str, int]]:
         ("grpc.http2.ping_timeout_ms", half),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.min_ping_interval_without_data_ms", 50),
+        # A ping waits behind all that is under way, so a slow link must not have much of that.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", _WINDOW),
         ("grpc.so_reuseport", 0),
     ]
 
@@ -71,11 +78,11 @@ def require_address(address: object) -> str:
 class Connection:
     """One stream to the coordinator. Iterating gives its messages, until the stream ends."""
 
-    def __init__(self, channel: Any, limit: int, holds: str) -> None:
+    def __init__(self, channel: Any, address: str, limit: int, holds: str) -> None:
         self._outbox = queue.SimpleQueue[bytes | None]()
         chunks = (c for data in iter(self._outbox.get, None) for c in messages.chunks(data))
         self._stream = channel.stream_stream(messages.METHOD)(chunks, metadata=[(HOLDS, holds)])
-        self._limit = limit
+        self._address, self._limit = address, limit
 
     def send(self, data: bytes) -> None:
         self._outbox.put(data)
@@ -97,7 +104,7 @@ class Connection:
             details = (error.details() or "")[:300]
             if error.code() in _FINAL:
                 raise FedweaveRuntimeError(f"The coordinator refuses: {details}") from None
-            raise Disconnected(_explained(details)) from None
+            raise Disconnected(_explained(details, self._address)) from None
 
     def _whole(self, message: Message) -> Message:
         if isinstance(message.body, PiecedOffer):
@@ -105,9 +112,28 @@ class Connection:
         return message
 
 
-def _explained(details: str) -> str:
+def _proxy_for(address: str) -> str | None:
+    """The variable that names it, if gRPC dials this address through one."""
+    exempt = next(filter(None, map(os.environ.get, ["no_grpc_proxy", "no_proxy"])), "")
+    if urllib.request.proxy_bypass_environment(address, {"no": exempt}):  # type: ignore[attr-defined]
+        return None
+    return next((name for name in _PROXIES if os.environ.get(name)), None)
+
+
+def _explained(details: str, address: str) -> str:
+    if (proxy := _proxy_for(address)) and not _CLOSED.search(details):
+        return (
+            f"No tunnel could be made through the proxy that {proxy} names. Check that it is up "
+            f"and allows this port, or list the coordinator in no_proxy. ({details})"
+        )
     if "Connection refused" in details:
         return "Nothing is listening there."
+    if "CERTIFICATE_VERIFY_FAILED" in details:
+        return (
+            "What answers there lacks the key of this roster's coordinator. Either a load balancer "
+            "or firewall ends TLS, and must forward plain TCP instead, or the coordinator has "
+            "another key, and this roster is not its latest."
+        )
     if _CLOSED.search(details):
         return (
             "The connection closed. If it never lasts, one side's roster lacks the other's "
@@ -136,7 +162,7 @@ def dialled(
         grpc.secure_channel(
             f"dns:///{require_address(address)}", trust, [*options(idle), *own]
         ) as channel,
-        contextlib.closing(Connection(channel, limit, holds)) as connection,
+        contextlib.closing(Connection(channel, address, limit, holds)) as connection,
     ):
         hello = Hello(messages.PROTOCOL, identity.name, purpose)
         connection.send(messages.encode(Message("", hello)))

@@ -1,4 +1,4 @@
-"""What decides a host kernel's result, so that a resumed run can tell whether it has changed.
+"""What decides a host kernel's result, so that a resumed run or a site can tell if it differs.
 
 A fingerprint is the same in every process that runs the same code. It is in no saved program.
 """

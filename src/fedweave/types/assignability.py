@@ -76,6 +76,20 @@ def mismatch(target: Type, source: Type, path: str = "") -> Mismatch | None:
     return Mismatch(path, target, source)
 
 
+def difference(expected: Type, found: Type) -> str:
+    """The first part in which two types differ, in words. A model's whole type fills a screen."""
+    pairs = [("", expected, found)]
+    if isinstance(expected, FunctionType) and isinstance(found, FunctionType):
+        sides = zip(expected.children[::-1], found.children[::-1], strict=False)
+        pairs = [(name, *side) for name, side in zip(["result", "argument"], sides, strict=False)]
+    for path, ours, theirs in pairs[::-1]:
+        if part := mismatch(ours, theirs, path):
+            return f"{part.path.lstrip('.') or 'it'} must be {part.expected}, and is {part.found}"
+        if part := mismatch(theirs, ours, path):
+            return f"{part.path.lstrip('.') or 'it'} must be {part.found}, and is {part.expected}"
+    return f"it must be {expected}, and is {found}"
+
+
 def require_assignable(target: Type, source: Type, path: str) -> None:
     """Raises unless `source` can stand for `target`. `path` says whose type that is."""
     if (fault := mismatch(target, source, path)) is not None:

@@ -19,6 +19,7 @@ from fedweave.language.learning_process import LearningProcess
 from fedweave.language.parameters import packing_for
 from fedweave.language.process import IterativeProcess, require_computation
 from fedweave.types import FunctionType
+from fedweave.types.assignability import difference
 
 Program = Computation | IterativeProcess
 Supplied = Mapping[str, Callable[..., Any]] | Program
@@ -202,6 +203,9 @@ def _host(
     match fn._expression:
         case Kernel(HostFunction() as own) if own.type.is_equivalent_to(type_):
             return HostFunction(own.function, own.type, name, own.original)  # with its containers
+        case Kernel(HostFunction() as own):
+            found = difference(type_, own.type)
+            raise FedweaveTypeError(f"the host kernel {name!r} has another type: {found}")
     raise FedweaveTypeError(
         f"the host kernel {name!r} must be a function or a python_computation of type {type_}, "
         f"found {fn!r}"

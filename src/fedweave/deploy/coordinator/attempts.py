@@ -137,9 +137,11 @@ class Attempt:
             raise Failed(self.why(violation.message)) from None
         for name in server.counted:  # One that left after its values came is in the sum.
             self.absent.pop(name, None)
-        for fault, count in zip(cut.faults, rings.failures(server.totals).tolist(), strict=True):
-            if count:
-                raise FedweaveValueError(f"{fault}\n  at {count} of the sites")
+        if count := rings.failures(server.totals):
+            raise FedweaveValueError(
+                f"The program failed at {count} of the sites, whose operators have the error. "
+                "A value outside a secure sum's bounds does that."
+            )
         totals = iter(rings.unpacked(server.totals))
         for step in cut.secure:
             self._fold(step, [[next(totals) for _ in aggregation(step).sent]], held)

@@ -246,7 +246,8 @@ class Coordinator(Backend):
         terms = _sources(cohorts), require_count("rounds", rounds, 1), table
         self._manifest = Manifest(run, [*distinct], *terms, local=silent)
         self._programs = offered
-        self._hub.offer(Offering(self._manifest, [*distinct.values()]))
+        kernels = {n: k.fingerprint() for each in offered.values() for n, k in each.hosts.items()}
+        self._hub.offer(Offering(self._manifest, [*distinct.values()], kernels))
         return self._manifest.hash
 
     def _finish(self, model: bytes, scoring: Any, argument: Any) -> None:

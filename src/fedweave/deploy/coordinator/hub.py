@@ -37,6 +37,8 @@ from fedweave.names import printable, quoted
 READY, ABSENT, LATE = "ready", "not connected", "no answer by the deadline"
 BUSY, UNKNOWN = "still working on an earlier request", "not in the roster"
 
+_TOO_OLD = "refused: It runs Fedweave 0.1.0, which cannot read this request. Upgrade that site."
+
 _MOST_STREAMS = 4096
 _MOST_STRAYS = 100  # unasked messages in a row, before a stream is closed
 _LEAST_LIMIT = 1 << 16
@@ -236,6 +238,10 @@ class Hub:
         if self._offer and link.offered != self._ticket:
             link.offered, link.state = self._ticket, _Link.state
             holds, link.holds = link.holds, link.holds and NOTHING
+            if holds is None and self._offer.manifest.is_past_first_release:
+                link.state = _TOO_OLD
+                self._changed.notify_all()
+                return None
             return Message(self._ticket, self._offer.for_site(holds))
         request = self._requests.get(link.name)
         if request and not link.owes and link.state == READY:

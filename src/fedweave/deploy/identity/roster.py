@@ -15,7 +15,7 @@ import tomli_w
 from fedweave.deploy.identity.keys import Certificate, PathLike
 from fedweave.errors import FedweaveError, FedweaveValueError
 from fedweave.files import write_atomically
-from fedweave.names import listed, printable, quoted
+from fedweave.names import folded, listed, printable, quoted
 
 VERSION = 1
 
@@ -45,7 +45,7 @@ class Roster:
 
     Each party keeps a copy, and trusts only the certificates in it. A running party sees changes
     to its file. If the file is then damaged or unreadable, the party warns, and keeps the roster
-    that it had. `add` and `revoke` take turns through a lock file beside it, `.NAME.lock`.
+    that it had. Editors take turns through a lock file beside it, `.NAME.lock`.
 
     Args:
         path: A file that `create` or `fedweave roster` wrote.
@@ -101,18 +101,40 @@ class Roster:
             operator by some other channel.
 
         Raises:
-            FedweaveError: If the name is taken, or the key was revoked.
+            FedweaveError: If the name is taken, in any letter case or spacing, or the key was
+                revoked.
         """
         new = Certificate.read(certificate)
         with self._edited() as parties:
-            for role, other in parties:
-                if other.pem == new.pem and role == "revoked":
-                    raise FedweaveValueError(
-                        f"That key was revoked. {quoted(new.name)} needs a new one."
-                    )
-                if other.name == new.name and role != "revoked":
-                    raise FedweaveValueError(f"The roster has {quoted(new.name)} already.")
+            _require_new(new, parties)
             parties.append(("site", new))
+        return new
+
+    def replace(self, certificate: PathLike) -> Certificate:
+        """Gives a site or the coordinator a new key, and revokes its old one.
+
+        A site's approvals, counts and privacy budget are in its folder, and outlast any key.
+
+        Args:
+            certificate: The new `certificate.pem`, with the party's name, or its identity's folder.
+
+        Returns:
+            The certificate, with a `fingerprint` to compare with its owner by some other channel.
+
+        Raises:
+            FedweaveError: If no party has that name, or the key is not new.
+        """
+        new = Certificate.read(certificate)
+        with self._edited() as parties:
+            known = {c.name: k for k, (role, c) in enumerate(parties) if role != "revoked"}
+            if new.name not in known:
+                raise FedweaveValueError(f"There is no {quoted(new.name)}, among {listed(known)}.")
+            role, old = parties[known[new.name]]
+            if old.pem == new.pem:
+                raise FedweaveValueError(f"That is the key that {quoted(new.name)} has already.")
+            parties[known[new.name]] = "revoked", old
+            _require_new(new, parties)
+            parties.append((role, new))
         return new
 
     def revoke(self, name: str) -> None:
@@ -193,6 +215,15 @@ class Roster:
         if [role for role, _ in parties].count("coordinator") != 1 or len({*names}) < len(names):
             raise FedweaveValueError(f"{where} must have one coordinator, and no name twice.")
         return parties
+
+
+def _require_new(new: Certificate, parties: list[tuple[Role, Certificate]]) -> None:
+    for role, other in parties:
+        if role == "revoked" and other.pem == new.pem:
+            raise FedweaveValueError(f"That key was revoked. {quoted(new.name)} needs a new one.")
+        if role != "revoked" and folded(other.name) == folded(new.name):
+            why = f" TLS cannot tell {quoted(new.name)} from that." * (other.name != new.name)
+            raise FedweaveValueError(f"The roster has {quoted(other.name)} already.{why}")
 
 
 def _write(path: Path, parties: list[tuple[Role, Certificate]]) -> None:

@@ -63,6 +63,12 @@ class Manifest(Record, frozen=True, omit_defaults=True):
         return max(without_retries(self.rounds) if self.table else self.rounds, 1)
 
     @property
+    def is_past_first_release(self) -> bool:
+        """Whether it has a field that release 0.1.0 lacks."""
+        is_private = self.table is not None and bool(self.table.unit or self.table.hashed)
+        return is_private or bool(self.local) or any(s.derived for s in self.sources.values())
+
+    @property
     def hash(self) -> str:
         """The SHA-256 of its JSON, which is a run folder's `manifest.json`."""
         return hashlib.sha256(msgspec.json.encode(self)).hexdigest()

@@ -15,6 +15,7 @@ from fedweave.compiler.storage import records
 from fedweave.compiler.storage.encoding import Blobs
 from fedweave.deploy.protocol.manifest import AllowedBatching, Count, Manifest, Record
 from fedweave.errors import FedweaveError, FedweaveRuntimeError
+from fedweave.kernels.fingerprints import Fingerprint
 from fedweave.types import Type
 
 PROTOCOL = 1
@@ -55,17 +56,21 @@ class Status(_Body, frozen=True):
     refused: list[str]  # the latest messages that were
 
 
-class Offer(_Body, frozen=True):
+class Offer(_Body, frozen=True, omit_defaults=True):
+    """`kernels` tells of the coordinator's own copy of each host kernel that sites run."""
+
     manifest: Manifest
     programs: list[bytes]
+    kernels: dict[str, Fingerprint] = msgspec.field(default_factory=dict)
 
 
-class PiecedOffer(_Body, frozen=True):
+class PiecedOffer(_Body, frozen=True, omit_defaults=True):
     """Each program's file is the `pieces` that it lists, joined."""
 
     manifest: Manifest
     pieces: list[bytes]
     programs: list[list[Count]]
+    kernels: dict[str, Fingerprint] = msgspec.field(default_factory=dict)
 
 
 class Ready(_Body, frozen=True):

@@ -7,11 +7,12 @@ have it, and no program at all if it already runs that manifest. Any other gets 
 import functools
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 from fedweave.deploy.protocol.manifest import Manifest
 from fedweave.deploy.protocol.messages import Offer, PiecedOffer, Violation
+from fedweave.kernels.fingerprints import Fingerprint
 
 HOLDS, NOTHING = "fedweave-holds", "nothing"
 
@@ -22,6 +23,7 @@ class Offering:
 
     manifest: Manifest
     files: Sequence[Sequence[bytes]]
+    kernels: dict[str, Fingerprint] = field(default_factory=dict)
 
     def for_site(self, holds: str | None) -> Offer | PiecedOffer:
         if holds is None:
@@ -36,7 +38,7 @@ class Offering:
         pieces = dict(zip(chain(*hashes), chain(*self.files), strict=True))
         numbers = {digest: number for number, digest in enumerate(pieces)}
         files = [[numbers[digest] for digest in file] for file in hashes]
-        return PiecedOffer(self.manifest, [*pieces.values()], files)
+        return PiecedOffer(self.manifest, [*pieces.values()], files, self.kernels)
 
 
 def assembled(offer: PiecedOffer, limit: int) -> Offer:
@@ -46,4 +48,4 @@ def assembled(offer: PiecedOffer, limit: int) -> Offer:
     files = [[offer.pieces[number] for number in file] for file in offer.programs]
     if (size := sum(len(piece) for file in files for piece in file)) > limit:
         raise Violation(f"The programs have {size:,} bytes, past the limit of {limit:,}.")
-    return Offer(offer.manifest, [b"".join(file) for file in files])
+    return Offer(offer.manifest, [b"".join(file) for file in files], offer.kernels)

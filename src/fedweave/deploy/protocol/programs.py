@@ -24,6 +24,7 @@ from fedweave.deploy.protocol.messages import Rows, Values, Work
 from fedweave.deploy.protocol.rings import Rings
 from fedweave.errors import FedweaveValueError
 from fedweave.kernels.base import Traceable
+from fedweave.kernels.host import HostFunction
 from fedweave.language.computation import Computation
 from fedweave.passes.routines import Step, Var, Vars, needed, routine, unique
 from fedweave.passes.split import Phase, aggregation, is_secure_sum
@@ -44,10 +45,10 @@ class Cut:
     secure: list[Step]
     clear: Vars  # what a site sends for the `plain` aggregations
     masked: Vars  # and for the `secure` ones
-    faults: list[str]  # all that a site may say of a failure
+    failures: int  # the slots of a secure sum that count them
 
     def rings(self, held: Held, sites: int) -> Rings:
-        return Rings([*map(aggregation, self.secure)], held, sites, len(self.faults))
+        return Rings([*map(aggregation, self.secure)], held, sites, self.failures)
 
 
 class OfferedProgram:
@@ -89,6 +90,12 @@ class OfferedProgram:
         routines = [self._constants, *(phase.client for phase in self.executable.plan.phases)]
         return [step for each in routines for step in each.all_steps()]
 
+    @property
+    def hosts(self) -> dict[str, HostFunction]:
+        """The Python that a site must have its own copy of, by name."""
+        kernels = (step.op for step in self.steps_at_sites())
+        return {each.name: each for each in kernels if isinstance(each, HostFunction)}
+
     def about(self, earlier: bytes, work: Work) -> bytes:
         """What a phase's secure sum is bound to. At first, `earlier` is the manifest's hash.
 
@@ -121,8 +128,8 @@ def _cut(phase: Phase, varying: set[Var]) -> Cut:
     down = tuple(var for var in read if var in varying and not var.per_client)
     constants = tuple(var for var in read if var not in varying and not var.per_client)
     kernels = (step.op for step in phase.client.all_steps() if isinstance(step.op, Traceable))
-    faults = [*dict.fromkeys([FAILED, *(check.message for k in kernels for check in k.checks)])]
-    return Cut(down, constants, plain, secure, _sent(plain), _sent(secure), faults)
+    failures = 1 + len({check.message for kernel in kernels for check in kernel.checks})
+    return Cut(down, constants, plain, secure, _sent(plain), _sent(secure), failures)
 
 
 def _sent(aggregations: Iterable[Step]) -> Vars:

@@ -3,7 +3,8 @@
 A tensor goes in the narrower ring in which the cohort's total cannot wrap. A modular sum must not
 show how often it wrapped. If its modulus is a power of two, it sits in the ring's top bits, where
 the carries fall off. Otherwise each site adds a random multiple of the modulus, which hides them.
-The first slots count the sites at which a check failed, so that none has to say so alone.
+The first slots count the sites at which a check failed, so that none has to say so alone. A site
+marks only the first. The others are for sites of release 0.1.0, which mark the check that failed.
 """
 
 import math
@@ -54,11 +55,11 @@ class Rings:
                 self._slots.append(_Slot(type_, ring, where, modulus, shift, overflow))
         self.vectors = list(zip(_RINGS, lengths, strict=True))
 
-    def packed(self, leaves: Leaves, failure: int | None = None) -> list[Array]:
-        """A site's vectors. After a `failure`, its values count as zeros."""
+    def packed(self, leaves: Leaves | None) -> list[Array]:
+        """A site's vectors. One that failed has no values, and they count as zeros."""
         vectors = [np.zeros(length, dtype) for dtype, length in self.vectors]
-        if failure is not None:
-            vectors[0][failure] = 1
+        if leaves is None:
+            vectors[0][0] = 1
             leaves = [0] * len(self._slots)
         for slot, leaf in zip(self._slots, leaves, strict=True):
             part = vectors[slot.ring][slot.where]
@@ -70,8 +71,8 @@ class Rings:
                 part += random % (2**64 // (self._sites * slot.modulus) - 1) * slot.modulus
         return vectors
 
-    def failures(self, vectors: Sequence[Array]) -> Array:
-        return vectors[0][: self._failures]
+    def failures(self, vectors: Sequence[Array]) -> int:
+        return int(vectors[0][: self._failures].sum())
 
     def unpacked(self, vectors: Sequence[Array]) -> list[Array]:
         leaves = []

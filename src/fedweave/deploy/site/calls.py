@@ -27,7 +27,7 @@ from fedweave.deploy.protocol.messages import (
     Violation,
     Work,
 )
-from fedweave.deploy.protocol.programs import Cut, OfferedProgram, packed, unpacked
+from fedweave.deploy.protocol.programs import FAILED, OfferedProgram, packed, unpacked
 from fedweave.deploy.protocol.secure_site import SecureSite
 from fedweave.deploy.site.account import SiteAccount
 from fedweave.deploy.site.folder import SiteFolder
@@ -100,24 +100,29 @@ class SiteCall:
         self.id, self.program, self.phase = work.call, setting.program(work), -1
         self._setting, self._cohort, self._plain = setting, work.cohort, Values([], [])
         self._secure: SecureSite | None = None
-        self._failure: int | None = None
+        self._has_failed = False
         self._about = manifest.hash.encode()
         if work.program in manifest.local:
             raise Violation("That program was approved only to score the final model, here.")
         self._require_cohort(work)
-        if work.call in folder.calls:
+        if work.call in folder.log.memory.calls:
             raise Violation("This site has begun that call before, and answers once.")
-        if folder.counts[manifest.run, work.program] >= manifest.rounds:
+        if folder.log.memory.count(manifest.run, work.program) >= manifest.rounds:
             raise Violation(f"The {manifest.rounds:,} rounds that were approved are used up.")
+        if (most := setting.policy.max_total_rounds) and len(folder.log.memory.calls) >= most:
+            raise Violation(f"The site's max_total_rounds, {most:,}, are used up.")
         setting.require_listed(work)
         columns, proof = self._drawn(work), setting.proofs.get(work.program)
-        inputs = proof.checked(work.inputs, folder.private[work.program]) if proof else work.inputs
+        earlier = folder.log.memory.private.get(work.program, set())
+        inputs = proof.checked(work.inputs, earlier) if proof else work.inputs
         columns |= setting.inputs(self.program.inputs, inputs)
         if proof:
             self._charge(work, proof)
         self._held = {var: column[0] for var, column in columns.items()}
         self._walk = self.program.executable.walk(self._held)
-        folder.audit("began", durable=False, run=manifest.run, program=work.program, call=work.call)
+        folder.log.add(
+            "began", durable=False, run=manifest.run, program=work.program, call=work.call
+        )
         folder.keep_only(manifest.run, work.keep)
 
     def answer(self, request: Body) -> Body:
@@ -147,7 +152,9 @@ class SiteCall:
         if setting.account and cost:
             names = setting.account.charge(proof.sources(work.inputs), cost)
         run = setting.manifest.run
-        setting.folder.audit("private", run=run, program=work.program, call=self.id, content=names)
+        setting.folder.log.add(
+            "private", run=run, program=work.program, call=self.id, content=names
+        )
 
     def _next_phase(self, work: Work) -> Body:
         program, held, setting = self.program, self._held, self._setting
@@ -161,23 +168,23 @@ class SiteCall:
             raise Violation(f"The threshold is below this site's minimum, {least}.")
         self._about = program.about(self._about, work)
         held |= program.constants | unpacked(cut.down, work.broadcast)
-        failure = self._failure = self._compute(own, cut) if self._failure is None else 0
-        if failure is not None and (cut.clear or not cut.secure):
-            raise Violation(cut.faults[failure])
+        has_failed = self._has_failed = self._has_failed or not self._computed(own)
+        if has_failed and (cut.clear or not cut.secure):
+            raise Violation(FAILED)
         self._plain = packed(cut.clear, held)
-        if program.kept and failure is None and cut is program.cuts[-1]:
+        if program.kept and not has_failed and cut is program.cuts[-1]:
             setting.folder.propose(setting.manifest.run, self.id, packed(program.kept, held))
         if not cut.secure:
             return Upload(self._plain)
         rings = cut.rings(held, len(work.cohort))
-        values = [held[var] for var in cut.masked] if failure is None else []
+        values = None if has_failed else [held[var] for var in cut.masked]
         terms = Terms(self._about, work.cohort, work.threshold, rings.vectors, setting.roster.sites)
-        identity, vectors = setting.identity, rings.packed(values, failure)
+        identity, vectors = setting.identity, rings.packed(values)
         self._secure = SecureSite(terms, identity.name, identity._sign, vectors)
         return self._secure.keys
 
-    def _compute(self, own: ClientWork, cut: Cut) -> int | None:
-        """Which of `cut.faults` it met, if any. The error itself may hold data, and stays here."""
+    def _computed(self, own: ClientWork) -> bool:
+        """An error stays here, since even which check failed would tell of the data."""
         try:
             self.program.executable.advance(own.phase.client, self._held)
             # XLA runs in the background, and its errors must be met here.
@@ -185,8 +192,8 @@ class SiteCall:
         except Exception as error:
             said = error.message if isinstance(error, FedweaveError) else repr(error)
             self._setting.log(f"The program failed here: {said}")
-            return cut.faults.index(said) if said in cut.faults else 0
-        return None
+            return False
+        return True
 
     def _require_cohort(self, work: Work) -> None:
         setting, distinct = self._setting, {*work.cohort}

@@ -36,7 +36,7 @@ from fedweave.deploy.protocol.offers import NOTHING
 from fedweave.deploy.protocol.programs import FAILED, unpacked
 from fedweave.deploy.site.calls import Setting, SiteCall
 from fedweave.deploy.site.folder import SiteFolder
-from fedweave.deploy.site.policy import Policy
+from fedweave.deploy.site.policy import Policy, digest_of
 from fedweave.deploy.site.review import Review, reviewed
 from fedweave.errors import FedweaveError, FedweaveRuntimeError, FedweaveValueError, require_number
 from fedweave.experiment.history import row_of
@@ -63,9 +63,9 @@ class Site:
             gives to `Coordinator.data`, or for `fedweave serve` a file.
         out: The folder for the audit log, the privacy ledgers, the state that stays at the site,
             and the final model. A site that restarts with the same folder goes on where it stopped.
-        approve: Called once for each manifest that `policy` allows, with a review of it. Printing
-            the review shows all that would leave the site, and `review.hash` names the manifest.
-            The site takes part only if this returns True.
+        approve: Called with a review of each manifest that `policy` allows, once for each policy.
+            Printing the review shows all that would leave the site, and `review.hash` names the
+            manifest. The site takes part only if this returns True.
         policy: A `Policy`, or the path of its file. By default, `Policy()`.
         host: The host kernels, whose code never travels, as for `fw.load`.
         idle: The seconds after which a coordinator that answers no ping is taken to be gone.
@@ -187,13 +187,12 @@ class Site:
             return Ready()
         self._setting = self._call = None
         try:
-            review = self._reviewed(offer)
-            if review.hash not in self._folder.approved:
+            review, log, policy = self._reviewed(offer), self._folder.log, digest_of(self._policy)
+            if log.memory.approvals.get(review.hash, set()).isdisjoint(["", policy]):
                 if self._approve(review) is not True:
                     raise Violation("The site's operator did not approve the manifest.")
-                self._folder.audit(
-                    "approved", run=manifest.run, manifest=review.hash, content=manifest.programs
-                )
+                names: Any = {"run": manifest.run, "manifest": review.hash, "policy": policy}
+                log.add("approved", **names, content=manifest.programs)
         except FedweaveError as error:
             assert self._connection is not None
             refusal = _refusal(error, "The site's data does not fit.")
@@ -263,7 +262,7 @@ class Site:
                     for item in upload.items
                 ]
         digest = hashlib.sha256(data).hexdigest()
-        self._folder.audit(type(body).__name__, bytes=len(data), sha256=digest, **fields)
+        self._folder.log.add(type(body).__name__, bytes=len(data), sha256=digest, **fields)
         return data
 
 

@@ -56,7 +56,9 @@ def cost_lines(
 def paid_for(account: SiteAccount, ledger: SiteLedger, cost: Cost) -> str:
     left, planned = ledger.calls_left(account.budget, cost), account.manifest.planned
     said = f"What is left for {quoted(ledger.data)} pays for {left:,} call{'s' * (left != 1)}."
-    if left >= planned or account.manifest.hash in account.folder.approved:  # and partly run
+    if (
+        left >= planned or account.manifest.hash in account.folder.log.memory.approvals
+    ):  # and partly run
         return said
     needed = _up(account.epsilon_needed(ledger, cost))
     return f"{said} The {planned:,} planned would need a budget of epsilon {needed}."

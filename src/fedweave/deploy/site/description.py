@@ -4,25 +4,29 @@ import math
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from fedweave.analytics.heavy_hitters import encode
 from fedweave.compiler.explanation import COLLECTED, PLAIN, SECURE, ExplainedPhase, Item
 from fedweave.data import ClientData
 from fedweave.deploy.protocol.manifest import Manifest
-from fedweave.deploy.protocol.programs import OfferedProgram
+from fedweave.deploy.protocol.programs import Cut, OfferedProgram
 from fedweave.deploy.site.account import SiteAccount
 from fedweave.deploy.site.costs import budget_lines, cost_lines
 from fedweave.deploy.site.policy import USUAL_CALLS, Policy
 from fedweave.deploy.site.proofs import Proof
 from fedweave.frames.fields import FollowUp, Spellings
 from fedweave.frames.frame import Census, Derived
+from fedweave.kernels.host import HostFunction
 from fedweave.names import listed, printable, quoted
+from fedweave.passes.routines import needed, routine
 from fedweave.tabular.recipe import LABELS, NUMBERS, TableRecipe
-from fedweave.types import TensorType
+from fedweave.types import SequenceType, TensorType
 
 _LEAVES = {
     COLLECTED: "COLLECTED, so the coordinator receives this site's own",
     PLAIN: "in the clear, so the coordinator sees this site's own",
     SECURE: "in a secure sum, so the coordinator learns only the sites' total",
 }
+_OWN_SLOT = "That can give it a slot of its own, or zero the others, so its values can leave."
 _WIDTH = 100
 
 
@@ -114,6 +118,7 @@ def _program(program: OfferedProgram, is_local: bool, seeds: bool) -> Iterator[s
         if len(explanation.phases) > 1:
             yield f"  Phase {number}"
         yield from _phase(phase)
+        yield from _caveats(program, program.cuts[number - 1])
     if explanation.kept:
         yield f"  Stays here: {_count(explanation.kept)}"
 
@@ -125,6 +130,22 @@ def _phase(phase: ExplainedPhase) -> Iterator[str]:
         if items := [i for u in phase.uploads if u.protection == protection for i in u.items]:
             yield f"  Leaves {words}: {_count(items)}"
             yield f"    {', '.join(map(_item, items))}"
+
+
+def _caveats(program: OfferedProgram, cut: Cut) -> Iterator[str]:
+    """The ways in which a secure sum's total can show what one site put in."""
+    steps = needed(program.graph.steps, cut.masked)
+    read = {*cut.masked, *(var for step in steps for var in step.inputs)}
+    if program.graph.client_index in read:
+        yield f"    BUT it reads this site's position among the sites. {_OWN_SLOT}"
+    if any(var in read and not isinstance(var.type, SequenceType) for var in program.inputs):
+        yield f"    BUT it reads a value that the coordinator may set for each site. {_OWN_SLOT}"
+    kernels = (step.op for step in routine(steps, cut.masked).all_steps())
+    if any(isinstance(op, HostFunction) and op.original is encode for op in kernels):
+        yield (
+            "    BUT the total is a sketch, from which the coordinator reads every string that any "
+            "site has, with its count, even if only one row has it."
+        )
 
 
 def _item(item: Item) -> str:

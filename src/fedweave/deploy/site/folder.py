@@ -6,55 +6,30 @@ counts each ledger's charges, so a ledger that was lost or replaced by an older 
 """
 
 import contextlib
-import datetime
 import hashlib
-from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
-import msgspec
 
 from fedweave.compiler.storage import envelope, records
 from fedweave.deploy.protocol.messages import Kept, Values, Violation
+from fedweave.deploy.site.audit import AuditLog
 from fedweave.deploy.site.ledger import SiteLedger, read_ledger, write_ledger
 from fedweave.errors import FedweaveError, FedweaveRuntimeError, FedweaveValueError
-from fedweave.files import append, write_atomically
+from fedweave.files import write_atomically
 from fedweave.names import printable, quoted
 
-VERSION = 1
-AUDIT, KEPT, LEDGERS = "audit.jsonl", "kept", "ledgers"
-
-
-class Entry(msgspec.Struct, omit_defaults=True):
-    """`event` is "approved", "began", "private", or the kind of a message that was sent."""
-
-    version: int
-    time: str
-    event: str
-    run: str = ""
-    manifest: str = ""
-    program: str = ""
-    call: str = ""
-    phase: int | None = None
-    bytes: int = 0
-    sha256: str = ""
-    content: list[str] = []
+KEPT, LEDGERS = "kept", "ledgers"
 
 
 class SiteFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.approved, self.calls = set[str](), set[str]()
-        self.counts = Counter[tuple[str, str]]()  # of calls, by run and program
-        self.private = defaultdict[str, set[str]](set)  # the calls that a proof covered, by program
-        self._charged = Counter[str]()  # of calls, by the name of the data
-        self._torn = False
+        self.path, self.log = path, AuditLog(path)
 
     @property
     def has_ledgers(self) -> bool:
-        return bool(self._charged) or any((self.path / LEDGERS).glob("*.json"))
+        return bool(self.log.memory.charged) or any((self.path / LEDGERS).glob("*.json"))
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -63,27 +38,15 @@ class SiteFolder:
             lock = filelock.FileLock(self.path / ".lock", blocking=False).acquire()
         except filelock.Timeout:
             raise FedweaveRuntimeError(f"Another site is using {printable(self.path)}.") from None
-        with lock, open(self.path / AUDIT, "a+b") as log:
-            log.seek(0)
-            self.counts.clear()
-            self._charged.clear()
-            for line in log:
-                self._torn = not line.endswith(b"\n")
-                with contextlib.suppress(msgspec.DecodeError, UnicodeError):  # cut short by a crash
-                    self._remember(msgspec.json.decode(line, type=Entry))
+        with lock:
+            self.log.read()
             yield
-
-    def audit(self, event: str, durable: bool = True, **fields: Any) -> None:
-        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
-        entry = Entry(VERSION, now, event, **fields)
-        append(self.path / AUDIT, b"\n" * self._torn + msgspec.json.encode(entry) + b"\n", durable)
-        self._torn = False
-        self._remember(entry)
 
     def ledger(self, data: str) -> SiteLedger | None:
         path = self._ledger(data)
         found = read_ledger(path) if path.exists() else None
-        if (found.calls if found else 0) < self._charged[data] or (found and found.data != data):
+        charged = self.log.memory.charged.get(data, 0)
+        if (found.calls if found else 0) < charged or (found and found.data != data):
             raise FedweaveValueError(
                 f"The audit log has charges to the data {quoted(data)} that the privacy ledger "
                 f"{printable(path)} lacks. Restore that file."
@@ -117,20 +80,6 @@ class SiteFolder:
 
     def _ledger(self, data: str) -> Path:
         return self.path / LEDGERS / f"{_file_name(data)}.json"
-
-    def _remember(self, entry: Entry) -> None:
-        if entry.version != VERSION:
-            raise FedweaveValueError(
-                f"{printable(self.path / AUDIT)} is from a later release. Upgrade Fedweave."
-            )
-        if entry.event == "approved":
-            self.approved.add(entry.manifest)
-        elif entry.event == "began":
-            self.calls.add(entry.call)
-            self.counts[entry.run, entry.program] += 1
-        elif entry.event == "private":
-            self.private[entry.program].add(entry.call)
-            self._charged.update(entry.content)
 
 
 def _file_name(name: str) -> str:

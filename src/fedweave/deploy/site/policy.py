@@ -1,5 +1,6 @@
 """What a site allows, whatever its operator is shown and approves."""
 
+import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -45,6 +46,8 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         custom_calls: The StableHLO custom calls that a program may make. By default they are JAX's
             shape checks and a few built-in operations. Giving any replaces those.
         max_rounds: The highest limit on calls that a manifest may ask for, or None for no limit.
+        max_total_rounds: The most calls that the site ever answers, over all runs and programs, or
+            None for no limit.
         max_download_mb: The largest message that the site accepts, in megabytes.
         max_upload_mb: The largest message that the site sends, in megabytes.
         seeds: Whether the coordinator's seed may decide the random bits that a program draws at
@@ -70,6 +73,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     collect: bool = False
     custom_calls: tuple[str, ...] = USUAL_CALLS
     max_rounds: _Positive | None = None
+    max_total_rounds: _Positive | None = None
     max_download_mb: _Size = 1000
     max_upload_mb: _Size = 1000
     seeds: bool = True
@@ -106,6 +110,13 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         except (FedweaveError, msgspec.ValidationError) as error:
             reason = error.message if isinstance(error, FedweaveError) else error
             raise FedweaveValueError(f"{where}: {printable(reason).rstrip('.')}.") from None
+
+
+def digest_of(policy: Policy) -> str:
+    """Defaults are left out, so that a later release's new keys void no approval."""
+    usual, own = (msgspec.structs.asdict(each) for each in (Policy(), policy))
+    changed = {key: value for key, value in own.items() if value != usual[key]}
+    return hashlib.sha256(msgspec.json.encode(changed, order="sorted")).hexdigest()[:16]
 
 
 def budget_of(policy: Policy) -> SiteBudget | None:

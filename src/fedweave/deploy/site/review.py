@@ -1,6 +1,6 @@
 """A site's check of an offer's programs, against its policy and its data."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,8 @@ from fedweave.errors import FedweaveError, FedweaveValueError
 from fedweave.kernels.base import LocalFunction
 from fedweave.names import listed, printable, quoted
 from fedweave.tabular.recipe import TableRecipe
-from fedweave.types import FunctionType
+from fedweave.types import FunctionType, to_type
+from fedweave.types.assignability import difference
 
 _OWN = "data"  # the name of a site's one data set or file, whatever a manifest calls its views
 
@@ -62,6 +63,7 @@ def reviewed(
             "Give the policy that has it, or nothing would be charged."
         )
     programs = {program.hash: program for program in _programs(offer, host)}
+    doubts = [*_require_same_code(offer, programs.values())]
     table = None if isinstance(data, Mapping) else manifest.table
     verdicts = _verdicts(manifest, programs, policy.unit, table)
     proofs = {digest: each for digest, each in verdicts.items() if isinstance(each, Proof)}
@@ -76,7 +78,7 @@ def reviewed(
         raise Violation(" ".join(["The site's policy forbids it.", *faults]))
     own = _own(manifest, wanted, _sources(manifest, wanted, data, site, budget is not None), site)
     lines = described(manifest, programs.values(), own, policy, verdicts, account)
-    return Review(manifest, programs, own, proofs, account, "\n".join(lines))
+    return Review(manifest, programs, own, proofs, account, "\n".join([*lines, *doubts]))
 
 
 def _verdicts(
@@ -109,7 +111,7 @@ def _refusals(
 ) -> Iterator[str]:
     """A run that was approved may have spent it all, and come back only to hand out its model."""
     ledgers = account.ledgers(account.names)
-    is_new = account.manifest.hash not in account.folder.approved
+    is_new = account.manifest.hash not in account.folder.log.memory.approvals
     for digest, verdict in verdicts.items():
         name = quoted(programs[digest].computation.__name__)
         if isinstance(verdict, str):
@@ -146,10 +148,8 @@ def _own(
         if derived := manifest.sources[name].derived:
             own[name] = derived.apply(own[name])
         if str(own[name].batch_type) != (expected := manifest.sources[name].batch_type):
-            raise FedweaveValueError(
-                f"The data {quoted(name)} must be {printable(expected)}, "
-                f"and is {own[name].batch_type}."
-            )
+            why = difference(to_type(expected), own[name].batch_type)
+            raise FedweaveValueError(f"The data {quoted(name)} does not fit: {printable(why)}.")
     return own
 
 
@@ -189,3 +189,19 @@ def _programs(offer: Offer, host: Mapping[str, Any]) -> list[OfferedProgram]:
             f"It needs the host kernel {listed(lacking)}, which this site was not given."
         )
     return programs
+
+
+def _require_same_code(offer: Offer, programs: Iterable[OfferedProgram]) -> Iterator[str]:
+    """Gives the review's lines about what may differ, where that is not sure."""
+    own = {name: kernel for program in programs for name, kernel in program.hosts.items()}
+    for name in sorted(own.keys() & offer.kernels.keys()):
+        found, theirs = own[name].fingerprint(), offer.kernels[name]
+        if changes := found.changes_from(theirs):
+            raise Violation(
+                f"This site's {quoted(name)} differs from the coordinator's, in "
+                f"{', '.join(sorted(changes))}. Give it the same code."
+            )
+        if theirs.parts and found.software != theirs.software:
+            yield f"CHECK {quoted(name)}: other versions of its libraries hide any difference."
+        if doubts := found.doubts_about(theirs):
+            yield f"CHECK {quoted(name)}: the coordinator's has other values of {listed(doubts)}."
