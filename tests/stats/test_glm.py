@@ -230,3 +230,8 @@ def test_ratios_are_the_exponentials_with_their_intervals():
     ratios = fit.to_frame(0.01)[["ratio", "ratio_lower", "ratio_upper"]]
     np.testing.assert_allclose(ratios, np.exp(np.c_[fit.params, fit.conf_int(0.01)]))
     assert "odds ratio" in fit.summary() and f"{ratios.ratio['age']:.3f}" in repr(fit)
+
+
+def test_a_term_is_removed_or_merged_however_it_is_spelled():
+    fit = fw.stats.glm(DATA, "score ~ age + AGE + sex + days + log(dose) - Sex - log( `dose` )")
+    assert [*fit.params.index] == ["Intercept", "age", "days"]

@@ -59,6 +59,8 @@ def test_no_part_of_a_formula_reaches_eval(monkeypatch):
     ("formula", "said"),
     [
         ("score ~ agee", "no column 'agee'.*Did you mean 'age'"),
+        ("score ~ . - agee", "no column 'agee'"),
+        ("score ~ age + Score", "outcome 'score' is also among the terms"),
         ("age + sex", "needs an outcome"),
         ("score + age ~ sex", "one outcome and then its terms"),
         ("score ~", "one outcome and then its terms"),

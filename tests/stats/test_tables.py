@@ -95,3 +95,10 @@ def test_names_stay_text_in_a_terminal_and_a_notebook():
     page = found._repr_html_()
     assert "<b>" not in page and "&lt;b&gt;$x$" in page and page.count("</table>") == 1
     assert found.summary()._repr_html_() == page
+
+
+def test_two_spellings_of_a_column_are_described_once():
+    data = dealt(trial()[["clinic", "age", "sex"]])
+    once = fw.stats.describe(data, ["age"], by="sex").table
+    assert fw.stats.describe(data, ["age", "`Age`"], by="sex").table.equals(once)
+    assert fw.stats.describe(data, by="`Sex`").table.equals(once)

@@ -7,8 +7,8 @@ What it gives is copied into a tree that has no node for an attribute, an index 
 import ast
 import functools
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 from fedweave.errors import FedweaveValueError
 from fedweave.names import quoted
@@ -90,6 +90,12 @@ def nodes(tree: Syntax) -> Iterator[Syntax]:
     yield tree
     for operand in tree.operands if isinstance(tree, Applied) else ():
         yield from nodes(operand)
+
+
+def renamed(tree: Syntax, name_of: Callable[[str], str]) -> Syntax:
+    if isinstance(tree, Applied):
+        return replace(tree, operands=tuple(renamed(each, name_of) for each in tree.operands))
+    return ColumnName(name_of(tree.name)) if isinstance(tree, ColumnName) else tree
 
 
 def names_in(source: str) -> list[str]:

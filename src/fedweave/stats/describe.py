@@ -12,7 +12,7 @@ from fedweave.analytics.protection import Protection
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
 from fedweave.frames.fields import MOST_TERMS, Codes, Field, Matrix
 from fedweave.frames.frame import Frame
-from fedweave.frames.syntax import backticked, shown
+from fedweave.frames.syntax import ColumnName, Syntax, shown
 from fedweave.names import listed
 from fedweave.stats.pooling import ranks
 from fedweave.stats.pooling.census import census
@@ -142,11 +142,15 @@ class TableOne(StatsResult):
 
 def _chosen(variables: Variables, columns: Any, group: str | None) -> list[str]:
     if columns is None:
-        columns = [name for name in variables.columns if backticked(name) != group]
+        grouping = group and variables.meaning("by", group)
+        columns = [name for name in variables.columns if ColumnName(name) != grouping]
     if not isinstance(columns, Iterable):
         raise FedweaveTypeError(f"columns must be a list of columns' names, got {columns!r}.")
     given = [columns] if isinstance(columns, str) else columns
-    return [*dict.fromkeys(variables.checked("columns", each) for each in given)]
+    chosen = dict[Syntax, str]()
+    for each in (variables.checked("columns", each) for each in given):
+        chosen.setdefault(variables.meaning("columns", each), each)
+    return [*chosen.values()]
 
 
 def _of_numbers(

@@ -10,7 +10,7 @@ from fedweave.errors import FedweaveTypeError, FedweaveValueError
 from fedweave.frames.cells import Cells, ColumnKind
 from fedweave.frames.frame import Selection
 from fedweave.frames.labels import Labelled
-from fedweave.frames.syntax import backticked, names_in
+from fedweave.frames.syntax import Syntax, backticked, names_in, parsed, renamed
 from fedweave.names import Names, quoted
 from fedweave.stats.pooling.pool import Pool
 from fedweave.types import TEXT
@@ -56,6 +56,12 @@ class Variables:
     def number(self, role: str, given: Any) -> str:
         self._trial.numbers(expression := self.checked(role, given))
         return expression
+
+    def meaning(self, role: str, given: str) -> Syntax:
+        """Equal for two spellings of one expression. Its columns are not noted as read."""
+        names, why = self._names, f"which `{role}` names"
+        tree = parsed(given if names.get(given) is None else backticked(given))
+        return renamed(tree, lambda typed: names.names[names.find(typed, why)])
 
     def is_category(self, expression: str) -> bool:
         return isinstance(self._trial.value(expression), Labelled)

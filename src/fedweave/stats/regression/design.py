@@ -36,7 +36,7 @@ def model_terms(variables: Variables, formula: Any, roles: Sequence[str | None] 
         taken = Names([n for each in (outcome, *roles) if each for n in names_in(each)], "")
         return [backticked(name) for name in variables.columns if taken.get(name) is None]
 
-    found = terms_of(formula, others)
+    found = terms_of(formula, others, lambda source: variables.meaning("formula", source))
     outcome = found.outcome and variables.checked("formula", found.outcome)
     return Terms(outcome, [variables.checked("formula", v) for v in found.variables], found.terms)
 

@@ -7,7 +7,7 @@ factor as Python, so it is shown only placeholders.
 import copy
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,8 @@ from fedweave.frames.syntax import MOST_CHARACTERS, backticked
 from fedweave.names import quoted
 
 Factors = tuple[tuple[int, int | None], ...]  # a variable's position, and a category's level
+_Others = Callable[[str | None], Sequence[str]]  # what `.` stands for, given the outcome
+_Meaning = Callable[[str], Hashable]  # equal for two spellings of one variable
 
 _MOST_PRODUCTS = 20_000  # that one operator may form, before equal ones are merged
 _MOST_CATEGORIES = 6  # in one term, whose coding takes twice as long for each
@@ -62,14 +64,13 @@ class Terms:
         ]
 
 
-def terms_of(formula: Any, others: Callable[[str | None], Sequence[str]]) -> Terms:
-    """`others(outcome)` gives the expressions that `.` stands for."""
+def terms_of(formula: Any, others: _Others, meaning: _Meaning) -> Terms:
     if not isinstance(formula, str):
         raise FedweaveTypeError(f"formula must be a string, such as 'y ~ x', got {formula!r}.")
     if len(formula) > MOST_CHARACTERS:
         raise FedweaveValueError(f"A formula has at most {MOST_CHARACTERS:,} characters.")
     try:
-        return _terms(formula, others)
+        return _terms(formula, others, meaning)
     except FedweaveError:
         raise
     except (FormulaicError, RecursionError, ValueError, TypeError, StopIteration) as error:
@@ -77,13 +78,13 @@ def terms_of(formula: Any, others: Callable[[str | None], Sequence[str]]) -> Ter
         raise FedweaveValueError(f"Cannot read the formula {quoted(formula)}. {why}") from None
 
 
-def _terms(formula: str, others: Callable[[str | None], Sequence[str]]) -> Terms:
-    tokens, outcome, sources = [*tokenize(formula)], None, dict[str, int]()
+def _terms(formula: str, others: _Others, meaning: _Meaning) -> Terms:
+    tokens, outcome, sources = [*tokenize(formula)], None, dict[Hashable, tuple[int, str]]()
     if tokens[1:] and tokens[1].token.startswith("~") and tokens[0].kind in _VARIABLES:
         outcome = _source(tokens.pop(0))
 
     def placeholder(source: str) -> str:
-        return f"v{sources.setdefault(source, len(sources))}"
+        return f"v{sources.setdefault(meaning(source), (len(sources), source))[0]}"
 
     def spelled(token: Token) -> str:
         if token.token == "." and formula[token.source_start] != "`":
@@ -108,7 +109,10 @@ def _terms(formula: str, others: Callable[[str | None], Sequence[str]]) -> Terms
         raise FedweaveValueError(f"Put the arithmetic of {quoted(formula)} inside I(...).")
     used = [*dict.fromkeys(name for term in found for name in term if name != "1")]
     terms = [tuple(used.index(name) for name in term if name != "1") for term in found]
-    variables = [[*sources][int(name[1:])] for name in used]
+    spellings = dict(sources.values())
+    variables = [spellings[int(name[1:])] for name in used]
+    if outcome and meaning(outcome) in map(meaning, variables):
+        raise FedweaveValueError(f"The outcome {quoted(outcome)} is also among the terms.")
     return Terms(outcome, variables, sorted(terms, key=len))
 
 
