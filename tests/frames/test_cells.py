@@ -13,10 +13,16 @@ COLUMNS = {
     "day": np.array([0.0, 19_752, 19_753, 19_754]),
     "sex": ["Male", "female", "", "Male"],
     "gene": ["AA", "Aa", "aa", "AA"],
+    "flag": ["TRUE", "FALSE", "", "it's"],
     "a `b`": [5, 6, 7, 8],
 }
 ROWS = fw.data.ClientData.from_arrays(COLUMNS, [*"aabb"], {"x": "float64"})
-KINDS = dict.fromkeys(COLUMNS, "number") | {"sex": "text", "gene": "text", "site": "site"}
+KINDS = dict.fromkeys(COLUMNS, "number") | {
+    "sex": "text",
+    "gene": "text",
+    "flag": "text",
+    "site": "site",
+}
 
 
 @pytest.mark.parametrize(
@@ -24,6 +30,7 @@ KINDS = dict.fromkeys(COLUMNS, "number") | {"sex": "text", "gene": "text", "site
     [
         ("-x^2 + 2 * x", [1, 0, -3, NAN]),
         ("x ** 0", [1, 1, 1, NAN]),
+        ("36e5/60/60/1000", [1] * 4),
         ("1 / 2 + 007", [7.5] * 4),
         ("np.log2(pmax(x, 2)) + ceiling(.5)", [2, 2, 1 + np.log2(3), NAN]),
         ("x >= 2 & x != 3", [0, 1, 0, NAN]),
@@ -39,6 +46,10 @@ KINDS = dict.fromkeys(COLUMNS, "number") | {"sex": "text", "gene": "text", "site
         ("day >= '2024-01-31'", [0, 0, 1, 1]),
         ("SEX == 'male'", [1, 0, NAN, 1]),
         ("gene == 'aa'", [0, 0, 1, 0]),
+        ("flag != TRUE", [0, 1, NAN, 1]),
+        ("flag in [False, 'it''s']", [0, 1, NAN, 1]),
+        ("C(x > 1) == TRUE", [0, 1, 1, NAN]),
+        ("(x == TRUE) + TRUE - (-TRUE)", [3, 2, 2, NAN]),
         ("gene == gene", [1] * 4),
         ("C(x) == 2", [0, 1, 0, NAN]),
         ("site != 'a'", [0, 0, 1, 1]),

@@ -105,6 +105,8 @@ def test_a_bad_formula(formula, said):
         (glm, ["ill ~ age"], {"where": "sex == 'mael'"}, "No row is left.*label 'mael' in 'sex'"),
         (glm, ["ill ~ dose"], {"where": "site == 'd'"}, "No row is left.*lack a value"),
         (glm, ["ill ~ age"], {"where": "age > 'old'"}, "no date"),
+        (glm, ["ill ~ age"], {"where": "days >= 2024-01-31"}, "looks like a date"),
+        (glm, ["ill ~ age"], {"where": "days >= 31/1/2024"}, "looks like a date"),
         (glm, ["ill ~ site"], {"protection": SECURE}, "each site sums of its own"),
         (glm, ["ill ~ age"], {"protection": SECURE, "each_site": True}, "secure sums hide"),
         (glm, ["ill ~ I(age * 1e-30)"], {"protection": SECURE}, "too small for a secure sum"),
@@ -131,6 +133,7 @@ def test_differential_privacy_is_refused():
         describe(DATA, protection=fw.analytics.dp(1.0, delta=1e-6, unit="row"))
 
 
-def test_a_misspelled_label_in_a_filter_warns():
-    with pytest.warns(UserWarning, match="No row has the label 'mael' in 'sex'"):
-        assert glm(DATA, "score ~ age", where="sex != 'mael'").nobs == 400
+@pytest.mark.parametrize(("typed", "label"), [("'mael'", "mael"), ("1", "1"), ("True", "TRUE")])
+def test_a_misspelled_label_in_a_filter_warns(typed, label):
+    with pytest.warns(UserWarning, match=f"No row has the label '{label}' in 'sex'"):
+        assert glm(DATA, "score ~ age", where=f"sex != {typed}").nobs == 400

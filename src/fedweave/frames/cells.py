@@ -13,7 +13,7 @@ import numpy as np
 
 from fedweave.data import ClientData
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
-from fedweave.frames.labels import MISSING, Labelled, spelled
+from fedweave.frames.labels import MISSING, Labelled
 from fedweave.frames.syntax import Applied, ColumnName, Syntax, names_in, parsed
 from fedweave.names import Names, listed, quoted
 from fedweave.types import Array, StructType
@@ -152,8 +152,7 @@ class Cells:
         elif isinstance(right, np.ndarray):
             raise _Misuse("a category is compared with a column of numbers")
         else:
-            same = left.places([right if isinstance(right, str) else spelled(right)]) == 0
-            absent = np.zeros(1, bool)
+            same, absent = left.has(right), np.zeros(1, bool)
         return np.where(absent | is_missing(left), np.nan, same)
 
     def _compared(self, order: Callable[..., Array], *pair: _Operand) -> Array:

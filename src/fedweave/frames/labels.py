@@ -35,6 +35,11 @@ class Labelled:
         labels = [*map(spelled, distinct)]
         return Labelled(np.where(np.isnan(numbers), MISSING, codes), labels, is_exact=True)
 
+    def has(self, constant: str | float) -> Array:
+        """Whether each row has that label. A truth is also 1 or 0, as in a column of numbers."""
+        as_number = [spelled(constant)] if isinstance(constant, bool) else []
+        return self.places([label_of(constant), *as_number]) >= 0
+
     def places(self, levels: Sequence[str]) -> Array:
         """Each row's position in `levels`, or `MISSING`, or `UNLISTED`."""
         exact = {level: k for k, level in enumerate(levels)}
@@ -48,3 +53,10 @@ def spelled(number: object) -> str:
     if isinstance(number, float | np.floating):
         return str(number + 0).removesuffix(".0")  # Adding zero turns -0 into 0.
     return str(int(number))  # type: ignore[call-overload]
+
+
+def label_of(constant: str | float) -> str:
+    """The label that an expression's constant stands for. R writes a truth as `TRUE`."""
+    if isinstance(constant, bool):
+        return str(constant).upper()
+    return constant if isinstance(constant, str) else spelled(constant)

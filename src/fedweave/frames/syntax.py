@@ -11,13 +11,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from fedweave.errors import FedweaveValueError
+from fedweave.frames.labels import label_of
 from fedweave.names import quoted
 
 MOST_CHARACTERS, MOST_DEPTH = 10_000, 100
 
 _TOKEN = re.compile(
-    r"""(?P<text>'[^']*'|"[^"]*")
+    r"""(?P<text>(?:'[^']*')+|(?:"[^"]*")+)
     | `(?P<backticked>(?:[^`]|``)+)`
+    | (?P<date>(?:19|20)\d\d[-/]\d\d?[-/]\d\d?|\d\d?[-/]\d\d?[-/](?:19|20)\d\d)(?![\w.])
     | (?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)
     | (?P<sign>(?:and|or|not|in)(?![\w.]) | \*\* | && | \|\| | %in% | [<>=!]=
         | [-+*/^<>()\[\],&|!~=])
@@ -28,7 +30,7 @@ _TOKEN = re.compile(
 # As in R and pandas, `&` binds less tightly than a comparison, and `^` is a power.
 _AS_PYTHON = {"&": "and", "&&": "and", "|": "or", "||": "or", "!": "not", "~": "not"}
 _AS_PYTHON |= {"^": "**", "%in%": "in"}
-_TRUTHS = {"True": "1", "TRUE": "1", "False": "0", "FALSE": "0"}
+_TRUTHS = {"True": "True", "TRUE": "True", "False": "False", "FALSE": "False"}
 _SIGNS: dict[type, str] = {
     ast.Add: "+",
     ast.Sub: "-",
@@ -103,11 +105,12 @@ def names_in(source: str) -> list[str]:
 
 
 def labels_in(source: str) -> Iterator[tuple[str, str]]:
-    """Each column that is compared with a text, and that text."""
+    """Each column that is compared with a constant, and the label that it stands for."""
     for node in nodes(parsed(source)):
         if isinstance(node, Applied) and node.function in ("==", "!=", "in"):
+            labels = [label_of(x) for x in node.operands if isinstance(x, str | int | float)]
             for name in (each.name for each in node.operands if isinstance(each, ColumnName)):
-                yield from ((name, each) for each in node.operands if isinstance(each, str))
+                yield from ((name, label) for label in labels)
 
 
 class _Parser:
@@ -130,7 +133,9 @@ class _Parser:
         text = token[token.lastgroup or 0]
         match token.lastgroup:
             case "text":
-                return ascii(text[1:-1])
+                return ascii(text[1:-1].replace(2 * text[0], text[0]))
+            case "date":  # which would otherwise be arithmetic
+                raise self._refusal(f"{text} looks like a date, which is written as '2024-01-31'")
             case "number":
                 is_whole = text.isdigit() and len(text) < 20 and int(text) < 2**63
                 return str(int(text)) if is_whole else repr(float(text)).replace("inf", "1e999")

@@ -9,7 +9,7 @@ import numpy as np
 from fedweave.errors import FedweaveValueError
 from fedweave.frames.fields import Codes, Matrix
 from fedweave.frames.frame import Selection
-from fedweave.frames.labels import Labelled, spelled
+from fedweave.frames.labels import Labelled
 from fedweave.frames.syntax import Applied, backticked, names_in, parsed, shown
 from fedweave.names import Names, listed, quoted
 from fedweave.stats.pooling.census import rows
@@ -73,13 +73,12 @@ def _reference_first(variable: str, levels: Levels) -> tuple[str, ...]:
             "it is collinear with the intercept. Leave it out."
         )
     if isinstance(tree, Applied) and (wanted := tree.reference) is not None:
-        wanted = wanted if isinstance(wanted, str) else spelled(wanted)
-        if (place := Labelled.of_text(np.array([wanted]), labels).places(labels)[0]) < 0:
+        if not (matches := Labelled.of_text(np.array(labels, object)).has(wanted)).any():
             raise FedweaveValueError(
                 f"No row that is used has the reference of {quoted(variable)}. "
                 f"Its levels are {listed(labels)}."
             )
-        labels.insert(0, labels.pop(place))
+        labels.insert(0, labels.pop(matches.argmax()))
     return (*labels,)
 
 
