@@ -235,3 +235,18 @@ def test_ratios_are_the_exponentials_with_their_intervals():
 def test_a_term_is_removed_or_merged_however_it_is_spelled():
     fit = fw.stats.glm(DATA, "score ~ age + AGE + sex + days + log(dose) - Sex - log( `dose` )")
     assert [*fit.params.index] == ["Intercept", "age", "days"]
+
+
+def test_a_small_difference_of_rounded_columns_is_collinear_too():
+    born, seen = 1940 + TABLE.days, 2000 + TABLE.cost
+    rows = {"score": TABLE.score, "born": born, "seen": seen, "years": seen - born, "x": TABLE.age}
+    data = fw.data.ClientData.from_arrays(rows, TABLE.clinic)
+    with pytest.raises(fw.FedweaveError, match="'years' is determined by 'born', 'seen' in"):
+        fw.stats.glm(data, "score ~ born + seen + years + x")
+
+
+def test_the_powers_of_a_float32_year_are_not_collinear():
+    table = TABLE.assign(year=2010 + (TABLE.age - 60) // 4)[["clinic", "score", "year"]]
+    rounded = fw.data.ClientData.from_arrays({n: table[n] for n in ("score", "year")}, table.clinic)
+    formula = "score ~ year + I(year^2) + I(year^3)"
+    assert_same_fit(fw.stats.glm(rounded, formula), fw.stats.glm(dealt(table), formula), rtol=1e-4)

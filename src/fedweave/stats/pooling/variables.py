@@ -69,11 +69,11 @@ class Variables:
     def selection(self, *needed: str | None) -> Selection:
         return Selection({**self._read}, self._where, (*dict.fromkeys(filter(None, needed)),))
 
-    @property
-    def precision(self) -> float:
-        """The relative rounding of the coarsest column that is read."""
-        dtypes = [self._types[name].dtype for name in self._read if name in self._types]
-        return max(float(np.finfo(t).eps) for t in [float, *(t for t in dtypes if t.kind == "f")])
+    def rounding(self, expression: str) -> dict[str, float]:
+        """The relative rounding of each column of floats that it reads."""
+        read = [self._names.names[self._names.find(typed, "")] for typed in names_in(expression)]
+        dtypes = {name: self._types[name].dtype for name in read if name in self._types}
+        return {name: float(np.finfo(t).eps) for name, t in dtypes.items() if t.kind == "f"}
 
 
 def _no_rows(types: dict[str, Any]) -> ClientData:

@@ -96,8 +96,8 @@ def basis_of(pooled: Pooled, design: Design) -> Basis:
 
         # The inverse is the R of a QR decomposition, whose diagonal has what is new in each column.
         norms = np.linalg.norm(np.linalg.inv(matrix), axis=0) * (found["nonzero"] > 0)
-        limit = max(_COLLINEAR, 2 * design.precision)
-        lost = active & ((matrix.diagonal() * norms > 1 / limit) | (norms == 0))
+        parts = np.abs(matrix * active) * norms[:, None]
+        lost = active & ((norms == 0) | _collinear(parts, design.rounding))
         dependencies |= {int(k): matrix[:, k].copy() for k in np.flatnonzero(lost)}
         active &= ~lost
         if not active.any():
@@ -107,3 +107,18 @@ def basis_of(pooled: Pooled, design: Design) -> Basis:
         elif not shift:
             return Basis(matrix * active, active, norms, dict(sorted(dependencies.items())))
     raise NoFit("The columns are collinear, or too nearly so. Leave out a term.")
+
+
+def _collinear(parts: Array, rounding: Array) -> Array:
+    """Whether what is new in each column may be mere rounding, as in an age beside its two dates.
+
+    Each column of `parts` has the lengths of the multiples of the design's columns that add up to
+    what is new, which has length 1. A stored column that several of those read, as a year's powers
+    do, is rounded alike in them all, and so makes nothing new.
+    """
+    involved = (parts > _INVOLVED * parts.max(0)).T
+    alone = involved @ np.sign(rounding) == 1
+    own = parts.diagonal() * np.maximum(2 * (rounding * alone).sum(1), _COLLINEAR) > 1
+    together = 2 * ((parts.T * involved) @ rounding * alone).sum(1) > 1
+    # After the first, a column's parts are swollen by that one's, until the next pass.
+    return own | (together & (together.cumsum() == 1))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fedweave.errors import FedweaveValueError
 from fedweave.frames.fields import Codes, Matrix
@@ -17,6 +18,7 @@ from fedweave.stats.pooling.levels import Levels, levels_of
 from fedweave.stats.pooling.pool import Pool
 from fedweave.stats.pooling.variables import Variables
 from fedweave.stats.regression.formulas import Factors, Terms, terms_of
+from fedweave.types import Array
 
 INTERCEPT = "Intercept"
 RARE = 5  # A level with fewer rows gets a warning.
@@ -26,7 +28,7 @@ RARE = 5  # A level with fewer rows gets a warning.
 class Design:
     matrix: Matrix
     names: list[str]
-    precision: float  # of the columns that it is made from
+    rounding: Array  # for each column, the relative rounding of each stored one that it reads
 
 
 def model_terms(variables: Variables, formula: Any, roles: Sequence[str | None] = ()) -> Terms:
@@ -62,7 +64,10 @@ def design_of(pool: Pool, variables: Variables, terms: Terms, selection: Selecti
     if not (columns := terms.columns(sizes) if terms.terms else []):
         raise FedweaveValueError("The formula has no terms.")
     names = [_name(column, coded, columns) for column in columns]
-    return Design(Matrix((*coded,), (*columns,)), names, variables.precision)
+    each = [variables.rounding(v) if isinstance(v, str) else {} for v in coded]
+    read = [{name: eps for k, _ in column for name, eps in each[k].items()} for column in columns]
+    rounding = pd.DataFrame(read, range(len(read)), dtype=float).fillna(0).to_numpy(float)
+    return Design(Matrix((*coded,), (*columns,)), names, rounding)
 
 
 def _reference_first(variable: str, levels: Levels) -> tuple[str, ...]:
