@@ -250,3 +250,31 @@ def test_the_powers_of_a_float32_year_are_not_collinear():
     rounded = fw.data.ClientData.from_arrays({n: table[n] for n in ("score", "year")}, table.clinic)
     formula = "score ~ year + I(year^2) + I(year^3)"
     assert_same_fit(fw.stats.glm(rounded, formula), fw.stats.glm(dealt(table), formula), rtol=1e-4)
+
+
+@pytest.mark.parametrize("origin", [1e9, 1e10, 1e12])
+def test_an_outcome_far_from_zero_converges(origin):
+    far, near = (fw.stats.glm(DATA, f"I(score + {c}) ~ age + days") for c in (origin, 0))
+    np.testing.assert_allclose(far.params[1:], near.params[1:], atol=1e-15 * origin)
+    np.testing.assert_allclose(far.bse, near.bse, rtol=1e-15 * origin)
+
+
+def test_huge_counts_converge():
+    mean = 1e14 * np.exp(TABLE.days)
+    table = TABLE.assign(visits=1.0 * np.random.default_rng(0).poisson(mean))
+    fit = fw.stats.glm(dealt(table), "visits ~ age + days", "poisson")
+    np.testing.assert_allclose(fit.params, [np.log(1e14), 0, 1], atol=1e-7)
+
+
+def test_an_exact_fit_has_no_standard_errors():
+    with pytest.warns(UserWarning, match="fit the outcome exactly"):
+        fit = fw.stats.glm(DATA, "I(1e12 * days) ~ age + days")
+    assert fit.params["days"] == pytest.approx(1e12)
+    assert fit.pvalues.isna().all()
+    assert "NA" in str(fit)
+
+
+def test_a_site_with_a_constant_outcome_does_not_swamp_the_heterogeneity():
+    table = TABLE.assign(score=TABLE.score.mask(TABLE.clinic == "c", 7.3))
+    fit = fw.stats.glm(dealt(table), "score ~ age + days", each_site=True)
+    assert {*fit.sites.dropna().site} == {*"abd"}

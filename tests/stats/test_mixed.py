@@ -66,3 +66,8 @@ def test_each_site_gets_a_linear_regression():
 def test_variances_that_cannot_be_told_apart(clients, formula):
     with pytest.raises(fw.FedweaveError, match="cannot be told from the rest"):
         fw.stats.mixed(dealt(trial(), clients), formula)
+
+
+def test_an_outcome_that_the_terms_fit_exactly():
+    with pytest.raises(fw.FedweaveError, match="no residual variance"):
+        fw.stats.mixed(dealt(trial()), "I(2 * dose + 1) ~ age + sex + dose")

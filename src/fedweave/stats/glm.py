@@ -188,6 +188,8 @@ def fit_glm(
         covariance = scale * bread
     else:
         covariance = bread @ point.sums["meat"] @ bread * (rows / df if cov_type == "HC1" else 1)
+    if kind.has_scale and newton.is_exact(pearson, theta):
+        covariance = np.full_like(covariance, np.nan)
     fields = {"deviance": deviance, "pearson_chi2": pearson, "df_resid": df, "scale": scale}
     fields["llf"] = kind.likelihood(deviance, rows, scale) + constant
     fields["_df"] = df if kind.has_scale and cov_type == "nonrobust" else np.inf

@@ -177,7 +177,7 @@ def _best(pooled: Pooled, basis: Basis) -> _Profile:
         products, slopes = found["products"], found["slopes"]
         inverse = np.linalg.inv(products[:-1, :-1])
         weights = np.append(-inverse @ products[:-1, -1], 1)
-        if not (scale := float(weights @ products @ weights / df)) > 0:
+        if newton.is_exact(df * (scale := float(weights @ products @ weights / df)), start):
             raise NoFit("The fit did not converge: the outcome has no residual variance.")
         determinants = found["log_spread"] - np.linalg.slogdet(inverse)[1]
         criterion = determinants + df * (math.log(2 * math.pi * scale) + 1)

@@ -142,6 +142,8 @@ def coefficients(pool: Pool, names: list[str], estimate: Estimate) -> dict[str, 
             f"{'s' * (len(infinite) == 1)} without bound, as when a group has no events or only "
             "events. Those estimates, and their intervals and p-values, mean nothing."
         )
+    if np.isnan(estimate.covariance).all():
+        pool.warnings.append("The terms fit the outcome exactly, so there are no standard errors.")
     params = pd.Series(estimate.params[own], names)
     return {"params": params, "_covariance": estimate.covariance[own, own]}
 

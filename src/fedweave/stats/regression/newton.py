@@ -18,6 +18,7 @@ MOST_CALLS = 100
 _TOLERANCE = 1e-10  # of the loss. A step that is expected to gain less is the last.
 _NEGLIGIBLE = 1e-14  # gain, which is that of a step of 1e-7 standard errors
 _LONG_STEP = 0.1
+_SHORT, _ROUNDING = 1e-7, 1e-14  # of `theta`, which is as long as a linear model's outcome
 _BLOCKED = 1e-3  # of a step that still overflows
 
 
@@ -54,9 +55,12 @@ def minimise(
         if is_close or gain < _NEGLIGIBLE:
             break
         trial = evaluate(theta + share * step)
-        if _is_finite(trial) and trial.loss <= point.loss + slack:
-            theta, point, is_close = theta + share * step, trial, gain < slack and share == 1
-            share = min(2 * share, 1)
+        length, size = np.linalg.norm(step), 0 if may_separate else np.linalg.norm(theta)
+        # A short step always descends, though the losses' rounding may hide it.
+        is_short = length < max(_LONG_STEP, _SHORT * size)
+        if _is_finite(trial) and (is_short or trial.loss <= point.loss + slack):
+            is_close = share == 1 and bool(gain < slack or length < _ROUNDING * size)
+            theta, point, share = theta + share * step, trial, min(2 * share, 1)
         elif may_separate and share < _BLOCKED and not _is_finite(trial):
             # Separation by a column of numbers can reach a float's limits before it levels off.
             return Optimum(theta, point, np.ones(len(theta), bool))
@@ -70,6 +74,11 @@ def minimise(
     if may_separate and np.linalg.norm(step) > _LONG_STEP:
         return Optimum(theta, point, basis.involved(basis.matrix @ step))
     return Optimum(theta + step, point, np.zeros(len(theta), bool))
+
+
+def is_exact(squares: float, theta: Array) -> bool:
+    """Whether residuals with this sum of squares are only the predictor's rounding."""
+    return bool(squares <= _ROUNDING**2 * (theta @ theta))
 
 
 def inverse(information: Array, basis: Basis) -> Array:
