@@ -278,3 +278,17 @@ def test_a_site_with_a_constant_outcome_does_not_swamp_the_heterogeneity():
     table = TABLE.assign(score=TABLE.score.mask(TABLE.clinic == "c", 7.3))
     fit = fw.stats.glm(dealt(table), "score ~ age + days", each_site=True)
     assert {*fit.sites.dropna().site} == {*"abd"}
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson"])
+def test_a_site_with_no_events_has_no_slope_either(family):
+    table = TABLE.assign(ill=TABLE.ill * (TABLE.clinic != "c"))
+    fit = fw.stats.glm(dealt(table), "ill ~ age + days", family, each_site=True)
+    assert {*fit.sites.dropna().site} == {*"abd"}
+    assert (fit.heterogeneity.df == 2).all()
+
+
+def test_the_slope_of_a_group_with_no_events_is_named():
+    table = TABLE.assign(ill=TABLE.ill * (TABLE.sex != "male"))
+    with pytest.warns(UserWarning, match=r"as 'sex\[T.male\]', 'sex\[T.male\]:age' grow "):
+        fw.stats.glm(dealt(table), "ill ~ sex * age + days", "binomial")

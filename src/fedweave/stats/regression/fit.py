@@ -140,7 +140,8 @@ def coefficients(pool: Pool, names: list[str], estimate: Estimate) -> dict[str, 
         pool.warnings.append(
             f"Separation: the likelihood keeps rising as {listed(infinite)} grow"
             f"{'s' * (len(infinite) == 1)} without bound, as when a group has no events or only "
-            "events. Those estimates, and their intervals and p-values, mean nothing."
+            "events, or a column has an extreme value. Those estimates, and their intervals and "
+            "p-values, mean nothing."
         )
     if np.isnan(estimate.covariance).all():
         pool.warnings.append("The terms fit the outcome exactly, so there are no standard errors.")

@@ -19,6 +19,7 @@ _TOLERANCE = 1e-10  # of the loss. A step that is expected to gain less is the l
 _NEGLIGIBLE = 1e-14  # gain, which is that of a step of 1e-7 standard errors
 _LONG_STEP = 0.1
 _SHORT, _ROUNDING = 1e-7, 1e-14  # of `theta`, which is as long as a linear model's outcome
+_AS_FLAT = 100  # times the curvature along a step that diverges
 _BLOCKED = 1e-3  # of a step that still overflows
 
 
@@ -72,7 +73,7 @@ def minimise(
             "or try a simpler model."
         )
     if may_separate and np.linalg.norm(step) > _LONG_STEP:
-        return Optimum(theta, point, basis.involved(basis.matrix @ step))
+        return Optimum(theta, point, _unbounded(step, point.information, basis))
     return Optimum(theta + step, point, np.zeros(len(theta), bool))
 
 
@@ -87,6 +88,14 @@ def inverse(information: Array, basis: Basis) -> Array:
     values, vectors = np.linalg.eigh(information[among])
     whole[among] = vectors / np.maximum(values, max(1e-16 * values[-1], 1e-150)) @ vectors.T
     return whole
+
+
+def _unbounded(step: Array, information: Array, basis: Basis) -> Array:
+    """The columns of that step, and of any direction as flat, such as a slope with no events."""
+    values, vectors = np.linalg.eigh(information)
+    flat = vectors[:, values < _AS_FLAT * (step @ information @ step) / (step @ step)]
+    free = np.linalg.norm(basis.matrix @ flat, axis=1)
+    return basis.involved(basis.matrix @ step) | basis.involved(free)
 
 
 def _is_finite(point: Point) -> bool:
