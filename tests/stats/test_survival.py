@@ -135,3 +135,16 @@ def test_a_group_with_no_events_has_no_median():
     assert "NA" in str(curves)
     with pytest.warns(UserWarning, match="has no events"):
         assert fw.stats.kaplan_meier(data, "time", "died > 1").to_frame().empty
+
+
+@pytest.mark.parametrize("by_site", [False, True])
+def test_cox_with_late_entry_into_periods_of_very_different_risk(by_site):
+    """No two periods share a risk set, so a shift of a column in each must change nothing."""
+    period = np.arange(len(TABLE)) % 5
+    table = TABLE.assign(start=TABLE.start + 1000 * period, time=TABLE.time + 1000 * period)
+    shifted = table.assign(age=table.age + 700 * np.array([1, -1, 0, 1, -1])[period])
+    ours, level = (
+        fw.stats.cox(dealt(each), TERMS, **OUTCOME, entry="start", by_site=by_site)
+        for each in (shifted, table)
+    )
+    assert_same_fit(ours, level)

@@ -93,7 +93,9 @@ def cox(
     times = None if by_site else event_times(pool, selection, observed.duration, observed.event)
     frame = Frame(selection, {"x": design.matrix, "follow_up": observed.on(times)})
     width, names = len(design.names), design.names[1:]
-    likelihood = PartialLikelihood(width, len(times) if times else None, is_efron)
+    likelihood = PartialLikelihood(
+        width, len(times) if times else None, is_efron, entry is not None
+    )
     calls = newton.MOST_CALLS * (1 + each_site * len(pool.clients))
     pooled = pool.open(frame, Products(width), *likelihood.queries, calls=calls)
     fitted = functools.partial(_fit, likelihood, design)

@@ -15,6 +15,7 @@ from fedweave.data.store import MAX_ROWS
 from fedweave.stats.pooling.pool import Pooled
 from fedweave.stats.pooling.queries import Arrays, Query, tally
 from fedweave.stats.pooling.risk_sets import risk_sums
+from fedweave.stats.regression import spans
 from fedweave.stats.regression.basis import predictor
 from fedweave.stats.regression.newton import Point
 from fedweave.types import Array
@@ -29,12 +30,14 @@ class PartialLikelihood(NamedTuple):
     width: int
     times: int | None
     is_efron: bool
+    has_entry: bool
 
     @property
     def queries(self) -> list[Query]:
+        common = self.width, self.has_entry
         if self.times is None:
-            return [OwnRiskSets(self.width, self.is_efron)]
-        return [SharedRiskSets(self.width, self.times), SharedHazards(self.width, self.times)]
+            return [OwnRiskSets(*common, self.is_efron)]
+        return [SharedRiskSets(*common, self.times), SharedHazards(*common, self.times)]
 
     def at(self, pooled: Pooled, basis: Array, theta: Array) -> Point:
         queries = self.queries
@@ -50,17 +53,39 @@ class PartialLikelihood(NamedTuple):
             sums[sums[:, 0] < (_LEAST_SECURE if pooled.pool.protection.secure else _LEAST)] = np.nan
             hazard, spared = (np.bincount(time, x / sums[:, 0], len(tied)) for x in (1, share))
             loss, means = np.log(sums[:, 0]).sum() - sets["eta"], sums[:, 1:] / sums[:, :1]
-            given = {"cumulative": hazard.cumsum(), "spared": spared}
-            found = pooled.total(queries[1], basis=basis, theta=theta, **given)
+            found = pooled.total(queries[1], basis=basis, theta=theta, hazard=hazard, spared=spared)
             return Point(loss, found["score"], found["information"] - means.T @ means)
 
 
 class _CoxQuery(Query, frozen=True):
     width: int
+    has_entry: bool
 
     @property
     def given(self) -> dict[str, str]:
         return predictor(self.width)
+
+    def _over_times(
+        self, x: jax.Array, risk: jax.Array, follow_up: jax.Array, times: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """The `risk_sums` of the risk, and of its products with `x`."""
+        weighted = jnp.hstack([risk[:, None], risk[:, None] * x])
+        at_risk, happened = risk_sums(follow_up, weighted, times)
+        if self.has_entry:
+            at_risk = spans.at_each_time(follow_up[:, 0], follow_up[:, 1], weighted, times)
+        return at_risk, happened
+
+    def _over_rows(
+        self, x: jax.Array, risk: jax.Array, follow_up: jax.Array, hazard: Any, spared: Any
+    ) -> Arrays:
+        """`spared` is the part of each time's hazard that Efron's rule spares its own events."""
+        entry, exit_, event = (follow_up[:, k] for k in range(3))
+        if self.has_entry:
+            cumulative = spans.in_each_span(entry, exit_, hazard)
+        else:
+            cumulative = jnp.where(exit_ > 0, hazard.cumsum()[exit_ - 1], 0)
+        expected = risk * (cumulative - jnp.where(event == 1, spared[exit_ - 1], 0))
+        return {"score": (event - expected) @ x, "information": x.T @ (x * expected[:, None])}
 
 
 class SharedRiskSets(_CoxQuery, frozen=True):
@@ -74,7 +99,7 @@ class SharedRiskSets(_CoxQuery, frozen=True):
     def terms(self, batch: Arrays, given: Arrays) -> Arrays:
         x, follow_up = batch["x"] @ given["basis"], batch["follow_up"]
         eta, event = x @ given["theta"], follow_up[:, 2].astype(jnp.int64)
-        at_risk, happened = risk_sums(follow_up, _weighted(x, jnp.exp(eta)), self.times)
+        at_risk, happened = self._over_times(x, jnp.exp(eta), follow_up, self.times)
         events = tally(follow_up[:, 1] - 1, event, self.times)
         return {"at_risk": at_risk, "happened": happened, "events": events, "eta": eta @ event}
 
@@ -84,12 +109,12 @@ class SharedHazards(_CoxQuery, frozen=True):
 
     @property
     def given(self) -> dict[str, str]:
-        return super().given | dict.fromkeys(["cumulative", "spared"], f"float64[{self.times}]")
+        return super().given | dict.fromkeys(["hazard", "spared"], f"float64[{self.times}]")
 
     def terms(self, batch: Arrays, given: Arrays) -> Arrays:
         x = batch["x"] @ given["basis"]
         risk = jnp.exp(x @ given["theta"])
-        return _over_rows(x, risk, batch["follow_up"], given["cumulative"], given["spared"])
+        return self._over_rows(x, risk, batch["follow_up"], given["hazard"], given["spared"])
 
 
 class OwnRiskSets(_CoxQuery, frozen=True):
@@ -107,30 +132,16 @@ class OwnRiskSets(_CoxQuery, frozen=True):
         time, times, happens = exit_ - 1, x.shape[0], event == 1
         eta = x @ given["theta"]
         risk = jnp.exp(eta := eta - eta.max())
-        at_risk, happened = risk_sums(follow_up, _weighted(x, risk), times)
+        at_risk, happened = self._over_times(x, risk, follow_up, times)
         share = earlier.astype(jnp.float64) / jnp.maximum(tied, 1) * self.is_efron
         sums = at_risk[time] - share[:, None] * happened[time]
         sums = jnp.where(sums[:, :1] < _LEAST, jnp.nan, sums)
         inverse = jnp.where(happens, 1 / sums[:, 0], 0)
         hazard, spared = tally(time, inverse, times), tally(time, inverse * share, times)
-        found = _over_rows(x, risk, follow_up, hazard.cumsum(), spared)
+        found = self._over_rows(x, risk, follow_up, hazard, spared)
         means = jnp.where(happens[:, None], sums[:, 1:] * inverse[:, None], 0)
         return {
             "loss": jnp.where(happens, jnp.log(sums[:, 0]) - eta, 0).sum(),
             "score": found["score"],
             "information": found["information"] - means.T @ means,
         }
-
-
-def _weighted(x: jax.Array, risk: jax.Array) -> jax.Array:
-    return jnp.hstack([risk[:, None], risk[:, None] * x])
-
-
-def _over_rows(
-    x: jax.Array, risk: jax.Array, follow_up: jax.Array, cumulative: Any, spared: Any
-) -> Arrays:
-    """`spared` is the part of each time's hazard that Efron's rule spares its own events."""
-    entry, exit_, event = (follow_up[:, k] for k in range(3))
-    start, end = (jnp.where(count > 0, cumulative[count - 1], 0) for count in (entry, exit_))
-    expected = risk * (end - start - jnp.where(event == 1, spared[exit_ - 1], 0))
-    return {"score": (event - expected) @ x, "information": x.T @ (x * expected[:, None])}
