@@ -6,7 +6,7 @@ implementations: `LocalClients` here, and the real sites of `fedweave.deploy`.
 
 import abc
 import bisect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,8 +14,9 @@ import fedweave as fw
 from fedweave.backends.cohorts import Cohort
 from fedweave.data import ClientData, Schema
 from fedweave.data.samplers import Sampler
-from fedweave.errors import FedweaveTypeError
+from fedweave.errors import FedweaveTypeError, FedweaveValueError
 from fedweave.frames.frame import Derived
+from fedweave.names import quoted
 from fedweave.types import Type
 
 if TYPE_CHECKING:
@@ -33,6 +34,14 @@ def with_retries(rounds: int) -> int:
 def without_retries(calls: int) -> int:
     """The most rounds that `calls` are enough for, with their retries."""
     return bisect.bisect_right(range(calls), calls, key=with_retries) - 1
+
+
+class LeftOut(FedweaveValueError):
+    """Some real sites cannot take part in an analysis. `reasons` says why, for each."""
+
+    def __init__(self, reasons: Mapping[str, str]) -> None:
+        super().__init__(" ".join(f"{quoted(name)}: {why}" for name, why in reasons.items()))
+        self.reasons = reasons
 
 
 class Clients(abc.ABC):
@@ -68,16 +77,47 @@ class Clients(abc.ABC):
     def client_states(self, process: Any) -> Any:
         """A store, like `ClientStates`, of what `process` keeps at each client."""
 
-    @abc.abstractmethod
+    @property
+    def every_column(self) -> Type:
+        """The batch type, with the columns that only some of the clients have."""
+        return self.batch_type
+
+    @property
+    def notes(self) -> list[str]:
+        """What the clients have withheld from the analysis that is being asked of them."""
+        return []
+
     def derive(self, table: Derived) -> "Clients":
-        """The same clients, holding `table.apply(their rows)`."""
+        """The same clients, holding `table.apply(their rows)`. It may raise `LeftOut`."""
+        raise FedweaveTypeError(f"Statistics need a table as it was read, found {self!r}.")
+
+    def proposing(self, title: str, analyses: Iterable[Callable[["Clients"], Any]]) -> Self:
+        """The same clients, whose one approval will cover all of these analyses."""
+        return self
+
+    def asking(self, method: str, title: str) -> Self:
+        """The same clients, for one attempt at an analysis."""
+        return self
+
+    def without(self, reasons: Mapping[str, str]) -> Self:
+        """The others, with these reasons among their `notes`."""
+        return self.select(name for name in self if name not in reasons)
+
+    def begin_round(self, number: int) -> None:
+        """For whoever asks how far a run has come."""
+        return
 
     def request(
-        self, requests: Iterable[Request], calls: int, local: Iterable[Request] = ()
+        self,
+        requests: Iterable[Request],
+        calls: int,
+        local: Iterable[Request] = (),
+        run: str | None = None,
     ) -> None:
         """Returns once the clients will run each program `calls` times, or raises.
 
         A `local` program is never called. A client runs it for itself, and sends nothing.
+        `run` names a run that may be resumed.
         """
         return
 

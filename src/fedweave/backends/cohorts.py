@@ -20,6 +20,7 @@ class Cohort(abc.ABC):
     client_ids: Sequence[str]
     lengths: Array  # how many batches each client has
     rows: Array  # and how many rows they hold together
+    backend: Any = None  # which any call on it runs on, whatever the current one is
 
     @abc.abstractmethod
     def table(self, positions: Array) -> SequenceTable:

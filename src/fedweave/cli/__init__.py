@@ -18,6 +18,7 @@ from fedweave.cli.join import join
 from fedweave.cli.predict import predict
 from fedweave.cli.report import report
 from fedweave.cli.serve import serve, status
+from fedweave.cli.site import site
 from fedweave.cli.stats import stats
 from fedweave.cli.study import study
 from fedweave.cli.terminal import plain_messages, show
@@ -45,6 +46,7 @@ app.command()(explain)
 app.command()(serve)
 app.command()(join)
 app.command()(status)
+app.add_typer(site, name="site")
 app.add_typer(identity, name="identity")
 app.add_typer(audit, name="audit")
 

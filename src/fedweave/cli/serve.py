@@ -99,9 +99,13 @@ def status(
     if as_json:
         print(msgspec.json.encode(found).decode())
         return
-    say(f"Run {found.run!r}: {found.activity}. Calls since it started: {found.calls:,}.")
+    where = f"Run {found.run!r}" + (f", round {found.round:,}" if found.round else "")
+    calls = f"Calls since it started: {found.calls:,}"
+    say(f"{where if found.run else 'No run yet'}: {found.activity}. {calls}.")
     say(f"{[*found.sites.values()].count(READY)} of {len(found.sites)} sites are ready.")
     for name, state in found.sites.items():
         say(f"  {name}: {state}")
+        if contact := found.contacts.get(name):
+            say(f"    Fedweave {contact.version}, last heard at {contact.time}")
     for refusal in found.refused:
         say(f"Refused from {refusal}")

@@ -23,14 +23,38 @@ def study(
         typer.Option(metavar="DIR", help="For the tables and report. Default: a new one in runs/."),
     ] = None,
     assignments: options.Assignments = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Ask standing sites, for the data set data.name."),
+    ] = None,
+    identity: options.IdentityFolder = options.IDENTITY,
+    roster: options.RosterFile = options.ROSTER,
+    quorum: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Sites that must answer. Default: all.")
+    ] = None,
+    wait: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0, help="For the sites to connect and approve.")
+    ] = 3600,
 ) -> None:
     """Run a study's statistics, and write their tables and a report."""
     from fedweave.study import file, folder, runner
 
-    parsed = file.read(source, overrides_of({}, assignments))
-    with new_folder(source.stem) if out is None else contextlib.nullcontext(out) as path:
+    parsed = file.read(source, overrides_of({}, assignments), for_sites=listen is not None)
+    with contextlib.ExitStack() as stack:
+        path = stack.enter_context(new_folder(source.stem)) if out is None else out
         folder.require_usable(path)
-        clients, warnings = runner.local_data(parsed)
+        if listen is None:
+            clients, warnings = runner.local_data(parsed)
+        else:
+            from fedweave.deploy import Coordinator
+
+            if not parsed.data.name:
+                raise FedweaveValueError("--listen needs data.name: the sites' name for the data.")
+            hub = stack.enter_context(
+                Coordinator(listen, identity, roster, quorum=quorum, tell=say)
+            )
+            say(f"Listening at {hub.address}.")
+            clients, warnings = hub.dataset(parsed.data.name, wait=wait), []
         for text in warnings:
             warn(text)
         findings = runner.conducted(parsed, clients, warnings, _show)

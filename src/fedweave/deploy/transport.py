@@ -7,6 +7,7 @@ import re
 import time
 import urllib.request
 from collections.abc import Iterator
+from importlib.metadata import version
 from typing import Any
 
 import grpc
@@ -15,7 +16,7 @@ from fedweave.deploy.identity.keys import TLS_NAME, Identity
 from fedweave.deploy.identity.roster import Roster
 from fedweave.deploy.protocol import messages
 from fedweave.deploy.protocol.messages import Hello, Message, PiecedOffer, Status
-from fedweave.deploy.protocol.offers import HOLDS, NOTHING, assembled
+from fedweave.deploy.protocol.offers import HOLDS, NOTHING, RELEASE, STANDING, assembled
 from fedweave.errors import FedweaveRuntimeError, FedweaveValueError, require_number
 
 _PARTING, _SETTLING = 5, 0.25  # seconds
@@ -78,10 +79,10 @@ def require_address(address: object) -> str:
 class Connection:
     """One stream to the coordinator. Iterating gives its messages, until the stream ends."""
 
-    def __init__(self, channel: Any, address: str, limit: int, holds: str) -> None:
+    def __init__(self, channel: Any, address: str, limit: int, headers: dict[str, str]) -> None:
         self._outbox = queue.SimpleQueue[bytes | None]()
         chunks = (c for data in iter(self._outbox.get, None) for c in messages.chunks(data))
-        self._stream = channel.stream_stream(messages.METHOD)(chunks, metadata=[(HOLDS, holds)])
+        self._stream = channel.stream_stream(messages.METHOD)(chunks, metadata=[*headers.items()])
         self._address, self._limit = address, limit
 
     def send(self, data: bytes) -> None:
@@ -151,6 +152,7 @@ def dialled(
     limit: int = 1 << 30,
     idle: float = 60,
     holds: str = NOTHING,
+    is_standing: bool = False,
 ) -> Iterator[Connection]:
     """Only the roster's coordinator is trusted, whatever the address."""
     trust = grpc.ssl_channel_credentials(
@@ -158,11 +160,14 @@ def dialled(
     )
     # With a shared pool, gRPC's own back-off would outlive this channel.
     own = [("grpc.ssl_target_name_override", TLS_NAME), ("grpc.use_local_subchannel_pool", 1)]
+    headers = {HOLDS: holds, RELEASE: version("fedweave")} | (
+        {STANDING: "1"} if is_standing else {}
+    )
     with (
         grpc.secure_channel(
             f"dns:///{require_address(address)}", trust, [*options(idle), *own]
         ) as channel,
-        contextlib.closing(Connection(channel, address, limit, holds)) as connection,
+        contextlib.closing(Connection(channel, address, limit, headers)) as connection,
     ):
         hello = Hello(messages.PROTOCOL, identity.name, purpose)
         connection.send(messages.encode(Message("", hello)))

@@ -162,7 +162,7 @@ def train(
             )
         (local if keeps_scores else requests).append(run.scorer.request(held_out))
         evaluate = scores = None if keeps_scores else HeldOutScores(lambda: run.scorer, held_out)
-    clients.request(requests, with_retries(last), local)
+    clients.request(requests, with_retries(last), local, (out and Path(out).resolve().name) or None)
 
     with ExitStack() as stack:
         folder = account = None
@@ -222,6 +222,7 @@ def _loop(
     try:
         for number in range(len(run.history) + 1, last + 1):
             cohort = sampler(run.clients.client_ids, number)
+            run.clients.begin_round(number)
             with account.charged(number, cohort, len(run.clients)) if account else nullcontext():
                 row = run.advance(number, cohort, divergence)
             if account is None:  # Under DP, not even the size of a cohort is released.

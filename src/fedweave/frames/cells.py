@@ -7,7 +7,7 @@ value is missing, so `a or b` is true if `a` is, even where `b` is missing.
 import datetime
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -34,10 +34,26 @@ _ORDERS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_
 _IN_R = {"ceiling": "ceil", "pmin": "minimum", "pmax": "maximum", "is.na": "isna"}
 
 
+class Concealment(NamedTuple):
+    """The expressions that a site treats as missing, and which sets of rows it finds too small."""
+
+    withheld: frozenset[str] = frozenset()
+    is_few: Callable[[Array], bool] = lambda _: False
+
+
+NOTHING_CONCEALED = Concealment()
+
+
 class Cells:
     """`kinds` names the only columns that may be read. The kind `site` is each row's client."""
 
-    def __init__(self, rows: ClientData, kinds: Mapping[str, ColumnKind]) -> None:
+    def __init__(
+        self,
+        rows: ClientData,
+        kinds: Mapping[str, ColumnKind],
+        concealment: Concealment = NOTHING_CONCEALED,
+    ) -> None:
+        self.concealment = concealment
         self.rows, self._kinds, self._names = rows, kinds, Names([*kinds], "The request")
         self.owners = np.repeat(np.arange(len(rows), dtype=np.int32), rows.sizes)
         fields = rows.batch_type.names if isinstance(rows.batch_type, StructType) else ()
@@ -49,6 +65,9 @@ class Cells:
         try:
             with np.errstate(all="ignore"):
                 found = self._evaluated(parsed(source))
+                if source in self.concealment.withheld:
+                    absent = Labelled(np.full(len(self.owners), MISSING), [], is_exact=False)
+                    found = absent if isinstance(found, Labelled) else np.nan
                 return found if isinstance(found, Labelled) else self._rowwise(found)
         except _Misuse as misuse:
             raise FedweaveTypeError(f"In {quoted(source)}, {misuse}.") from None
@@ -75,8 +94,9 @@ class Cells:
 
     def lacks_input(self, source: str) -> Array:
         """Whether any column that the expression reads is missing."""
+        is_withheld = np.full(len(self.owners), source in self.concealment.withheld)
         columns = map(self._column, names_in(source))
-        return functools.reduce(np.logical_or, map(is_missing, columns), self.owners < 0)
+        return functools.reduce(np.logical_or, map(is_missing, columns), is_withheld)
 
     def _column(self, typed: str) -> Array | Labelled:
         name = self._names.names[self._names.find(typed, "which an expression names")]

@@ -1,7 +1,7 @@
 """The columns of a frame. Each is derived from a client's own rows, and from nothing else."""
 
 import abc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated
 
 import msgspec
@@ -10,6 +10,7 @@ import numpy as np
 from fedweave.errors import FedweaveValueError
 from fedweave.frames.cells import Cells
 from fedweave.frames.labels import MISSING, UNLISTED, Labelled, spelled
+from fedweave.frames.syntax import shown
 from fedweave.names import quoted
 from fedweave.types import Array, TensorType
 
@@ -28,6 +29,10 @@ class _Field(Description, frozen=True):
     @abc.abstractmethod
     def type(self) -> TensorType: ...
 
+    @property
+    @abc.abstractmethod
+    def expressions(self) -> Iterable[str]: ...
+
     @abc.abstractmethod
     def read(self, cells: Cells, kept: Array | slice) -> Piecewise: ...
 
@@ -41,6 +46,10 @@ class Codes(_Field, frozen=True, tag="codes"):
     @property
     def type(self) -> TensorType:
         return TensorType("int32", [None])
+
+    @property
+    def expressions(self) -> Iterable[str]:
+        return [self.expression]
 
     def read(self, cells: Cells, kept: Array | slice) -> Piecewise:
         places = cells.labels(self.expression).places(self.levels)[kept]
@@ -75,6 +84,14 @@ class Matrix(_Field, frozen=True, tag="matrix"):
     def type(self) -> TensorType:
         return TensorType("float64", [None, len(self.columns)])
 
+    @property
+    def expressions(self) -> list[str]:
+        return [each if isinstance(each, str) else each.expression for each in self.variables]
+
+    def name_of(self, factors: Iterable[tuple[int, int | None]]) -> str:
+        """Of a column's term, with no level in it."""
+        return ":".join(shown(self.expressions[k]) for k, _ in factors)
+
     def read(self, cells: Cells, kept: Array | slice) -> Piecewise:
         variables = [
             cells.numbers(v)[kept] if isinstance(v, str) else v.read(cells, kept)(slice(None))
@@ -101,6 +118,14 @@ class Spellings(_Field, frozen=True, tag="spellings"):
     def type(self) -> TensorType:
         return TensorType("str", [None])
 
+    @property
+    def expressions(self) -> Iterable[str]:
+        return self.expression, self.only
+
+    @property
+    def is_of_times(self) -> bool:
+        return self.only != "True"
+
     def read(self, cells: Cells, kept: Array | slice) -> Piecewise:
         found = cells.labels(self.expression)
         marked = [(EXACT if found.is_exact else LOOSE) + label for label in found.labels]
@@ -124,6 +149,10 @@ class FollowUp(_Field, frozen=True, tag="follow-up"):
     @property
     def type(self) -> TensorType:
         return TensorType("int32", [None, 5])
+
+    @property
+    def expressions(self) -> Iterable[str]:
+        return filter(None, [self.duration, self.event, self.entry])
 
     def read(self, cells: Cells, kept: Array | slice) -> Piecewise:
         ends, events = _times(cells, self.duration)[kept], cells.numbers(self.event)[kept] == 1

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedweave.data import ClientData
 from fedweave.data.store import Store, row_bytes
-from fedweave.frames.cells import Cells, ColumnKind, is_missing
+from fedweave.frames.cells import NOTHING_CONCEALED, Cells, ColumnKind, Concealment, is_missing
 from fedweave.frames.fields import Description, Field
 from fedweave.frames.labels import Labelled
 from fedweave.frames.syntax import backticked, labels_in
@@ -30,8 +30,8 @@ class Selection(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     where: str | None
     needed: Expressions
 
-    def cells(self, rows: ClientData) -> Cells:
-        return Cells(rows.select(sorted({*rows.client_ids})), self.columns)
+    def cells(self, rows: ClientData, concealment: Concealment = NOTHING_CONCEALED) -> Cells:
+        return Cells(rows.select(sorted({*rows.client_ids})), self.columns, concealment)
 
     def masks(self, cells: Cells) -> tuple[Array, Array]:
         """The rows that `where` does not rule out, and those of them that count."""
@@ -56,8 +56,12 @@ class Frame(Description, frozen=True, tag="frame"):
     def batch_type(self) -> Type:
         return to_type({name: field.type for name, field in sorted(self.fields.items())})
 
-    def apply(self, rows: ClientData) -> ClientData:
-        cells = self.selection.cells(rows)
+    @property
+    def expressions(self) -> set[str]:
+        return {each for field in self.fields.values() for each in field.expressions}
+
+    def apply(self, rows: ClientData, concealment: Concealment = NOTHING_CONCEALED) -> ClientData:
+        cells = self.selection.cells(rows, concealment)
         _, mask = self.selection.masks(cells)
         kept, count = slice(None) if mask.all() else mask, int(mask.sum())
         readers = [field.read(cells, kept) for _, field in sorted(self.fields.items())]
@@ -98,8 +102,8 @@ class Census(Description, frozen=True, tag="census"):
     def batch_type(self) -> Type:
         return to_type({"counts": f"int64[?,{2 + sum(self._lengths)}]"})
 
-    def apply(self, rows: ClientData) -> ClientData:
-        cells = self.selection.cells(rows)
+    def apply(self, rows: ClientData, concealment: Concealment = NOTHING_CONCEALED) -> ClientData:
+        cells = self.selection.cells(rows, concealment)
         counts = np.stack([*self._counts(cells)], axis=1)
         return _stored(cells, self.batch_type, np.ones(len(counts), int), [[counts]])
 
@@ -108,6 +112,13 @@ class Census(Description, frozen=True, tag="census"):
         each, holding, mentioned = np.split(totals[2:], np.cumsum(self._lengths)[:-1])
         undefined, faint, sizeable = each.reshape(-1, 3).T
         return CensusCounts(kept, incomplete, undefined, faint, sizeable, holding, mentioned)
+
+    def subsets(self, cells: Cells) -> Iterator[tuple[str, Array]]:
+        """The rows that are counted for their values, with the expression that picks them."""
+        candidates, kept = self.selection.masks(cells)
+        for each in self.variables:
+            yield each, _undefined(cells, each, cells.value(each), candidates, kept)
+        yield from ((each, kept & (cells.numbers(each) == 1)) for each in self.conditions)
 
     @property
     def _lengths(self) -> list[int]:
@@ -129,18 +140,26 @@ class Census(Description, frozen=True, tag="census"):
         for expression in self.variables:
             found = cells.value(expression)
             sizes = np.zeros(len(kept)) if isinstance(found, Labelled) else np.abs(found)
-            undefined = np.isinf(sizes) & kept
-            if (absent := is_missing(found)).any():
-                undefined |= absent & candidates & ~cells.lacks_input(expression)
+            undefined = _undefined(cells, expression, found, candidates, kept)
             sizeable = any_(kept & (sizes >= SMALLEST))
             yield from (count(undefined), any_(kept & (sizes > 0)) - sizeable, sizeable)
         for expression in self.conditions:
             yield count(kept & (cells.numbers(expression) == 1))
         for name, label in self.mentions:
-            yield any_(cells.labels(backticked(name)).places([label]) == 0)
+            rows = cells.labels(backticked(name)).places([label]) == 0
+            yield any_(rows) * (not cells.concealment.is_few(rows))
 
 
 Derived = Frame | Census
+
+
+def _undefined(
+    cells: Cells, expression: str, found: Array | Labelled, candidates: Array, kept: Array
+) -> Array:
+    undefined = kept & (not isinstance(found, Labelled) and np.isinf(found))
+    if (absent := is_missing(found)).any():
+        undefined |= absent & candidates & ~cells.lacks_input(expression)
+    return undefined
 
 
 def _stored(

@@ -12,6 +12,7 @@ import jax
 
 from fedweave.backends.arguments import Arguments, to_result
 from fedweave.backends.base import Invocation
+from fedweave.backends.columns import CohortColumn
 from fedweave.backends.context import current
 from fedweave.errors import FedweaveError, FedweaveTypeError, user_line
 from fedweave.ir.expressions import Call, Expression, Lambda, select, signature
@@ -53,11 +54,16 @@ def _run(program: Expression, argument: Any) -> Any:
     invocation = Invocation(context.next_entropy(), count, given.client_ids)
     try:
         with jax.core.eval_context():  # the caller may be under jax.jit, with data for arguments
-            leaves = context.backend.run(program, given.leaves, invocation)
+            leaves = (_own_backend(given) or context.backend).run(program, given.leaves, invocation)
     except FedweaveError as error:
         error.location = error.location or user_line()  # a worker's thread has no user's line
         raise
     return to_result(type_.result, leaves, lambda: invocation.num_clients)
+
+
+def _own_backend(given: Arguments) -> Any:
+    cohorts = (leaf.cohort for leaf in given.leaves if isinstance(leaf, CohortColumn))
+    return next((cohort.backend for cohort in cohorts if cohort.backend), None)
 
 
 def _part(value: Any, type_: Type, path: str) -> tuple[Any, Type]:

@@ -13,6 +13,7 @@ from fedweave.analytics.protection import Protection
 from fedweave.errors import FedweaveTypeError, FedweaveValueError, require_choice
 from fedweave.frames.frame import Frame
 from fedweave.names import listed, quoted
+from fedweave.stats.pooling.analyses import analysis
 from fedweave.stats.pooling.census import census
 from fedweave.stats.pooling.levels import event_times
 from fedweave.stats.pooling.pool import Pool, Pooled
@@ -33,6 +34,7 @@ from fedweave.stats.regression.partial_likelihood import PartialLikelihood
 from fedweave.stats.results import concluded, figure, p_value
 
 
+@analysis
 def cox(
     data: Any,
     formula: str,

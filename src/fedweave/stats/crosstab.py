@@ -12,6 +12,7 @@ import scipy
 from fedweave.analytics.protection import Protection
 from fedweave.frames.fields import Codes
 from fedweave.frames.frame import Frame
+from fedweave.stats.pooling.analyses import analysis
 from fedweave.stats.pooling.census import census
 from fedweave.stats.pooling.levels import levels_of
 from fedweave.stats.pooling.pool import Pool
@@ -22,6 +23,7 @@ from fedweave.stats.results import StatsResult, concluded, figure, p_value
 _LEAST_EXPECTED = 5
 
 
+@analysis
 def crosstab(
     data: Any,
     rows: str,

@@ -15,6 +15,7 @@ from fedweave.frames.frame import Frame
 from fedweave.frames.syntax import ColumnName, Syntax, shown
 from fedweave.names import listed
 from fedweave.stats.pooling import ranks
+from fedweave.stats.pooling.analyses import analysis
 from fedweave.stats.pooling.census import census
 from fedweave.stats.pooling.levels import MOST_LEVELS, levels_of, some_levels_of
 from fedweave.stats.pooling.moments import Deviations, moments, ratio
@@ -32,6 +33,7 @@ _NUMBERS = ["n", "missing", "percent", "mean", "sd", "q1", "median", "q3"]
 _Records = list[dict[str, Any]]
 
 
+@analysis
 def describe(
     data: Any,
     columns: str | Sequence[str] | None = None,

@@ -14,6 +14,7 @@ from fedweave.errors import FedweaveValueError, require_choice
 from fedweave.frames.fields import Codes, Matrix
 from fedweave.frames.frame import Frame, Selection
 from fedweave.names import listed, quoted
+from fedweave.stats.pooling.analyses import analysis
 from fedweave.stats.pooling.census import census
 from fedweave.stats.pooling.levels import levels_of
 from fedweave.stats.pooling.pool import Pool, Pooled
@@ -34,6 +35,7 @@ from fedweave.stats.results import concluded, figure
 from fedweave.types import Array
 
 
+@analysis
 def glm(
     data: Any,
     formula: str,

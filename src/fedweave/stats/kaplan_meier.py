@@ -17,6 +17,7 @@ from fedweave.errors import FedweaveValueError
 from fedweave.frames.fields import Codes
 from fedweave.frames.frame import Frame
 from fedweave.names import quoted
+from fedweave.stats.pooling.analyses import analysis
 from fedweave.stats.pooling.census import census
 from fedweave.stats.pooling.levels import event_times, levels_of
 from fedweave.stats.pooling.pool import Pool
@@ -32,6 +33,7 @@ EVERYONE = "all"
 _MOST_COUNTS = 2_000_000  # times by groups
 
 
+@analysis
 def kaplan_meier(
     data: Any,
     duration: str,

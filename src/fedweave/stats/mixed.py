@@ -21,6 +21,7 @@ from fedweave.analytics.protection import Protection
 from fedweave.frames.fields import Matrix
 from fedweave.frames.frame import Frame
 from fedweave.stats.glm import GlmSums, fit_glm
+from fedweave.stats.pooling.analyses import analysis
 from fedweave.stats.pooling.census import census
 from fedweave.stats.pooling.pool import Pool, Pooled
 from fedweave.stats.pooling.queries import Arrays, Query
@@ -41,6 +42,7 @@ from fedweave.types import Array
 _RATIOS = 0.0, *(10.0 ** np.arange(-3, 9))  # among which the best is first bracketed
 
 
+@analysis
 def mixed(
     data: Any,
     formula: str,

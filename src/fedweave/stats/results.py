@@ -93,9 +93,9 @@ def concluded(
     kind: type[_Result], pool: Pool, counts: CensusCounts, title: str, /, **fields: Any
 ) -> _Result:
     """Call it from a public function, so that its warnings name that function's caller."""
-    said = (*dict.fromkeys(pool.warnings),)
+    said = (*dict.fromkeys([*pool.clients.notes, *pool.warnings]),)
     for line in said:
-        warnings.warn(printable(line), stacklevel=3)
+        warnings.warn(printable(line), stacklevel=4)
     return kind(title=title, nobs=counts.kept, nmissing=counts.incomplete, warnings=said, **fields)
 
 

@@ -13,6 +13,7 @@ from fedweave.errors import FedweaveValueError
 from fedweave.frames.fields import Codes, Matrix
 from fedweave.frames.frame import Frame
 from fedweave.names import listed, quoted
+from fedweave.stats.pooling.analyses import analysis
 from fedweave.stats.pooling.census import census
 from fedweave.stats.pooling.levels import levels_of
 from fedweave.stats.pooling.moments import Deviations, moments
@@ -29,6 +30,7 @@ from fedweave.stats.results import (
 )
 
 
+@analysis
 def t_test(
     data: Any,
     column: str,

@@ -65,7 +65,7 @@ class Study:
     reader: PartReader
 
 
-def read(source: Any, overrides: Iterable[tuple[str, Any]] = ()) -> Study:
+def read(source: Any, overrides: Iterable[tuple[str, Any]] = (), for_sites: bool = False) -> Study:
     """From a file, or a dict of the same content, whose paths start at the current folder."""
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser().absolute()
@@ -89,7 +89,7 @@ def read(source: Any, overrides: Iterable[tuple[str, Any]] = ()) -> Study:
     top = settings.keyed("", tables, _TOP, [f"data.{key}" for key in _data_keys()])
     title = _title(top.get("title")) or title
     analyses = _analyses(top.get("analysis", []), _is_secure(top))
-    with (reader := PartReader(folder)).code.blaming():
+    with (reader := PartReader(folder, for_sites)).code.blaming():
         function, data = _data(top.get("data", {}), reader)
     return Study(title, data, function, analyses, reader)
 

@@ -1,6 +1,7 @@
 """Runs a study in two steps: `local_data` reads the rows, and `conducted` asks any `Clients`."""
 
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from fedweave.data.missing_codes import missing_code_warnings
 from fedweave.errors import FedweaveError, FedweaveValueError, printable
 from fedweave.experiment.config.kinds import declares
 from fedweave.stats.regression.fit import MOST_SITES
+from fedweave.stats.results import StatsResult
 from fedweave.study import file, folder
 from fedweave.study.file import FUNCTIONS, Analysis, Study
 from fedweave.study.findings import Finding, Findings
@@ -92,7 +94,8 @@ def conducted(
     show: Callable[[Finding], None] = lambda _: None,
 ) -> Findings:
     """Runs each analysis, and shows its finding at once. It never reads the study's `[data]`."""
-    found = []
+    calls = (functools.partial(_called, analysis) for analysis in study.analyses)
+    found, clients = [], clients.proposing(study.title, calls)
     for analysis in study.analyses:
         found.append(_finding(analysis, clients))
         show(found[-1])
@@ -111,13 +114,17 @@ def _finding(analysis: Analysis, clients: Clients) -> Finding:
     return dataclasses.replace(found, why_no_sites=why) if found.result else found
 
 
-def _attempt(analysis: Analysis, clients: Clients, **added: Any) -> Finding:
+def _called(analysis: Analysis, clients: Clients, **added: Any) -> StatsResult:
     keywords = analysis.arguments | added | {"protection": secure() if analysis.secure else None}
+    return FUNCTIONS[analysis.name](clients, **keywords)
+
+
+def _attempt(analysis: Analysis, clients: Clients, **added: Any) -> Finding:
     result = error = None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=__name__)  # The result holds them too.
         try:
-            result = FUNCTIONS[analysis.name](clients, **keywords)
+            result = _called(analysis, clients, **added)
         except FedweaveError as failure:
             error = failure.message
         except Exception as failure:  # Even an unforeseen fault must not cost the other results.

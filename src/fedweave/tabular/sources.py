@@ -27,6 +27,7 @@ class DataConfig(
     path: str | None = None
     url: str | None = None
     query: str | None = None
+    name: str | None = None  # of a data set at standing sites
     client: str | None = None
     target: str | None = None
     drop: tuple[str, ...] = ()
@@ -83,7 +84,8 @@ def read(config: DataConfig, schema: Schema) -> ClientData:
     if config.url is not None:
         return _table(config, config.url, schema, drop=config.drop, query=config.query)
     if config.path is None:
-        raise FedweaveValueError("There is no data. Give its path.")
+        at_sites = " data.name is for `serve` and `study --listen`." * bool(config.name)
+        raise FedweaveValueError(f"There is no data. Give its path.{at_sites}")
     if is_table(config.path):
         return _table(config, config.path, schema, drop=config.drop)
     return load(config.path, config.client, **_text_options(config))

@@ -1,12 +1,15 @@
 """The backend whose clients are real sites."""
 
 import dataclasses
+import sys
 import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+import msgspec
 
 from fedweave.backends.arguments import Arguments
 from fedweave.backends.base import Backend, Invocation
@@ -15,16 +18,21 @@ from fedweave.backends.compiled import Compiled
 from fedweave.backends.entropy import Entropy
 from fedweave.backends.walk import executable_of
 from fedweave.compiler.storage import files
+from fedweave.deploy.coordinator.analyses import AnalysableSites
 from fedweave.deploy.coordinator.attempts import Attempt, Failed, Rules
-from fedweave.deploy.coordinator.hub import ABSENT, BUSY, LATE, READY, Hub, is_decided, reasons
+from fedweave.deploy.coordinator.datasets import SiteDataset
+from fedweave.deploy.coordinator.hub import ABSENT, BUSY, LATE, Hub
+from fedweave.deploy.coordinator.readiness import Readiness
 from fedweave.deploy.coordinator.references import AtSites, SiteCohort, SiteData
 from fedweave.deploy.identity.keys import Identity, PathLike
 from fedweave.deploy.identity.roster import Roster
 from fedweave.deploy.protocol.manifest import Manifest, Source
 from fedweave.deploy.protocol.messages import Finish, Work
 from fedweave.deploy.protocol.offers import Offering
-from fedweave.deploy.protocol.programs import OfferedProgram, packed
+from fedweave.deploy.protocol.programs import BLUEPRINT, OfferedProgram, offered, packed
+from fedweave.deploy.protocol.proposals import Proposal
 from fedweave.errors import (
+    FedweaveKeyError,
     FedweaveRuntimeError,
     FedweaveTypeError,
     FedweaveValueError,
@@ -32,8 +40,10 @@ from fedweave.errors import (
     require_number,
 )
 from fedweave.ir.expressions import Expression
+from fedweave.language.computation import Computation
 from fedweave.language.process import IterativeProcess, require_computation
-from fedweave.names import listed, quoted
+from fedweave.names import listed, printable, quoted
+from fedweave.privacy.flow import units_of
 from fedweave.tabular.recipe import TableRecipe
 from fedweave.types import Leaves, to_type
 
@@ -111,6 +121,7 @@ class Coordinator(Backend):
         self._deadline = require_number("deadline", deadline)
         self._most_bytes = int(require_number("max_upload_mb", max_upload_mb) * 1e6)
         self._log = tell or (lambda line: warnings.warn(line, stacklevel=2))
+        self._patience, self._is_automatic = self._deadline, False  # for approvals; of the offer
         self._programs, self._local = dict[Expression, OfferedProgram](), Compiled()
         self._holders = weakref.WeakSet[Any]()  # of references to results at the sites
         self._reported = dict[str, str]()  # why each site is out, as last logged
@@ -119,6 +130,8 @@ class Coordinator(Backend):
         self.counted = list[str]()
         self._hub = Hub(address, identity, self.roster, idle)
         self.address = self._hub.address
+        say = tell or (lambda line: print(printable(line), file=sys.stderr))
+        self._readiness = Readiness(self._hub, self._quorum, say)
 
     def data(self, batch_type: Any, name: str = "data") -> SiteData:
         """Stands for the rows that each of the roster's sites has under one name.
@@ -131,7 +144,45 @@ class Coordinator(Backend):
             An object that is used as a `ClientData` is: its `select` chooses sites, and its
             `batches` gives a cohort for a call. The rows themselves stay at the sites.
         """
-        return SiteData(self, name, to_type(batch_type), [*self.roster.sites])
+        return AnalysableSites(self, name, to_type(batch_type), [*self.roster.sites])
+
+    def dataset(
+        self, name: str, columns: Sequence[str] | None = None, *, wait: float = 3600
+    ) -> SiteDataset:
+        """Waits for the standing sites, and stands for the data set that they serve under a name.
+
+        Give it to `fw.stats` or `fw.experiment.train`, or call a computation on its `batches`. Each
+        makes its own offer, and waits until that is approved. A statistic may name a column that
+        only some sites have, and the others are then left out with a warning.
+
+        Args:
+            name: The data set's name in the sites' files.
+            columns: The only columns that programs get. Sites that lack one are left out. By
+                default, all that the sites have in common.
+            wait: The most seconds to wait for the sites, and later for each approval. After it, a
+                quorum is enough.
+
+        Returns:
+            An object that is used as a `ClientData` is. Numbers and dates are `float64`.
+
+        Raises:
+            FedweaveError: If too few sites are connected by then, or none has the data set.
+        """
+        self._patience = require_number("wait", wait, "[0, inf]")
+        catalogues = self._readiness.catalogues([*self.roster.sites], self._patience)
+        listings = {site: each.data[name] for site, each in catalogues.items() if name in each.data}
+        if not listings:
+            served = listed(sorted({data for each in catalogues.values() for data in each.data}))
+            fix = f"They serve {served}." if served else "Start them with `fedweave site run`."
+            raise FedweaveKeyError(f"No site serves the data {quoted(str(name))}. {fix}")
+        data = SiteDataset(self, name, listings, [columns] if isinstance(columns, str) else columns)
+        out = dict.fromkeys(self.roster.sites.keys() - catalogues.keys(), "It is not connected.")
+        out |= dict.fromkeys(catalogues.keys() - listings.keys(), "It does not serve that data.")
+        out |= {} if columns is None else data.lacking(data.kinds)
+        data = data.without(dict(sorted(out.items())))
+        for note in data.notes:
+            self._log(note)
+        return data
 
     def offer(self, run: str, programs: Iterable[Any], cohorts: Iterable[Any], rounds: int) -> str:
         """Asks the sites to approve a manifest, which replaces any earlier one.
@@ -147,7 +198,7 @@ class Coordinator(Backend):
         Returns:
             The manifest's hash, which the sites' operators see.
         """
-        return self._offer(run, programs, cohorts, rounds, None)
+        return self._offer(run, programs, cohorts, rounds)
 
     def wait(self, seconds: float = 600) -> list[str]:
         """Waits until each of the manifest's sites has approved or refused it, and a quorum is in.
@@ -159,36 +210,11 @@ class Coordinator(Backend):
             The names of the sites that are ready.
 
         Raises:
-            FedweaveError: If there is no quorum by then. It says why each site is not ready.
+            FedweaveError: If there is no quorum by then, or standing sites have refused so that
+                there can be none. It says why each site is not ready.
         """
-        return self._ready(require_number("seconds", seconds, "[0, inf]"), may_relent=True)
-
-    def _await_approval(self) -> None:
-        """Of one step of an analysis, which no site that has refused it will come back to."""
-        self._ready(self._deadline, may_relent=False)
-
-    def _ready(self, seconds: float, may_relent: bool) -> list[str]:
-        deadline = time.monotonic() + seconds
-        sources = self._offered().sources.values()
-        sites = sorted({name for source in sources for name in source.sites})
-        quorum = min(self._quorum or len(sites), len(sites))
-        self._hub.activity = "waiting for sites"
-        while True:
-            states, left = self._hub.states(sites), deadline - time.monotonic()
-            ready = [name for name, state in states.items() if state == READY]
-            if len(ready) >= quorum and (all(map(is_decided, states.values())) or left <= 0):
-                return ready
-            willing = [
-                state for state in states.values() if state == READY or not is_decided(state)
-            ]
-            if len(willing) < quorum and not may_relent:
-                raise FedweaveRuntimeError(f"Too few sites will take part.{reasons(states)}")
-            if left <= 0:
-                raise FedweaveRuntimeError(
-                    f"After {seconds:g} s, {len(ready)} of {len(sites)} sites are ready, "
-                    f"and {quorum} must be.{reasons(states)}"
-                )
-            self._hub.wait(left)
+        seconds = require_number("seconds", seconds, "[0, inf]")
+        return self._readiness.ready(self._offered().sites, seconds, may_relent=True)
 
     def run(self, program: Expression, arguments: Leaves, invocation: Invocation) -> Leaves:
         sites, absent = _sites_of(arguments)
@@ -199,6 +225,8 @@ class Coordinator(Backend):
         if not (phases and sites):
             self.counted = self.counted if sites is None else []
             return self._local.run(program, arguments, invocation)
+        if not self._is_offered(program, arguments):
+            self._offer_one_call(program, arguments)
         approved = self._approved(program)
         if invocation.entropy.is_seeded and approved.is_noisy:
             raise FedweaveValueError("Whoever knows a seed can remove the noise. Give no seed.")
@@ -226,29 +254,54 @@ class Coordinator(Backend):
         programs: Iterable[Any],
         cohorts: Iterable[Any],
         rounds: int,
-        table: TableRecipe | None,
+        table: TableRecipe | None = None,
         local: Iterable[Any] = (),
+        proposal: Proposal | None = None,
+        data: str = "",
     ) -> str:
         """The `local` programs are for `_finish` alone. `cohorts` has theirs too."""
         if not (isinstance(run, str) and run):
             raise FedweaveTypeError(f"`run` must be a name, as a string, got {run!r}.")
-        offered, distinct = {}, {}
+        known, distinct = {}, {}
 
         def added(program: Any) -> str:
-            own = program.next if isinstance(program, IterativeProcess) else program
-            sealed = files.seal(require_computation("A program", own))
-            offered[own._expression] = OfferedProgram(b"".join(sealed.pieces), files.supplier(own))
-            distinct[sealed.hash] = sealed.pieces
-            return sealed.hash
+            if isinstance(program, msgspec.Struct):
+                pieces = [BLUEPRINT + msgspec.json.encode(program)]
+                own = (cut := offered(pieces[0], files.absent_host)).computation
+            else:
+                own = program.next if isinstance(program, IterativeProcess) else program
+                pieces = files.seal(require_computation("A program", own)).pieces
+                cut = OfferedProgram(b"".join(pieces), files.supplier(own))
+            known[own._expression], distinct[cut.hash] = cut, pieces
+            return cut.hash
 
         called = {*map(added, programs)}
         silent = sorted({*map(added, local)} - called)
         terms = _sources(cohorts), require_count("rounds", rounds, 1), table
-        self._manifest = Manifest(run, [*distinct], *terms, local=silent)
-        self._programs = offered
-        kernels = {n: k.fingerprint() for each in offered.values() for n, k in each.hosts.items()}
-        self._hub.offer(Offering(self._manifest, [*distinct.values()], kernels))
+        step = proposal.hash if proposal and table is None else ""
+        self._manifest = Manifest(run, [*distinct], *terms, local=silent, data=data, proposal=step)
+        self._programs, self._is_automatic = known, False
+        loaded = (each for each in known.values() if not each.blueprint)
+        kernels = {name: k.fingerprint() for each in loaded for name, k in each.hosts.items()}
+        self._hub.offer(Offering(self._manifest, [*distinct.values()], kernels, proposal))
         return self._manifest.hash
+
+    def _is_offered(self, program: Expression, arguments: Leaves) -> bool:
+        """Whether the call goes by the manifest on offer, and not by one of its own."""
+        if not any(cohort.data.offers_itself for cohort in _cohorts_in(arguments)):
+            return True
+        return program in self._programs and not self._is_automatic
+
+    def _offer_one_call(self, program: Expression, arguments: Leaves) -> None:
+        computation, cohorts = Computation(program), _cohorts_in(arguments)
+        calls = 1 if units_of(program) else 1 + _RETRIES  # Noise is never drawn twice.
+        cohorts[0].data.request([(computation, cohort) for cohort in cohorts], calls)
+        self._is_automatic = True
+
+    def _await_approval(self, may_withhold: bool = False) -> dict[str, str]:
+        """With `may_withhold`, gives the reason of each site that withholds the offer."""
+        self._readiness.ready(sites := self._offered().sites, self._patience, False, may_withhold)
+        return self._readiness.withholding(sites)
 
     def _finish(self, model: bytes, scoring: Any, argument: Any) -> None:
         """Hands out the model. Each site runs `scoring` by itself, and keeps the result."""
@@ -326,6 +379,11 @@ class Coordinator(Backend):
         self._reported = {
             n: w for n, w in (self._reported | attempt.absent).items() if n not in self.counted
         }
+
+
+def _cohorts_in(arguments: Leaves) -> list[SiteCohort]:
+    cohorts = (column.cohort for column in arguments if isinstance(column, CohortColumn))
+    return [cohort for cohort in cohorts if isinstance(cohort, SiteCohort)]
 
 
 def _sites_of(arguments: Leaves) -> tuple[list[str] | None, dict[str, str]]:

@@ -7,6 +7,8 @@ late is sent nothing until it has answered, so it never falls further behind.
 """
 
 import collections
+import datetime
+import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -15,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import grpc
+from msgspec.structs import replace
 
 from fedweave.deploy import transport
 from fedweave.deploy.identity.keys import Certificate, Identity
@@ -23,25 +26,32 @@ from fedweave.deploy.protocol import messages
 from fedweave.deploy.protocol.messages import (
     PROTOCOL,
     Body,
+    Catalogue,
+    Contact,
     Hello,
+    Inquiry,
     Message,
+    Pending,
     Ready,
     Refused,
     Status,
     Violation,
 )
-from fedweave.deploy.protocol.offers import HOLDS, NOTHING, Offering
+from fedweave.deploy.protocol.offers import HOLDS, NOTHING, RELEASE, STANDING, Offering
 from fedweave.errors import FedweaveError, FedweaveValueError
 from fedweave.names import printable, quoted
 
 READY, ABSENT, LATE = "ready", "not connected", "no answer by the deadline"
 BUSY, UNKNOWN = "still working on an earlier request", "not in the roster"
 
+_UNCONCERNED = "connected, and not in this request"
 _TOO_OLD = "refused: It runs Fedweave 0.1.0, which cannot read this request. Upgrade that site."
+
+_FIRST_RELEASE = "0.1.0"  # which sets no header
 
 _MOST_STREAMS = 4096
 _MOST_STRAYS = 100  # unasked messages in a row, before a stream is closed
-_LEAST_LIMIT = 1 << 16
+_LEAST_LIMIT, _CATALOGUE_LIMIT = 1 << 16, 1 << 22
 _POLL = 0.5  # seconds between looks at the roster, while waiting
 
 _Code = grpc.StatusCode
@@ -63,6 +73,13 @@ def reasons(states: Mapping[str, str]) -> str:
 class _Link:
     certificate: Certificate
     holds: str | None  # the manifest that it ran when it dialled, if it is a site that says
+    release: str
+    is_standing: bool
+    inquired: str = ""
+    catalogue: Catalogue | None = None  # in answer to that
+    pending: str | None = None
+    withheld: tuple[str, ...] = ()
+    heard: float = 0.0
     name: str | None = None  # once it has said hello
     purpose: str = "join"
     offered: str = ""
@@ -72,9 +89,16 @@ class _Link:
     end: tuple[Any, str] | None = None
 
 
+def _contact(link: _Link, pending: str | None) -> Contact:
+    heard = datetime.datetime.fromtimestamp(link.heard, datetime.UTC)
+    return Contact(link.release, heard.isoformat(timespec="seconds"), pending)
+
+
 class Hub:
     def __init__(self, address: str, identity: Identity, roster: Roster, idle: float) -> None:
-        self.activity, self.calls = "starting", 0
+        self.activity, self.calls, self.changes = "starting", 0, 0
+        self.round: int | None = None
+        self._inquiry = secrets.token_hex(8)  # its ticket
         self._identity, self._roster = identity, roster
         self._changed = threading.Condition()
         self._links: dict[str, _Link] = {}
@@ -113,6 +137,7 @@ class Hub:
     def offer(self, offer: Offering) -> None:
         with self._changed:
             self._offer, self._ticket = offer, offer.manifest.hash
+            self.round = None
             self._changed.notify_all()
 
     def states(self, names: Collection[str]) -> dict[str, str]:
@@ -120,15 +145,48 @@ class Hub:
             sites = self._roster.sites
             return {name: self._state(name, sites) for name in names}
 
-    def status(self) -> Status:
+    def inquire(self) -> None:
+        """Asks the standing sites for their catalogues again."""
+        with self._changed:
+            self._inquiry = secrets.token_hex(8)
+            self._changed.notify_all()
+
+    def catalogues(self) -> dict[str, Catalogue]:
+        """Of the sites that have answered the latest inquiry. One that only joined has no data."""
+        return {
+            name: link.catalogue or Catalogue({})
+            for name, link in self._connected().items()
+            if not link.is_standing or (link.catalogue and link.inquired == self._inquiry)
+        }
+
+    def standing(self) -> set[str]:
+        return {name for name, link in self._connected().items() if link.is_standing}
+
+    def pending(self) -> dict[str, str]:
+        """The id of the offer in the inbox of each site whose operator has yet to decide."""
+        links = self._connected().items()
+        return {
+            n: link.pending for n, link in links if link.pending and link.offered == self._ticket
+        }
+
+    def withheld(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
+        links = self._connected().items()
+        return {name: link.withheld for name, link in links if link.withheld and name in names}
+
+    def status(self, in_full: bool = True) -> Status:
         with self._changed:
             run = self._offer.manifest.run if self._offer else ""
             states = self.states(self._roster.sites)
-            return Status(run, self.activity, self.calls, states, [*self._refused])
+            brief = Status(run, self.activity, self.calls, states, [*self._refused])
+            pending, known = self.pending(), (each for each in states if each in self._links)
+            contacts = {name: _contact(self._links[name], pending.get(name)) for name in known}
+            return replace(brief, round=self.round, contacts=contacts) if in_full else brief
 
-    def wait(self, seconds: float) -> None:
+    def wait(self, seconds: float, seen: int) -> None:
+        """For a message, unless one has come since `changes` was `seen`."""
         with self._changed:
-            self._changed.wait(min(seconds, _POLL))
+            if self.changes == seen:
+                self._changed.wait(min(seconds, _POLL))
 
     def exchange(
         self,
@@ -170,6 +228,13 @@ class Hub:
         finally:
             with self._changed:
                 self._requests, self._answers = {}, {}
+
+    def _connected(self) -> dict[str, _Link]:
+        with self._changed:
+            states = self.states(self._links)
+            return {
+                n: link for n, link in self._links.items() if not link.end and states[n] != UNKNOWN
+            }
 
     def _fault(self, name: str, answer: Body | Violation, accept: Accept) -> str | None:
         if isinstance(answer, Refused):
@@ -213,7 +278,9 @@ class Hub:
 
     def _stream(self, chunks: Iterator[bytes], context: Any) -> Iterator[bytes]:
         certificate = Certificate(context.auth_context()["x509_pem_cert"][0])
-        link = _Link(certificate, dict(context.invocation_metadata()).get(HOLDS))
+        headers = dict(context.invocation_metadata())
+        release = printable(headers.get(RELEASE, _FIRST_RELEASE)[:32])
+        link = _Link(certificate, headers.get(HOLDS), release, STANDING in headers)
         threading.Thread(target=self._listen, args=(link, chunks), daemon=True).start()
         if not context.add_callback(lambda: self._end(link, _Code.CANCELLED, "")):
             return
@@ -234,9 +301,16 @@ class Hub:
         if link.name is None:
             return None
         if link.purpose == "status":
-            return Message("", self.status())
+            return Message("", self.status(in_full=link.release != _FIRST_RELEASE))
+        if link.is_standing and link.inquired != self._inquiry:
+            link.inquired, link.catalogue = self._inquiry, None
+            return Message(self._inquiry, Inquiry())
         if self._offer and link.offered != self._ticket:
             link.offered, link.state = self._ticket, _Link.state
+            link.pending, link.withheld = None, ()
+            if link.is_standing and link.name not in self._offer.manifest.sites:
+                link.state = _UNCONCERNED
+                return None
             holds, link.holds = link.holds, link.holds and NOTHING
             if holds is None and self._offer.manifest.is_past_first_release:
                 link.state = _TOO_OLD
@@ -251,13 +325,15 @@ class Hub:
 
     def _listen(self, link: _Link, chunks: Iterator[bytes]) -> None:
         def limit() -> int:
-            return self._limit if link.asked else _LEAST_LIMIT
+            least = _CATALOGUE_LIMIT if link.inquired else _LEAST_LIMIT
+            return max(self._limit, least) if link.asked else least
 
         strays, name = 0, link.certificate.name
         try:
             for message in messages.received(chunks, limit):
                 with self._changed:
                     strays = 0 if self._heard(link, message) else strays + 1
+                    self.changes += 1
                     self._changed.notify_all()
                 del message
                 if strays > _MOST_STRAYS:
@@ -275,12 +351,18 @@ class Hub:
 
     def _heard(self, link: _Link, message: Message) -> bool:
         """Whether the message was one that is waited for."""
-        body, name = message.body, link.certificate.name
+        body, name, link.heard = message.body, link.certificate.name, time.time()
         if link.name is None:
             self._greet(link, body)
         elif link.purpose != "join" or link.end or not self._admits(link, self._roster.sites):
             return False
+        elif message.ticket == link.inquired and isinstance(body, Catalogue) and not link.catalogue:
+            link.catalogue = body
+        elif message.ticket == link.offered and isinstance(body, Pending) and not link.pending:
+            link.pending = printable(body.id)
+            link.state = f"waiting for its operator to approve the request {link.pending}"
         elif message.ticket == link.offered and link.state == _Link.state:
+            link.withheld = body.withheld if isinstance(body, Ready) else ()
             reason = body.reason if isinstance(body, Refused) else "it gave no reason"
             link.state = READY if isinstance(body, Ready) else f"refused: {printable(reason)}"
         elif message.ticket == link.asked and self._is_open(link):

@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -13,7 +12,7 @@ import numpy as np
 from fedweave.backends.arguments import ClientValues
 from fedweave.backends.cohorts import Cohort
 from fedweave.backends.context import using
-from fedweave.clients import Clients, Request, with_retries
+from fedweave.clients import Clients, Request
 from fedweave.data import batching
 from fedweave.data.samplers import Sampler
 from fedweave.deploy.protocol.manifest import AllowedBatching
@@ -37,6 +36,7 @@ class SiteData(Clients):
 
     can_redo = False  # Each call counts against the limit that the sites approved.
     derived: Derived | None = None
+    offers_itself = False  # whether a call on it makes its own offer
 
     def __init__(
         self, coordinator: "Coordinator", name: str, batch_type: Type, sites: list[str]
@@ -79,13 +79,12 @@ class SiteData(Clients):
             self._coordinator._holders.add(self._stores[process])
         return self._stores[process]
 
-    def derive(self, table: Derived) -> "DerivedAtSites":
-        new = DerivedAtSites(self._coordinator, self.name, table.batch_type, self.client_ids)
-        new.derived = table
-        return new
-
     def request(
-        self, requests: Iterable[Request], calls: int, local: Iterable[Request] = ()
+        self,
+        requests: Iterable[Request],
+        calls: int,
+        local: Iterable[Request] = (),
+        run: str | None = None,
     ) -> None:
         """Whoever holds the coordinator makes the offer."""
         for program, _ in (*requests, *local):
@@ -113,6 +112,9 @@ class SiteData(Clients):
     def answered(self, cohort: Sequence[str]) -> int:
         return len(self._coordinator.counted)
 
+    def begin_round(self, number: int) -> None:
+        self._coordinator._hub.round = number
+
     def missed(self) -> list[str]:
         return [name for name in self if name not in self._coordinator.counted]
 
@@ -120,22 +122,11 @@ class SiteData(Clients):
         return f"<data {self.name!r} at {len(self)} sites: {self.batch_type}>"
 
 
-class DerivedAtSites(SiteData):
-    """A table that the sites derive for one step of an analysis, which makes its own offer."""
-
-    def request(
-        self, requests: Iterable[Request], calls: int, local: Iterable[Request] = ()
-    ) -> None:
-        programs, cohorts = zip(*requests, strict=True)
-        run = f"statistics {secrets.token_hex(8)}"
-        self._coordinator.offer(run, programs, cohorts, with_retries(calls))
-        self._coordinator._await_approval()
-
-
 class SiteCohort(Cohort):
     def __init__(self, data: SiteData, request: Rows) -> None:
         self.batch_type, self.client_ids, self.request = data.batch_type, data.client_ids, request
-        self.derived = data.derived
+        self.data, self.derived = data, data.derived
+        self.backend = data._coordinator if data.offers_itself else None
         self.lengths = self.rows = np.zeros(len(data), int)  # which only the sites know
 
     def table(self, positions: Array) -> NoReturn:

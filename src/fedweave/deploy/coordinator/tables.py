@@ -62,7 +62,11 @@ class SiteTables(SiteData, TableClients):
         return self._holding(recipe, TRAIN, self.sample), self._holding(recipe, TEST, self.sample)
 
     def request(
-        self, requests: Iterable[Request], calls: int, local: Iterable[Request] = ()
+        self,
+        requests: Iterable[Request],
+        calls: int,
+        local: Iterable[Request] = (),
+        run: str | None = None,
     ) -> None:
         called, silent = [*requests], [*local]
         cohorts = [cohort for _, cohort in called + silent]

@@ -56,6 +56,8 @@ class Manifest(Record, frozen=True, omit_defaults=True):
     table: TableRecipe | None = _always_written(None)
     version: Literal[1] = _always_written(1)
     local: list[str] = []  # those of `programs` that only `Finish` may run, and that send nothing
+    data: str = ""  # a standing site's name for the table
+    proposal: str = ""  # the hash of the one that this is a step of
 
     @property
     def planned(self) -> int:
@@ -63,10 +65,15 @@ class Manifest(Record, frozen=True, omit_defaults=True):
         return max(without_retries(self.rounds) if self.table else self.rounds, 1)
 
     @property
+    def sites(self) -> list[str]:
+        return sorted({name for source in self.sources.values() for name in source.sites})
+
+    @property
     def is_past_first_release(self) -> bool:
         """Whether it has a field that release 0.1.0 lacks."""
         is_private = self.table is not None and bool(self.table.unit or self.table.hashed)
-        return is_private or bool(self.local) or any(s.derived for s in self.sources.values())
+        is_derived = any(source.derived for source in self.sources.values())
+        return is_private or is_derived or any([self.local, self.data, self.proposal])
 
     @property
     def hash(self) -> str:

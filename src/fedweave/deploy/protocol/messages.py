@@ -14,6 +14,7 @@ import msgspec
 from fedweave.compiler.storage import records
 from fedweave.compiler.storage.encoding import Blobs
 from fedweave.deploy.protocol.manifest import AllowedBatching, Count, Manifest, Record
+from fedweave.deploy.protocol.proposals import Proposal
 from fedweave.errors import FedweaveError, FedweaveRuntimeError
 from fedweave.kernels.fingerprints import Fingerprint
 from fedweave.types import Type
@@ -21,10 +22,16 @@ from fedweave.types import Type
 PROTOCOL = 1
 METHOD = "/fedweave.Federation/Join"
 CHUNK_BYTES = 1 << 20
+MOST_DATASETS, MOST_COLUMNS = 100, 5000
+WITHHELD = "Withheld, since "  # begins a refusal for a minimum count
 
 CallId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Key = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 Short = Annotated[str, msgspec.Meta(max_length=2000)]
+
+Listing = Annotated[
+    dict[str, Literal["number", "category", "date"]], msgspec.Meta(max_length=MOST_COLUMNS)
+]
 
 _SIZE = struct.Struct("<Q")
 
@@ -48,12 +55,36 @@ class Hello(_Body, frozen=True):
     purpose: Literal["join", "check", "status"]
 
 
-class Status(_Body, frozen=True):
+class Contact(Record, frozen=True):
+    version: Short  # of its Fedweave
+    time: str  # of its last message
+    pending: str | None  # the request that waits for its operator
+
+
+class Status(_Body, frozen=True, omit_defaults=True):
     run: str
     activity: str
     calls: Count
     sites: dict[str, str]  # "ready", or why not
     refused: list[str]  # the latest messages that were
+    round: Count | None = None
+    contacts: dict[str, Contact] = msgspec.field(default_factory=dict)
+
+
+class Inquiry(_Body, frozen=True):
+    pass
+
+
+class Catalogue(_Body, frozen=True):
+    """A standing site's data sets, with the kind of each column that it shows."""
+
+    data: Annotated[dict[str, Listing], msgspec.Meta(max_length=MOST_DATASETS)]
+
+
+class Pending(_Body, frozen=True):
+    """The offer waits for the site's operator, under this id."""
+
+    id: Short
 
 
 class Offer(_Body, frozen=True, omit_defaults=True):
@@ -62,6 +93,7 @@ class Offer(_Body, frozen=True, omit_defaults=True):
     manifest: Manifest
     programs: list[bytes]
     kernels: dict[str, Fingerprint] = msgspec.field(default_factory=dict)
+    proposal: Proposal | None = None
 
 
 class PiecedOffer(_Body, frozen=True, omit_defaults=True):
@@ -71,10 +103,11 @@ class PiecedOffer(_Body, frozen=True, omit_defaults=True):
     pieces: list[bytes]
     programs: list[list[Count]]
     kernels: dict[str, Fingerprint] = msgspec.field(default_factory=dict)
+    proposal: Proposal | None = None
 
 
-class Ready(_Body, frozen=True):
-    pass
+class Ready(_Body, frozen=True, omit_defaults=True):
+    withheld: tuple[str, ...] = ()  # the variables that the site treats as missing
 
 
 class Refused(_Body, frozen=True):
@@ -167,6 +200,7 @@ class Finish(_Body, frozen=True):
 
 Body = (
     Hello | Status | Offer | PiecedOffer | Ready | Refused | Work | Upload | Finish
+    | Inquiry | Catalogue | Pending
     | Keys | AllKeys | Shares | Masked | Survivors | Consent | Unmask | Revealed
 )  # fmt: skip
 

@@ -12,9 +12,11 @@ from itertools import chain
 
 from fedweave.deploy.protocol.manifest import Manifest
 from fedweave.deploy.protocol.messages import Offer, PiecedOffer, Violation
+from fedweave.deploy.protocol.proposals import Proposal
 from fedweave.kernels.fingerprints import Fingerprint
 
 HOLDS, NOTHING = "fedweave-holds", "nothing"
+RELEASE, STANDING = "fedweave-release", "fedweave-standing"  # the other headers
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Offering:
     manifest: Manifest
     files: Sequence[Sequence[bytes]]
     kernels: dict[str, Fingerprint] = field(default_factory=dict)
+    proposal: Proposal | None = None
 
     def for_site(self, holds: str | None) -> Offer | PiecedOffer:
         if holds is None:
@@ -38,7 +41,7 @@ class Offering:
         pieces = dict(zip(chain(*hashes), chain(*self.files), strict=True))
         numbers = {digest: number for number, digest in enumerate(pieces)}
         files = [[numbers[digest] for digest in file] for file in hashes]
-        return PiecedOffer(self.manifest, [*pieces.values()], files, self.kernels)
+        return PiecedOffer(self.manifest, [*pieces.values()], files, self.kernels, self.proposal)
 
 
 def assembled(offer: PiecedOffer, limit: int) -> Offer:
@@ -48,4 +51,4 @@ def assembled(offer: PiecedOffer, limit: int) -> Offer:
     files = [[offer.pieces[number] for number in file] for file in offer.programs]
     if (size := sum(len(piece) for file in files for piece in file)) > limit:
         raise Violation(f"The programs have {size:,} bytes, past the limit of {limit:,}.")
-    return Offer(offer.manifest, [b"".join(file) for file in files], offer.kernels)
+    return Offer(offer.manifest, [b"".join(file) for file in files], offer.kernels, offer.proposal)

@@ -5,11 +5,13 @@ its position says what it is. What follows from the program's constants never tr
 coordinator cannot change a clip or a bound that the operator approved.
 """
 
+import functools
 import hashlib
 import io
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -26,13 +28,19 @@ from fedweave.errors import FedweaveValueError
 from fedweave.kernels.base import Traceable
 from fedweave.kernels.host import HostFunction
 from fedweave.language.computation import Computation
-from fedweave.passes.routines import Step, Var, Vars, needed, routine, unique
+from fedweave.passes.routines import Map, Reduce, Step, Var, Vars, needed, routine, unique
 from fedweave.passes.split import Phase, aggregation, is_secure_sum
 from fedweave.privacy.flow import unit_secrets, units_of
 from fedweave.privacy.price import CLIENT
-from fedweave.types import TensorType
+from fedweave.types import SequenceType, TensorType, leaf_paths
+
+if TYPE_CHECKING:
+    from fedweave.stats.pooling.blueprints import Blueprint
 
 FAILED = "A kernel failed. The site's operator has the error."
+BLUEPRINT = b"fedweave blueprint\n"  # and then its JSON
+
+_MOST_BLUEPRINT_BYTES = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -52,13 +60,24 @@ class Cut:
 
 
 class OfferedProgram:
+    """`file` is a saved computation, or else a `blueprint` from which this party builds one."""
+
     def __init__(self, file: bytes, hosts: Hosts) -> None:
-        loaded = files.opened(io.BytesIO(file), hosts)
-        if not isinstance(loaded.program, Computation):
-            raise FedweaveValueError("it holds a process, and not one computation")
-        self.hash, self.custom_calls = loaded.hash, loaded.custom_calls
-        self.computation, self.explanation = loaded.program, explain(loaded.program)
-        self.executable = executable_of(loaded.program._expression)
+        self.blueprint = _blueprint_in(file) if file.startswith(BLUEPRINT) else None
+        if self.blueprint:
+            program, self.hash = self.blueprint.computation, hashlib.sha256(file).hexdigest()
+            self.custom_calls = set[str]()
+        else:
+            loaded = files.opened(io.BytesIO(file), hosts)
+            if not isinstance(loaded.program, Computation):
+                raise FedweaveValueError("it holds a process, and not one computation")
+            program, self.hash, self.custom_calls = (
+                loaded.program,
+                loaded.hash,
+                {*loaded.custom_calls},
+            )
+        self.computation, self.explanation = program, explain(program)
+        self.executable = executable_of(program._expression)
         self.graph = graph = self.executable.plan.graph
         varying = varying_of(graph)
         self.cuts = [_cut(phase, varying) for phase in self.executable.plan.phases]
@@ -67,7 +86,7 @@ class OfferedProgram:
         self.inputs = tuple(var for var in graph.parameters if var.per_client)
         self.common = tuple(var for var in graph.parameters if not var.per_client)
         self.kept = unique(v for v in graph.results if v.per_client and v not in self.inputs)
-        self._units = units_of(loaded.program._expression)
+        self._units = units_of(program._expression)
         self.site_units = [unit for unit in self._units if unit != CLIENT]  # noised at the sites
         self.secrets = unit_secrets(graph)  # the draws that no seed decides at a site
         drawn = (var for _, var in self.executable.draws if var.per_client)
@@ -96,6 +115,16 @@ class OfferedProgram:
         kernels = (step.op for step in self.steps_at_sites())
         return {each.name: each for each in kernels if isinstance(each, HostFunction)}
 
+    @property
+    def columns_read(self) -> list[str]:
+        """Of the site's rows. A loop's body may leave some alone, and anything else reads all."""
+        names = list[str]()
+        for var in (var for var in self.inputs if isinstance(var.type, SequenceType)):
+            paths = [path.lstrip(".") for path in leaf_paths(var.type.children[0])]
+            for step in (step for step in self.graph.steps if var in step.inputs):
+                names += paths if var in step.inputs[1:] else _read_by(step, paths)
+        return [*dict.fromkeys(names)]
+
     def about(self, earlier: bytes, work: Work) -> bytes:
         """What a phase's secure sum is bound to. At first, `earlier` is the manifest's hash.
 
@@ -107,6 +136,45 @@ class OfferedProgram:
         rows = [each if isinstance(each, Rows) else None for each in work.inputs]
         common = msgspec.structs.replace(work, inputs=(), keep=())
         return hashlib.sha256(msgspec.msgpack.encode([earlier, common, rows])).digest()
+
+
+def offered(file: bytes, hosts: Hosts) -> OfferedProgram:
+    """A blueprint's program is kept, with all that was compiled for it."""
+    kept = _kept(file) if file.startswith(BLUEPRINT) else None
+    if kept and kept.blueprint and kept.computation is not kept.blueprint.computation:
+        _kept.cache_clear()  # It has been built again since.
+        return _kept(file)
+    return kept or OfferedProgram(file, hosts)
+
+
+@functools.lru_cache(maxsize=32)
+def _kept(file: bytes) -> OfferedProgram:
+    return OfferedProgram(file, files.absent_host)
+
+
+def _blueprint_in(file: bytes) -> "Blueprint":
+    from fedweave.stats.pooling.blueprints import Blueprint  # with pandas and formulaic
+
+    if len(file) > _MOST_BLUEPRINT_BYTES:
+        raise FedweaveValueError(f"a blueprint has at most {_MOST_BLUEPRINT_BYTES:,} bytes")
+    try:
+        blueprint = Blueprint.of(file.removeprefix(BLUEPRINT))
+        blueprint.computation  # noqa: B018  Its sizes may not fit its type.
+    except Exception as error:
+        raise FedweaveValueError(
+            f"this release cannot build it from its blueprint ({str(error)[:200]}). "
+            "If the coordinator's is later, upgrade this site"
+        ) from None
+    return blueprint
+
+
+def _read_by(step: Step, paths: list[str]) -> list[str]:
+    """Of the columns of its first input, which is a sequence."""
+    if not isinstance(step.op, Reduce | Map):
+        return paths
+    body, start = step.op.body, len(step.outputs) if isinstance(step.op, Reduce) else 0
+    used = {*body.outputs, *(var for inner in body.steps for var in inner.inputs)}
+    return [path for path, var in zip(paths, body.inputs[start:], strict=False) if var in used]
 
 
 def _is_noise(step: Step, draws: set[Var]) -> bool:

@@ -34,6 +34,7 @@ class SiteMemory(msgspec.Struct, forbid_unknown_fields=True):
     counts: dict[str, dict[str, int]] = {}  # of calls, by run and then by program
     private: dict[str, set[str]] = {}  # the calls that a proof covered, by program
     charged: dict[str, int] = {}  # of calls, by the name of the data
+    data: dict[str, str] = {}  # the fingerprint of the rows that each run began with
 
     def count(self, run: str, program: str) -> int:
         return self.counts.get(run, {}).get(program, 0)
@@ -45,13 +46,15 @@ class SiteMemory(msgspec.Struct, forbid_unknown_fields=True):
             self.calls.add(entry.call)
             count = self.count(entry.run, entry.program)
             self.counts.setdefault(entry.run, {})[entry.program] = count + 1
+        elif entry.event == "data":
+            self.data[entry.run] = entry.sha256
         elif entry.event == "private":
             self.private.setdefault(entry.program, set()).add(entry.call)
             self.charged = {**Counter(self.charged) + Counter(entry.content)}
 
 
 class Entry(msgspec.Struct, omit_defaults=True):
-    """`event` is "approved", "began", "private", "carried", or the kind of a message sent."""
+    """`event` is "approved", "data", "began", "private", "carried", or a message's kind."""
 
     version: int
     time: str

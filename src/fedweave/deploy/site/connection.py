@@ -20,12 +20,16 @@ from fedweave.deploy import transport
 from fedweave.deploy.identity.keys import Identity, PathLike
 from fedweave.deploy.identity.roster import Roster
 from fedweave.deploy.protocol import messages
+from fedweave.deploy.protocol.manifest import Manifest
 from fedweave.deploy.protocol.messages import (
+    WITHHELD,
     Body,
+    Catalogue,
     Finish,
     Masked,
     Message,
     Offer,
+    Pending,
     Ready,
     Refused,
     Upload,
@@ -75,6 +79,8 @@ class Site:
         FedweaveError: If `identity` is not a site in `roster`.
     """
 
+    _is_standing = False
+
     def __init__(
         self,
         address: str,
@@ -102,6 +108,7 @@ class Site:
         self._setting: Setting | None = None
         self._call: SiteCall | None = None
         self._last: Message | None = None
+        self._withheld: tuple[str, ...] = ()
         self._connection: transport.Connection | None = None
 
     def check(self) -> Review:
@@ -161,9 +168,8 @@ class Site:
     def _dialled(self, purpose: str) -> Any:
         limit = int(self._policy.max_download_mb * 1e6)
         holds = self._setting.manifest.hash if self._setting and purpose == "join" else NOTHING
-        return transport.dialled(
-            self._address, self._identity, self._roster, purpose, limit, self._idle, holds
-        )
+        who = self._address, self._identity, self._roster, purpose
+        return transport.dialled(*who, limit, self._idle, holds, self._is_standing)
 
     def _answer(self, request: Message) -> Message:
         """A request that comes again, after a reconnection, gets the same answer."""
@@ -181,32 +187,60 @@ class Site:
         return self._last
 
     def _offered(self, offer: Offer) -> Body:
-        """If this site cannot take part, it says so, and then stops with the reason."""
         manifest = offer.manifest
-        if self._setting and self._setting.manifest == manifest:
-            return Ready()
-        self._setting = self._call = None
-        try:
-            review, log, policy = self._reviewed(offer), self._folder.log, digest_of(self._policy)
-            if log.memory.approvals.get(review.hash, set()).isdisjoint(["", policy]):
-                if self._approve(review) is not True:
-                    raise Violation("The site's operator did not approve the manifest.")
-                names: Any = {"run": manifest.run, "manifest": review.hash, "policy": policy}
-                log.add("approved", **names, content=manifest.programs)
-        except FedweaveError as error:
-            assert self._connection is not None
-            refusal = _refusal(error, "The site's data does not fit.")
-            self._connection.send(self._audited(Message(manifest.hash, refusal)))
-            self._connection.hang_up()
-            raise
-        parts = self._identity, self._roster, self._policy, self._folder, manifest
-        privacy = review.proofs, review.account
-        self._setting = Setting(*parts, review.programs, review.data, *privacy, self._log)
-        return Ready()
+        if not (self._setting and self._setting.manifest == manifest):
+            self._setting = self._call = None
+            try:
+                self._record_approval(review := self._reviewed(offer))
+            except Exception as error:
+                refusal = _refusal(error, "The site's data does not fit.")
+                return self._declined(manifest, refusal, error)
+            parts = self._identity, self._roster, self._policy, self._folder, manifest
+            privacy = review.proofs, review.account
+            self._setting = Setting(*parts, review.programs, review.data, *privacy, self._log)
+            self._withheld = review.withheld
+        return Ready(self._withheld)
+
+    def _record_approval(self, review: Review) -> None:
+        """One that the operator gave covers the whole proposal, for as long as the policy stays."""
+        log, policy = self._folder.log, self._policy_digest
+
+        def is_approved(name: str) -> bool:
+            return not log.memory.approvals.get(name, set()).isdisjoint(["", policy])
+
+        if not is_approved(review.hash):
+            approved = review.hash if is_approved(review.request) else self._consent(review)
+            names: Any = {"run": review.manifest.run, "policy": policy}
+            for name in dict.fromkeys([approved, review.hash]):
+                if not is_approved(name):
+                    log.add("approved", manifest=name, **names, content=review.manifest.programs)
+
+    @property
+    def _policy_digest(self) -> str:
+        return digest_of(self._policy)
+
+    def _consent(self, review: Review) -> str:
+        """The hash of what is approved: the manifest alone, or its whole request."""
+        if self._approve(review) is not True:
+            raise Violation("The site's operator did not approve the manifest.")
+        return review.request
+
+    def _declined(self, manifest: Manifest, refusal: Refused, error: Exception) -> Body:
+        """It says so, and then stops with the reason. A minimum count alone does not stop it."""
+        if refusal.reason.startswith(WITHHELD):
+            self._log(printable(refusal.reason))
+            return refusal
+        assert self._connection is not None
+        self._connection.send(self._audited(Message(manifest.hash, refusal)))
+        self._connection.hang_up()
+        raise error
 
     def _reviewed(self, offer: Offer) -> Review:
-        own = self._policy, self._host, self._data, self._folder
+        own = self._roster, self._policy, self._host, self._data, self._folder
         return reviewed(offer, self._identity.name, *own)
+
+    def _results_folder(self, manifest: Manifest) -> Path:
+        return self._folder.path
 
     def _worked(self, request: Body) -> Body:
         if self._setting is None:
@@ -224,7 +258,7 @@ class Site:
         return answer
 
     def _finish(self, setting: Setting, finish: Finish) -> None:
-        write_atomically(self._folder.path / MODEL, [finish.model])
+        write_atomically(self._results_folder(setting.manifest) / MODEL, [finish.model])
         try:
             if finish.scoring:
                 self._score(setting, finish.scoring)
@@ -241,7 +275,9 @@ class Site:
         alone = Invocation(Entropy(), 1)
         leaves = Compiled(1).run(program.computation._expression, arguments, alone)
         scores = row_of(to_result(program.graph.type.result, leaves, lambda: 1))
-        write_atomically(self._folder.path / METRICS, [msgspec.json.encode(scores), b"\n"])
+        write_atomically(
+            self._results_folder(setting.manifest) / METRICS, [msgspec.json.encode(scores), b"\n"]
+        )
 
     def _audited(self, message: Message) -> bytes:
         """The message's bytes, once they are in the audit log."""
@@ -253,7 +289,7 @@ class Site:
         fields: dict[str, Any] = {"content": [body.reason] if isinstance(body, Refused) else []}
         if self._setting:
             fields["run"] = self._setting.manifest.run
-        if call and not isinstance(body, Ready | Refused):
+        if call and not isinstance(body, Ready | Refused | Catalogue | Pending):
             fields |= {"program": call.program.hash, "call": call.id, "phase": call.phase}
             if isinstance(body, Upload | Masked):
                 fields["content"] = [
@@ -266,6 +302,6 @@ class Site:
         return data
 
 
-def _refusal(error: FedweaveError, otherwise: str) -> Refused:
+def _refusal(error: Exception, otherwise: str) -> Refused:
     """Only a violation's message may leave the site. Any other might describe its data."""
     return Refused(error.message[:2000] if isinstance(error, Violation) else otherwise)

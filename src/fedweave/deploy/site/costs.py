@@ -1,7 +1,7 @@
 """What a manifest's programs cost in privacy, in words for the operator."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from fedweave.deploy.protocol.manifest import Manifest
 from fedweave.deploy.site.account import SiteAccount
@@ -13,7 +13,21 @@ from fedweave.privacy.accounting import composed
 _USUAL_DELTA = 1e-5  # for a site with no budget
 
 
-def budget_lines(account: SiteAccount) -> Iterator[str]:
+def privacy_lines(
+    manifest: Manifest, verdicts: Mapping[str, Proof | str], account: SiteAccount | None
+) -> Iterator[str]:
+    proofs = [verdicts.get(each) for each in manifest.programs if each not in manifest.local]
+    if all(isinstance(each, Proof) for each in proofs):
+        cost = tuple(g for each in proofs if isinstance(each, Proof) for g in each.price.gaussians)
+        delta = account.budget.delta if account else _USUAL_DELTA
+        epsilon = _up(composed(cost, manifest.rounds, delta)) if cost else 0
+        yield f"Cost in privacy: at most epsilon {epsilon}, at delta {delta:g}."
+    else:
+        yield "Cost in privacy: it has no bound, since not all that leaves has this site's noise."
+    yield from _budget_lines(account) if account else ()
+
+
+def _budget_lines(account: SiteAccount) -> Iterator[str]:
     budget = account.budget
     unit = "row" if budget.unit == EACH_ROW else quoted(budget.unit)
     yield f"Privacy budget: epsilon {budget.epsilon:g} at delta {budget.delta:g}, for each {unit}."

@@ -1,4 +1,4 @@
-"""A manifest in words, for the operator who must approve it: what is read, and all that leaves."""
+"""The end of a review: a manifest in detail, with the type of all that leaves, and its hashes."""
 
 import math
 import textwrap
@@ -10,7 +10,7 @@ from fedweave.data import ClientData
 from fedweave.deploy.protocol.manifest import Manifest
 from fedweave.deploy.protocol.programs import Cut, OfferedProgram
 from fedweave.deploy.site.account import SiteAccount
-from fedweave.deploy.site.costs import budget_lines, cost_lines
+from fedweave.deploy.site.costs import cost_lines
 from fedweave.deploy.site.policy import USUAL_CALLS, Policy
 from fedweave.deploy.site.proofs import Proof
 from fedweave.frames.fields import FollowUp, Spellings
@@ -38,20 +38,23 @@ def described(
     verdicts: Mapping[str, Proof | str],
     account: SiteAccount | None,
 ) -> Iterator[str]:
-    """Lines. A long one goes on at an indent of its own, so no name can pass for a line."""
-    lines = [*_terms(manifest, data), *(budget_lines(account) if account else ())]
+    yield from _terms(manifest, data)
     for program in programs:
-        lines += "", f"Program {quoted(program.computation.__name__)}, {program.hash[:16]}"
+        yield from ("", f"Program {quoted(program.computation.__name__)}, {program.hash[:16]}")
         if program.hash in verdicts:
-            lines += cost_lines(verdicts[program.hash], manifest, account)
-        lines += _program(program, program.hash in manifest.local, policy.seeds)
+            yield from cost_lines(verdicts[program.hash], manifest, account)
+        yield from _program(program, program.hash in manifest.local, policy.seeds)
+
+
+def wrapped(lines: Iterable[str]) -> Iterator[str]:
+    """A long line goes on at an indent of its own, so no name can pass for a line."""
     for line in map(printable, lines):
-        wrapped = textwrap.wrap(line, _WIDTH, subsequent_indent=" " * 6, break_on_hyphens=False)
-        yield from wrapped or [""]
+        parts = textwrap.wrap(line, _WIDTH, subsequent_indent=" " * 8, break_on_hyphens=False)
+        yield from parts or [""]
 
 
 def _terms(manifest: Manifest, data: Mapping[str, ClientData]) -> Iterator[str]:
-    sites = sorted({name for source in manifest.sources.values() for name in source.sites})
+    sites = manifest.sites
     yield f"Manifest {manifest.hash}"
     yield f"Run {quoted(manifest.run)}, at {listed(sites)}."
     yield f"Limit on calls of each program: {manifest.rounds:,}."

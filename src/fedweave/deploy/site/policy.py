@@ -39,6 +39,8 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     Attributes:
         version: The version of the policy's format.
         min_cohort: The fewest sites in a call, and the lowest threshold of a secure sum.
+        min_cell: The fewest units in any subset or cell of a standard request. With 1 there is no
+            minimum. A unit is a row, except at a standing site that names one.
         plain: Whether to allow aggregation outside a secure sum. The coordinator then sees this
             site's own contribution, such as its model update.
         collect: Whether to allow `fw.federated_collect`, which hands this site's own values to the
@@ -69,6 +71,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
     version: Literal[1] = 1
     min_cohort: _Positive = 2
+    min_cell: _Positive = 1
     plain: bool = True
     collect: bool = False
     custom_calls: tuple[str, ...] = USUAL_CALLS
@@ -112,11 +115,11 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             raise FedweaveValueError(f"{where}: {printable(reason).rstrip('.')}.") from None
 
 
-def digest_of(policy: Policy) -> str:
+def digest_of(policy: Policy, **more: Any) -> str:
     """Defaults are left out, so that a later release's new keys void no approval."""
     usual, own = (msgspec.structs.asdict(each) for each in (Policy(), policy))
     changed = {key: value for key, value in own.items() if value != usual[key]}
-    return hashlib.sha256(msgspec.json.encode(changed, order="sorted")).hexdigest()[:16]
+    return hashlib.sha256(msgspec.json.encode(changed | more, order="sorted")).hexdigest()[:16]
 
 
 def budget_of(policy: Policy) -> SiteBudget | None:

@@ -1,43 +1,66 @@
 """A site's check of an offer's programs, against its policy and its data."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 import fedweave as fw
 from fedweave.compiler.storage import files
 from fedweave.data import ClientData
-from fedweave.deploy.protocol.manifest import Manifest
+from fedweave.deploy.identity.roster import Roster
+from fedweave.deploy.protocol.manifest import Manifest, Source
 from fedweave.deploy.protocol.messages import Offer, Violation
-from fedweave.deploy.protocol.programs import OfferedProgram
+from fedweave.deploy.protocol.programs import OfferedProgram, offered
+from fedweave.deploy.protocol.proposals import Scope
+from fedweave.deploy.site import plain_words
 from fedweave.deploy.site.account import SiteAccount
-from fedweave.deploy.site.costs import paid_for
-from fedweave.deploy.site.description import described
+from fedweave.deploy.site.costs import paid_for, privacy_lines
+from fedweave.deploy.site.description import described, wrapped
 from fedweave.deploy.site.folder import SiteFolder
+from fedweave.deploy.site.plain_words import RequestKind
 from fedweave.deploy.site.policy import Policy, budget_of, objections
 from fedweave.deploy.site.proofs import Proof, proved, units_at_sites
 from fedweave.deploy.site.recipes import require_units_apart
-from fedweave.deploy.site.tables import as_one_client, columns_for, sources
+from fedweave.deploy.site.standard import Guarded, guarded, scope_of
+from fedweave.deploy.site.tables import as_one_client, columns_for, columns_of, sources
 from fedweave.errors import FedweaveError, FedweaveValueError
+from fedweave.frames.minimums import Minimum
+from fedweave.frames.syntax import shown
 from fedweave.kernels.base import LocalFunction
 from fedweave.names import listed, printable, quoted
 from fedweave.tabular.recipe import TableRecipe
-from fedweave.types import FunctionType, to_type
+from fedweave.types import Array, FunctionType, to_type
 from fedweave.types.assignability import difference
 
 _OWN = "data"  # the name of a site's one data set or file, whatever a manifest calls its views
 
 
+@dataclass(frozen=True)
+class ServedData:
+    """One of a standing site's data sets. `units` numbers each row's, and `noun` names them."""
+
+    name: str
+    rows: ClientData
+    units: Array
+    noun: str
+
+
 @dataclass(frozen=True, repr=False)
 class Review:
-    """Printed, it is what the operator approves."""
+    """Printed, it is what the operator approves. `request` is the hash of all that this covers."""
 
     manifest: Manifest
     programs: dict[str, OfferedProgram]
     data: dict[str, ClientData]
     proofs: dict[str, Proof]
     account: SiteAccount | None
-    text: str
+    kind: RequestKind
+    request: str
+    needs_operator: bool  # even if a policy approves its kind
+    withheld: tuple[str, ...]
+    _lines: Callable[[], Iterable[str]]
 
     @property
     def hash(self) -> str:
@@ -48,12 +71,22 @@ class Review:
         covered = {*self.proofs, *self.manifest.local}
         return self.account is not None and not self.programs.keys() <= covered
 
+    @property
+    def text(self) -> str:
+        return "\n".join(wrapped(self._lines()))
+
     def __repr__(self) -> str:
         return self.text
 
 
 def reviewed(
-    offer: Offer, site: str, policy: Policy, host: Mapping[str, Any], data: Any, folder: SiteFolder
+    offer: Offer,
+    site: str,
+    roster: Roster,
+    policy: Policy,
+    host: Mapping[str, Any],
+    data: Any,
+    folder: SiteFolder,
 ) -> Review:
     """A `Violation` may be sent to the coordinator. Any other error is for the operator alone."""
     manifest, budget = offer.manifest, budget_of(policy)
@@ -76,9 +109,36 @@ def reviewed(
         faults += _refusals(account, programs, verdicts, policy.unverified)
     if faults:
         raise Violation(" ".join(["The site's policy forbids it.", *faults]))
-    own = _own(manifest, wanted, _sources(manifest, wanted, data, site, budget is not None), site)
-    lines = described(manifest, programs.values(), own, policy, verdicts, account)
-    return Review(manifest, programs, own, proofs, account, "\n".join([*lines, *doubts]))
+
+    scope = scope_of(manifest, offer.proposal, programs.values())
+    is_private = programs.keys() <= {*proofs, *manifest.local}
+    kind: RequestKind = "standard" if scope else "private" if is_private else "other"
+    proposal = offer.proposal if scope else None
+    whole = _own(wanted, _sources(manifest, wanted, data, site, budget is not None), site)
+    minimums = {name: _minimum(policy, data, rows) for name, rows in whole.items()}
+    parts = {
+        name: _guarded(name, manifest.sources[name], rows, minimums[name], scope)
+        for name, rows in whole.items()
+    }
+    own = {name: part.rows for name, part in parts.items()}
+
+    def lines() -> Iterator[str]:
+        asker = roster.coordinator.name
+        yield from plain_words.heading(asker, manifest, proposal, kind)
+        if proposal:
+            yield from plain_words.proposed(proposal, whole, next(iter(minimums.values()), None))
+        else:
+            yield from plain_words.unproposed(manifest, programs.values(), own)
+        yield from ("", *plain_words.recipients(asker, manifest, site))
+        yield from privacy_lines(manifest, verdicts, account)
+        yield from (*doubts, "", "In detail" + ", for the first step" * bool(proposal))
+        yield from described(manifest, programs.values(), own, policy, verdicts, account)
+
+    request = proposal.hash if proposal else manifest.hash
+    needs_operator = any(part.has_small_times for part in parts.values())
+    withheld = sorted(shown(each) for part in parts.values() for each in part.withheld)
+    about = kind, request, needs_operator, (*withheld,)
+    return Review(manifest, programs, own, proofs, account, *about, lines)
 
 
 def _verdicts(
@@ -91,7 +151,9 @@ def _verdicts(
     verdicts = dict[str, Proof | str]()
     for digest, program in programs.items():
         claimed = unit or next(iter(units_at_sites(program)), None)
-        if claimed and digest not in manifest.local:
+        if claimed and program.blueprint:
+            verdicts[digest] = "It is a statistic, which adds no noise."
+        elif claimed and digest not in manifest.local:
             try:
                 proof = verdicts[digest] = proved(program, claimed)
                 if any(source.derived for source in manifest.sources.values()):
@@ -127,7 +189,7 @@ def _refusals(
 def _names(wanted: list[str], data: Any) -> dict[str, list[str]]:
     """The site's own names for each source's rows. Only its operator can give a second budget."""
     if not isinstance(data, Mapping):
-        return {name: [_OWN] for name in wanted}
+        return {name: [data.name if isinstance(data, ServedData) else _OWN] for name in wanted}
     return {
         name: [key for key, rows in data.items() if rows.fingerprint == data[name].fingerprint]
         for name in wanted
@@ -135,22 +197,30 @@ def _names(wanted: list[str], data: Any) -> dict[str, list[str]]:
     }
 
 
-def _own(
-    manifest: Manifest, wanted: list[str], found: Mapping[str, ClientData], site: str
-) -> dict[str, ClientData]:
-    own = {}
-    for name in wanted:
-        if name not in found:
-            raise FedweaveValueError(
-                f"The manifest needs the data {quoted(name)}, and the site has {listed(found)}."
-            )
-        own[name] = as_one_client(found[name], site)
-        if derived := manifest.sources[name].derived:
-            own[name] = derived.apply(own[name])
-        if str(own[name].batch_type) != (expected := manifest.sources[name].batch_type):
-            why = difference(to_type(expected), own[name].batch_type)
-            raise FedweaveValueError(f"The data {quoted(name)} does not fit: {printable(why)}.")
-    return own
+def _own(wanted: list[str], found: Mapping[str, ClientData], site: str) -> dict[str, ClientData]:
+    if absent := [name for name in wanted if name not in found]:
+        raise FedweaveValueError(
+            f"The manifest needs the data {quoted(absent[0])}, and the site has {listed(found)}."
+        )
+    return {name: as_one_client(found[name], site) for name in wanted}
+
+
+def _minimum(policy: Policy, data: Any, rows: ClientData) -> Minimum | None:
+    if policy.min_cell == 1:
+        return None
+    if isinstance(data, ServedData):
+        return Minimum(policy.min_cell, data.units, data.noun)
+    return Minimum(policy.min_cell, np.arange(rows.sizes.sum()), "rows")
+
+
+def _guarded(
+    name: str, source: Source, rows: ClientData, minimum: Minimum | None, scope: Scope | None
+) -> Guarded:
+    part = guarded(source.derived, rows, minimum, scope) if source.derived else Guarded(rows)
+    if str(part.rows.batch_type) != source.batch_type:
+        why = difference(to_type(source.batch_type), part.rows.batch_type)
+        raise FedweaveValueError(f"The data {quoted(name)} does not fit: {printable(why)}.")
+    return part
 
 
 def _sources(
@@ -159,6 +229,10 @@ def _sources(
     """The site's `data`, as `Site` takes it, by name."""
     if isinstance(data, Mapping):
         return data
+    if isinstance(data, ServedData):
+        if manifest.table is None:
+            return {name: columns_of(manifest.sources[name], data.rows) for name in wanted}
+        data = data.rows
     if manifest.table is not None:
         return sources(manifest.table, wanted, data, site, is_wary)
     if isinstance(data, ClientData):
@@ -178,7 +252,7 @@ def _programs(offer: Offer, host: Mapping[str, Any]) -> list[OfferedProgram]:
         return absent[-1]
 
     try:
-        programs = [OfferedProgram(file, hosts) for file in offer.programs]
+        programs = [offered(file, hosts) for file in offer.programs]
     except FedweaveError as error:
         raise Violation(f"A program cannot be loaded: {error.message.rstrip('.')}.") from None
     if [program.hash for program in programs] != offer.manifest.programs:

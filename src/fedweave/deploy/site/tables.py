@@ -8,13 +8,14 @@ import msgspec
 import numpy as np
 
 from fedweave.data import ClientData, Column, Schema, load
-from fedweave.deploy.protocol.manifest import TEST, TRAIN
+from fedweave.deploy.protocol.manifest import TEST, TRAIN, Source
 from fedweave.errors import FedweaveValueError
 from fedweave.frames.frame import Selection
 from fedweave.names import Names, folded, listed
 from fedweave.tabular.columns import usable_columns
 from fedweave.tabular.recipe import INPUTS, WITH_TARGET, TableRecipe
 from fedweave.tabular.sources import is_table
+from fedweave.types import StructType, TensorType, to_type
 
 _KINDS = {"text": Column("category"), "number": Column()}  # which may be a date
 
@@ -52,6 +53,17 @@ def columns_for(selection: Selection, given: Any) -> ClientData:
     file = given if isinstance(given, File) else File(given)
     kinds = {n: _KINDS[kind] for n, kind in selection.columns.items() if kind != "site"}
     return _loaded(file, Schema(kinds), [*kinds])
+
+
+def columns_of(source: Source, rows: ClientData) -> ClientData:
+    """Those of a standing site's columns that a source's type names, in that type's dtypes."""
+    if source.derived:
+        return rows
+    wanted, own = to_type(source.batch_type), Names([*usable_columns(rows)], "The data")
+    fields: Any = wanted.elements if isinstance(wanted, StructType) else [(None, wanted)]
+    found = {name: own.names[own.find(str(name), "which the request names")] for name, _ in fields}
+    dtypes = {name: type_.dtype for name, type_ in fields if isinstance(type_, TensorType)}
+    return rows.map(lambda batch: {name: batch[found[name]] for name in found}, dtypes)
 
 
 def as_one_client(data: ClientData, name: str) -> ClientData:

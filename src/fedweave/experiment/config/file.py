@@ -234,7 +234,7 @@ def data_table(given: Any, reader: PartReader) -> tuple[Part | None, DataConfig]
         with contextlib.suppress(FedweaveValueError):
             if isinstance(path := table.pop("path", None), str | os.PathLike):
                 table["path"] = settings.located("data.path", path, reader.folder)
-    elif source is None and not table.keys() & _ROWS:
+    elif source is None and not table.keys() & {*_ROWS, "name"}:
         raise FedweaveValueError("data.path is missing. Give it, data.url, or a data.function.")
     for key in "path", "test_path", "schema":
         if isinstance(table.get(key), str | os.PathLike):

@@ -1,16 +1,15 @@
 """The labels of categories and the times of events, read from summed sketches."""
 
-import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import fedweave as fw
 from fedweave.data.tables.spellings import by_frequency, label_key, readings
 from fedweave.errors import FedweaveValueError
 from fedweave.frames.fields import EXACT, Field, Spellings
 from fedweave.frames.frame import Frame, Selection
 from fedweave.names import quoted
+from fedweave.stats.pooling.blueprints import Blueprint, LabelSketch
 from fedweave.stats.pooling.pool import Pool
 
 MOST_LEVELS, MOST_TIMES, LONGEST_LABEL = 500, 100_000, 400  # the last in bytes
@@ -74,17 +73,10 @@ def _sketched(
     pool: Pool, selection: Selection, fields: dict[str, Field], capacity: int, longest: int
 ) -> Any:
     clients = pool.clients.derive(Frame(selection, fields))
-    most_rows = pool.protection.max_rows if pool.protection.secure else None
-    program = _program(clients.batch_type, capacity, longest + 1, most_rows)
-    clients.request([(program, cohort := clients.batches(_BATCH))], 1)
-    return pool.run(clients, program, cohort)
-
-
-@functools.lru_cache(maxsize=16)
-def _program(batch_type: fw.Type, capacity: int, longest: int, most_rows: int | None) -> Any:
-    protection = None if most_rows is None else fw.analytics.secure(max_rows=most_rows)
-    options: Any = {"capacity": capacity, "max_bytes": longest, "protection": protection}
-    return fw.analytics.heavy_hitters(batch_type, **options)
+    sketch = LabelSketch(capacity, longest + 1, pool.protection.max_rows)
+    blueprint = Blueprint(sketch, str(clients.batch_type), pool.protection.secure)
+    clients.request([(blueprint, cohort := clients.batches(_BATCH))], 1)
+    return pool.run(clients, blueprint, cohort)
 
 
 def _merged(marked: Mapping[str, int]) -> Levels:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-import fedweave as fw
 from fedweave.analytics.protection import Protection, resolved
 from fedweave.clients import Clients, as_clients
 from fedweave.errors import FedweaveRuntimeError, FedweaveValueError
-from fedweave.frames.frame import Derived
+from fedweave.frames.frame import Derived, Frame
 from fedweave.names import listed
-from fedweave.stats.pooling.queries import Query, program_of
+from fedweave.stats.pooling.blueprints import Blueprint
+from fedweave.stats.pooling.queries import Query
 
 
 class Pool:
@@ -21,6 +21,7 @@ class Pool:
     def __init__(self, data: Any, protection: Protection | None) -> None:
         self.clients, self.protection = as_clients(data), resolved(protection)
         self.warnings, self._is_settled = list[str](), False
+        self.singly = False  # whether clients that are all asked at once must be told apart
         if self.protection.budget:
             raise FedweaveValueError(
                 "fw.stats does not offer differential privacy. Give protection=None or "
@@ -31,12 +32,12 @@ class Pool:
 
     def open(self, table: Derived, *queries: Query, calls: int = 1) -> "Pooled":
         """Once the clients will answer each query about this table `calls` times."""
-        pooled = Pooled(self, self.clients.derive(table))
+        pooled = Pooled(self, self.clients.derive(table), self.singly and isinstance(table, Frame))
         pooled.clients.request([*map(pooled.request_for, queries)], calls)
         return pooled
 
-    def run(self, clients: Clients, program: fw.Computation, *arguments: Any) -> Any:
-        result = clients.run(program, *arguments)
+    def run(self, clients: Clients, blueprint: Blueprint, *arguments: Any) -> Any:
+        result = clients.run(blueprint.computation, *arguments)
         if (missed := clients.missed()) and self._is_settled:
             raise FedweaveRuntimeError(
                 f"{listed(missed)} dropped out during the analysis, whose sums would then be of "
@@ -55,14 +56,20 @@ class Pooled:
 
     pool: Pool
     clients: Clients
+    singly: bool
+    position: int = -1  # of the one client that counts
 
     def total(self, query: Query, **given: Any) -> dict[str, Any]:
+        given |= {"only": self.position} if self.singly else {}
         totals = self.pool.run(self.clients, *self.request_for(query), given)
         return {name: np.asarray(total) for name, total in totals.items()}
 
     def only(self, ids: Sequence[str]) -> "Pooled":
-        return Pooled(self.pool, self.clients.select(ids))
+        """A real site answers no call to itself alone, so all are asked and the rest send zeros."""
+        if self.singly:
+            return dataclasses.replace(self, position=self.clients.client_ids.index(ids[0]))
+        return dataclasses.replace(self, clients=self.clients.select(ids))
 
-    def request_for(self, query: Query) -> tuple[fw.Computation, Any]:
-        program = program_of(query, self.clients.batch_type, self.pool.protection.secure)
-        return program, self.clients.batches(query.batch_size)
+    def request_for(self, query: Query) -> tuple[Blueprint, Any]:
+        about = str(self.clients.batch_type), self.pool.protection.secure, self.singly
+        return Blueprint(query, *about), self.clients.batches(query.batch_size)

@@ -1,7 +1,6 @@
 """A query: what each row adds to some sums, and the federated program that totals them."""
 
 import abc
-import functools
 import operator
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -17,7 +16,7 @@ from fedweave.aggregators import fixed_point
 Arrays = Mapping[str, Any]
 
 
-class Query(msgspec.Struct, frozen=True):
+class Query(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True):
     """Its fields are sizes and options, and never data, so one program serves many analyses."""
 
     #: Of a secure sum's fixed point. Ten reach from 1e-58 to 1e62.
@@ -41,9 +40,9 @@ class Query(msgspec.Struct, frozen=True):
         return own
 
 
-@functools.lru_cache(maxsize=64)
-def program_of(query: Query, batch_type: fw.Type, secure: bool) -> fw.Computation:
-    given_type = fw.to_type(query.given)
+def program_of(query: Query, batch_type: fw.Type, secure: bool, singly: bool) -> fw.Computation:
+    """With `singly` it is also given `only`: the position of the one client that counts, or -1."""
+    given_type = fw.to_type(query.given | ({"only": "int32"} if singly else {}))
 
     def terms(batch: Arrays, given: Arrays) -> Arrays:
         with jax.enable_x64(True):
@@ -64,6 +63,9 @@ def program_of(query: Query, batch_type: fw.Type, secure: bool) -> fw.Computatio
 
     def total(cohort: fw.Value, given: fw.Value) -> fw.Value:
         sent = fw.federated_map(at_client, (cohort, fw.federated_broadcast(given)))
+        if singly:
+            only = fw.federated_broadcast(given["only"])
+            sent = fw.federated_map(_if_chosen, (sent, only, fw.federated_client_index()))
         return fixed_point.secure_sum(sent, query.words) if secure else fw.federated_sum(sent)
 
     total.__name__ = type(query).__name__
@@ -74,6 +76,10 @@ def program_of(query: Query, batch_type: fw.Type, secure: bool) -> fw.Computatio
 def tally(slots: Any, values: Any, size: int) -> jax.Array:
     """The total of the rows of `values` in each of `size` slots. Any other slot is ignored."""
     return jax.ops.segment_sum(values, slots, size)
+
+
+def _if_chosen(sums: Arrays, only: jax.Array, position: jax.Array) -> Arrays:
+    return jax.tree.map(lambda x: jnp.where((only < 0) | (only == position), x, 0), sums)
 
 
 def _example(type_: Any) -> dict[str, jax.ShapeDtypeStruct]:

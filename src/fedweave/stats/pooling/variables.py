@@ -24,12 +24,12 @@ class Variables:
 
     def __init__(self, pool: Pool, where: str | None) -> None:
         self._pool, self._read = pool, dict[str, ColumnKind]()
-        self._types = _columns_of(pool.clients.batch_type)
+        self._types = _columns_of(pool.clients.every_column)
         kinds: dict[str, ColumnKind] = {
             name: "text" if type_.dtype == TEXT else "number" for name, type_ in self._types.items()
         }
-        self.columns = [*kinds]
-        self._kinds = kinds if Names(self.columns, "").get(SITE) is not None else kinds | _OWNER
+        self.columns = [*_columns_of(pool.clients.batch_type)]  # that every client has
+        self._kinds = kinds if Names([*kinds], "").get(SITE) is not None else kinds | _OWNER
         self._names = Names([*self._kinds], "The data")
         self._trial = Cells(_no_rows(self._types), self._kinds)
         self._where = None if where is None else self.number("where", where)

@@ -156,6 +156,7 @@ def require_sites_apart(pool: Pool, each_site: Any) -> None:
         raise FedweaveValueError("each_site shows each site's own fit, which secure sums hide.")
     if each_site and len(pool.clients) > MOST_SITES:
         raise FedweaveValueError(f"each_site takes at most {MOST_SITES} sites.")
+    pool.singly = each_site and pool.clients.rows is None
 
 
 def site_estimates(

@@ -1,0 +1,1 @@
+"""A site that stays up: its file, its data sets, its inbox, and the service itself."""

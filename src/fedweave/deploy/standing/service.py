@@ -1,0 +1,223 @@
+"""A site that serves its data sets to one coordinator after another, until it is stopped.
+
+A run reads one snapshot of its data from start to end. The snapshot's fingerprint is in the audit
+log, so a run that would meet other rows after a restart is refused.
+"""
+
+import contextlib
+import hashlib
+import random
+import re
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from fedweave.deploy import transport
+from fedweave.deploy.protocol.manifest import Manifest
+from fedweave.deploy.protocol.messages import (
+    Body,
+    Catalogue,
+    Inquiry,
+    Message,
+    Offer,
+    Pending,
+    Refused,
+    Violation,
+    Work,
+)
+from fedweave.deploy.site.connection import Site
+from fedweave.deploy.site.policy import digest_of
+from fedweave.deploy.site.review import Review, ServedData, reviewed
+from fedweave.deploy.standing.datasets import Export, Snapshot
+from fedweave.deploy.standing.inbox import SHORT_ID, Inbox
+from fedweave.deploy.standing.site_file import SiteFile
+from fedweave.errors import FedweaveError
+from fedweave.experiment.config import parts
+from fedweave.names import listed, printable, quoted
+
+_FIRST_PAUSE, _LONGEST_PAUSE, _POLL = 0.1, 2.0, 0.2  # seconds
+
+
+class _Undecided(Exception):
+    """The request is in the inbox."""
+
+
+class StandingSite(Site):
+    _is_standing = True
+
+    def __init__(self, file: SiteFile, log: Callable[[str], None]) -> None:
+        who = file.coordinator, file.identity, file.roster, None, file.out
+        policy = next(iter(file.policies.values()))
+        super().__init__(*who, approve=lambda _: False, policy=policy, idle=file.idle, tell=log)
+        self._file, self._inbox = file, Inbox(file.out)
+        self._exports = {
+            name: Export(each, self._identity.name) for name, each in file.data.items()
+        }
+        self._pinned: tuple[str, Snapshot] | None = None  # the latest run and data, with its rows
+        self._awaited: str | None = None  # the request in the inbox that is on offer
+        self._is_understood = False  # A coordinator of release 0.1.0 knows no `Pending`.
+        self._said, self._has_noticed = "", False  # the last complaint; a change in the data
+
+    @property
+    def name(self) -> str:
+        return self._identity.name
+
+    def require_data(self) -> dict[str, Snapshot]:
+        """Reads every data set, so that a mistake shows as the site starts."""
+        snapshots = {}
+        for name, export in self._exports.items():
+            with parts.under(f"data.{name}"):
+                snapshots[name] = export.snapshot()
+        return snapshots
+
+    def serve(self) -> None:
+        """Returns only after `stop`."""
+        with self._folder.opened():
+            (watcher := threading.Thread(target=self._watch_inbox, daemon=True)).start()
+            pause = _FIRST_PAUSE
+            try:
+                while not self._stopped.is_set():
+                    pause = _FIRST_PAUSE if self._attended() else min(2 * pause, _LONGEST_PAUSE)
+                    self._stopped.wait(pause * random.uniform(0.5, 1))
+            finally:
+                self._stopped.set()
+                watcher.join()
+
+    def _attended(self) -> bool:
+        """Serves one connection. Returns whether anything was answered."""
+        has_answered, self._is_understood, self._awaited = False, False, None
+        try:
+            with self._dialled("join") as self._connection:
+                for request in () if self._stopped.is_set() else self._connection:
+                    answer = self._answer(request)
+                    if self._is_understood or not isinstance(answer.body, Pending):
+                        self._connection.send(self._audited(answer))
+                    has_answered, self._said = True, ""
+                    del request, answer
+            self._setting = self._call = self._last = self._pinned = (
+                None  # Its coordinator is done.
+            )
+        except transport.Disconnected as error:
+            if not has_answered:
+                self._say_once(f"Cannot reach {self._address}: {error.message} Still trying.")
+        except Exception as error:  # such as a full disk, or a revoked key. Either may pass.
+            self._say_once(error.message if isinstance(error, FedweaveError) else repr(error))
+            return False
+        return has_answered
+
+    def _watch_inbox(self) -> None:
+        """Once the operator has decided, it dials again, and so is offered the request again."""
+        while not self._stopped.wait(_POLL):
+            with contextlib.suppress(FedweaveError, OSError):
+                awaited, connection = self._awaited, self._connection
+                letter = self._inbox.get(awaited) if awaited else None
+                if letter and connection and letter.decision != "pending":
+                    self._awaited = None
+                    connection.close()
+
+    def _answer(self, request: Message) -> Message:
+        if isinstance(request.body, Inquiry):
+            self._is_understood = True
+            return Message(request.ticket, self._catalogue())
+        if isinstance(request.body, Work) and self._setting and not self._has_noticed:
+            manifest = self._setting.manifest
+            if self._exports[name := self._dataset_for(manifest)].has_changed:
+                self._has_noticed = True
+                self._log(
+                    f"{quoted(name)} has changed. {quoted(manifest.run)} keeps the earlier rows."
+                )
+        return super()._answer(request)
+
+    def _catalogue(self) -> Catalogue:
+        listings = {}
+        for name, export in self._exports.items():
+            try:
+                listings[name] = export.snapshot().listing
+            except (FedweaveError, OSError) as error:
+                self._log(f"The data {quoted(name)} cannot be served: {_words(error)}")
+        return Catalogue(listings)
+
+    def _offered(self, offer: Offer) -> Body:
+        self._awaited = None
+        try:
+            return super()._offered(offer)
+        except _Undecided:
+            assert self._awaited
+            return Pending(self._awaited[:SHORT_ID])
+
+    def _declined(self, manifest: Manifest, refusal: Refused, error: Exception) -> Body:
+        if isinstance(error, _Undecided):
+            raise error
+        self._log(f"Refused {quoted(manifest.run)}: {_words(error)}")
+        return refusal
+
+    def _reviewed(self, offer: Offer) -> Review:
+        name = self._dataset_for(offer.manifest)
+        snapshot, self._policy = self._snapshot(offer.manifest.run, name), self._file.policies[name]
+        served = ServedData(name, snapshot.rows, snapshot.units, snapshot.noun)
+        return reviewed(
+            offer, self._identity.name, self._roster, self._policy, {}, served, self._folder
+        )
+
+    @property
+    def _policy_digest(self) -> str:
+        return digest_of(self._policy, approve=sorted(self._file.approve))
+
+    def _consent(self, review: Review) -> str:
+        if review.kind in self._file.approve and not review.needs_operator:
+            return review.hash
+        policy = self._policy_digest
+        id_ = hashlib.sha256(f"{review.request} {policy}".encode()).hexdigest()
+        if (letter := self._inbox.get(id_)) is None:
+            self._inbox.add(id_, str(review))
+            self._log(
+                f"The request {id_[:SHORT_ID]} waits for approval. See: fedweave site pending"
+            )
+        elif letter.decision == "rejected":
+            raise Violation("The site's operator rejected the request.")
+        elif letter.decision == "approved":
+            self._folder.log.add("approved", manifest=review.request, policy=policy)
+            self._inbox.remove(id_)
+            return review.request
+        self._awaited = id_
+        raise _Undecided
+
+    def _results_folder(self, manifest: Manifest) -> Path:
+        name = re.sub(r"[^\w-]+", "-", manifest.run, flags=re.ASCII)[:64]
+        (folder := self._folder.path / "runs" / f"{name}-{manifest.hash[:8]}").mkdir(
+            0o777, True, True
+        )
+        return folder
+
+    def _dataset_for(self, manifest: Manifest) -> str:
+        """A coordinator that names none can only mean a site's one data set."""
+        names = {*filter(None, [manifest.data])} if manifest.table else {*manifest.sources}
+        if len(self._exports) == 1 and names <= {"data"}:
+            names = {*self._exports}
+        if len(names) != 1 or not names <= self._exports.keys():
+            raise Violation(
+                f"A request must name one of this site's data sets, {listed(self._exports)}. "
+                "An experiment does so with data.name, which needs Fedweave 0.2 or later."
+            )
+        return names.pop()
+
+    def _snapshot(self, run: str, name: str) -> Snapshot:
+        key, export, log = f"{name}: {run}", self._exports[name], self._folder.log
+        if self._pinned and self._pinned[0] == key:
+            return self._pinned[1]
+        self._pinned, self._has_noticed, snapshot = None, False, export.snapshot()
+        if (first := log.memory.data.get(key)) is None:
+            log.add("data", run=key, sha256=snapshot.rows.fingerprint)
+        elif first != snapshot.rows.fingerprint:
+            raise Violation("The site's data has changed since this run began. Start a new run.")
+        self._pinned = key, snapshot
+        return snapshot
+
+    def _say_once(self, line: str) -> None:
+        if line != self._said:
+            self._log(printable(line))
+        self._said = line
+
+
+def _words(error: Exception) -> str:
+    return printable(error.message if isinstance(error, FedweaveError) else repr(error))
