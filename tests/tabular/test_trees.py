@@ -243,6 +243,13 @@ def test_arrays_are_binned_by_element_and_too_many_sums_are_refused():
         task(ModelConfig(kind="trees"), private=True)
 
 
+def test_a_column_that_gives_the_target_away_is_named():
+    data = DataConfig(path="visits.csv", client="site", target="sick", drop=("grade",))
+    rows = fw.data.load("visits.csv", "site").map(lambda batch: batch | {"cost": batch["sick"]})
+    task = prepare(data, ModelConfig(kind="trees"), seed=0, private=False, source=rows)
+    assert ["'cost' nearly gives away" in each for each in task.warnings] == [True]
+
+
 def test_the_golden_model_still_predicts_the_same():
     """The rows have a missing number, a missing label and a label that training never saw."""
     Path("few.csv").write_text("age,dose,ward\n30,1.5,a\n80,,b\n,4,\n55,9,z\n")

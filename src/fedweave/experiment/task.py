@@ -200,9 +200,12 @@ def _on_features(
     recipe = msgspec.structs.replace(recipe, features=features)
     seen = novelty.seen_of(features, columns)
     foreign = test.rows if (config.test_path or config.test_clients) and not private else None
-    searched = train.rows and not private and features.is_binned and standard.apply(train.rows)
+    raw = None if private else train.rows
     train, test = train.prepare(recipe, INPUTS), test.prepare(recipe, INPUTS)
-    warnings = list(leaks(standard, searched or train.rows)) if train.rows and not private else []
+    # Leaks are sought in the standard features, whatever the model reads.
+    searched = raw and (train.rows if features is standard else standard.apply(raw))
+    warnings = list(leaks(standard, searched)) if searched else []
+    del raw, searched
     for each in novelty.novelties(features, seen, foreign, target=True) if foreign else ():
         warnings.append(f"In the test set, {each.text}")
     warnings += [*codes, *coarse_split(recipe)]

@@ -16,7 +16,7 @@ from jax import lax
 import fedweave as fw
 from fedweave.analytics.columns import Batch, Columns
 from fedweave.tabular.trees.forest import taken
-from fedweave.tabular.trees.sums import summed
+from fedweave.tabular.trees.sums import summed, zeros
 from fedweave.types import Array
 
 MOST_BINS = 255  # of one column, beside that of its missing values
@@ -57,13 +57,13 @@ def counter(batch_type: fw.Type, secure: bool) -> fw.Computation:
         counts = jnp.zeros(cuts.size, jnp.int64).at[place].add(is_counted.astype(jnp.int64))
         return counts.reshape(cuts.shape)
 
-    zero = np.zeros((chosen.width, _CUTS), np.int64)
+    each_cut = fw.TensorType("int64", (chosen.width, _CUTS))
 
-    @fw.federated_computation(
-        fw.at_server(fw.infer_type(zero)), fw.at_clients(fw.SequenceType(batch_type))
-    )
+    @fw.federated_computation(fw.at_server(each_cut), fw.at_clients(fw.SequenceType(batch_type)))
     def count_values(cuts: fw.Value, cohort: fw.Value) -> fw.Value:
-        counts = chosen.fold(cohort, counted, zero, jnp.add, fw.federated_broadcast(cuts))
+        counts = chosen.fold(
+            cohort, counted, zeros(each_cut), jnp.add, fw.federated_broadcast(cuts)
+        )
         return summed(counts, secure)
 
     return count_values

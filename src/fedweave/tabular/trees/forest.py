@@ -12,7 +12,7 @@ from jax import lax
 import fedweave as fw
 from fedweave.types import Array
 
-_FIRST_ROOM = 128  # in trees. It doubles when full, since each new shape is compiled anew.
+_FIRST_ROOM, _GROWTH = 128, 4  # in trees. The room grows seldom, as each shape is compiled anew.
 
 
 class Splits(NamedTuple):
@@ -92,8 +92,8 @@ class ForestShape:
 
 def appended(forest: Forest, base: Array, splits: Splits, leaves: Array) -> Forest:
     def with_tree(array: Array, tree: Array) -> Array:
-        is_full = forest.count == len(array)
-        array = np.concatenate([array, np.zeros_like(array)]) if is_full else array.copy()
+        more = (_GROWTH - 1) * (forest.count == len(array))
+        array = np.concatenate([array, *[np.zeros_like(array)] * more])
         array[forest.count] = tree
         return array
 
