@@ -74,7 +74,7 @@ nav:
       - Training: [tables.md, trees.md, experiments.md, learning.md, runs.md, validation.md, report.md]
       - Frameworks: [pytorch.md, compiled_pytorch.md, flax_and_keras.md, tensorflow.md]
       - Methods: [algorithms.md, aggregators.md, privacy.md, dp_sgd.md, analytics.md, statistics.md, studies.md]
-      - Beyond one machine: [scale.md, federations.md, sites.md,]
+      - Beyond one machine: [scale.md, federations.md, sites.md]
       - Porting: [from_flower.md, from_tff.md]
   - Concepts:
       - language.md

@@ -14,7 +14,7 @@ import fedweave as fw
 from fedweave.deploy import Identity, Roster, transport
 from fedweave.deploy.protocol.manifest import Manifest, Source
 from fedweave.deploy.protocol.offers import Offering
-from fedweave.frames.frame import Census, Selection
+from fedweave.frames.frame import Census, RowSelection
 from tests.deploy.federations import COHORT, NUMBERS, federation, own_total, parties, until
 from tests.deploy.operators import free_address
 
@@ -111,7 +111,7 @@ def test_a_site_of_the_first_release_is_told_apart_and_not_sent_what_it_cannot_r
     """Such a site sets no header."""
     monkeypatch.setattr(transport, "HOLDS", "another-header")
     source = Source(
-        str(NUMBERS.batch_type), ["a", "b"], [], Census(Selection({}, None, ()), (), ())
+        str(NUMBERS.batch_type), ["a", "b"], [], Census(RowSelection({}, None, ()), (), ())
     )
     with federation(tmp_path, ["a", "b"]) as real:
         real.coordinator._hub.offer(Offering(Manifest("run", [], {"data": source}, 1), []))

@@ -127,16 +127,14 @@ def test_random_changes_are_read_or_refused_clearly(path):
             table = table[key]
         table[key] = rng.choice(values)
         path.write_text(tomli_w.dumps(tables))
-        try:
+        with contextlib.suppress(fw.FedweaveError):
             read += bool(snapshot(path))
-        except fw.FedweaveError:
-            pass
     assert 0 < read < 200
 
 
 def test_a_query_is_asked_again_for_each_run(tmp_path):
     (tmp_path / "site.toml").write_text(
-        'coordinator = "127.0.0.1:1"\n[data.visits]\nurl = "sqlite:///a.db"\nquery = "select * from t"'
+        'coordinator = "hub:1"\n[data.visits]\nurl = "sqlite:///a.db"\nquery = "select * from t"'
     )
     with contextlib.closing(sqlite3.connect(tmp_path / "a.db", isolation_level=None)) as database:
         database.execute("create table t as select 1 as age")

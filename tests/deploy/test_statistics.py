@@ -12,7 +12,7 @@ from fedweave.deploy import Policy
 from fedweave.deploy.protocol.manifest import Source
 from fedweave.deploy.protocol.messages import Work
 from fedweave.frames.fields import Matrix
-from fedweave.frames.frame import Frame, Selection
+from fedweave.frames.frame import Frame, RowSelection
 from tests.deploy.federations import federation, until
 from tests.stats.recorded import CASES, check, name_of, table_of
 from tests.stats.trials import SECURE, dealt, trial
@@ -111,7 +111,7 @@ def test_a_refusal_is_heard_at_once(tmp_path):
 
 
 def test_no_proof_of_privacy_starts_from_a_derived_table(tmp_path):
-    frame = Frame(Selection({"age": "number"}, None, ()), {"x": Matrix.of("age")})
+    frame = Frame(RowSelection({"age": "number"}, None, ()), {"x": Matrix.of("age")})
     private = fw.analytics.count(
         frame.batch_type, protection=fw.analytics.dp(1, delta=1e-6, unit="row")
     )

@@ -170,6 +170,14 @@ def test_a_group_with_no_events_warns_and_leaves_the_rest_right(family, protecti
     assert "Warning: Separation" in str(ours)
 
 
+def test_robust_errors_give_a_separated_term_no_tight_interval():
+    with pytest.warns(UserWarning, match="Separation"):
+        fit = fw.stats.glm(
+            DATA, "I(visits * (arm != 'low')) ~ age + arm + days", "poisson", cov_type="HC0"
+        )
+    assert fit.pvalues["arm[T.low]"] > 0.9 and fit.pvalues["age"] < 0.01
+
+
 @pytest.mark.parametrize("outcome", ["I(days > 3)", "I(days > 0)"])
 def test_complete_separation_warns(outcome):
     with pytest.warns(UserWarning, match="Separation") as caught:

@@ -23,7 +23,7 @@ _PIECE_BYTES = 1 << 20  # so that a piece is transposed within the cache
 Expressions = Annotated[tuple[str, ...], msgspec.Meta(max_length=_MOST)]
 
 
-class Selection(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class RowSelection(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The rows that count: those where `where` is true, and each of `needed` has a value."""
 
     columns: dict[str, ColumnKind]  # all that is read
@@ -45,7 +45,7 @@ class Selection(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Frame(Description, frozen=True, tag="frame"):
     """The selected rows, with `fields` for columns."""
 
-    selection: Selection
+    selection: RowSelection
     fields: Annotated[dict[str, Field], msgspec.Meta(min_length=1, max_length=_MOST)]
 
     def __post_init__(self) -> None:
@@ -87,7 +87,7 @@ class CensusCounts(NamedTuple):
 class Census(Description, frozen=True, tag="census"):
     """One row for each client, with its `CensusCounts` laid end to end."""
 
-    selection: Selection
+    selection: RowSelection
     variables: Expressions
     conditions: Expressions
 

@@ -72,7 +72,7 @@ Syntax = ColumnName | Applied | str | int | float
 
 @functools.lru_cache(maxsize=4096)
 def parsed(source: str) -> Syntax:
-    return _Parser(source).tree()
+    return _ExpressionParser(source).tree()
 
 
 def backticked(name: str) -> str:
@@ -113,7 +113,7 @@ def labels_in(source: str) -> Iterator[tuple[str, str]]:
                 yield from ((name, label) for label in labels)
 
 
-class _Parser:
+class _ExpressionParser:
     def __init__(self, source: str) -> None:
         self._source, self._names = source, list[str]()
 

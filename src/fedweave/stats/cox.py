@@ -16,7 +16,7 @@ from fedweave.names import listed, quoted
 from fedweave.stats.pooling.analyses import analysis
 from fedweave.stats.pooling.census import census
 from fedweave.stats.pooling.levels import event_times
-from fedweave.stats.pooling.pool import Pool, Pooled
+from fedweave.stats.pooling.pool import Pool, PooledTable
 from fedweave.stats.pooling.risk_sets import Observation
 from fedweave.stats.pooling.variables import Variables
 from fedweave.stats.regression import newton
@@ -29,9 +29,9 @@ from fedweave.stats.regression.fit import (
     require_sites_apart,
     site_estimates,
 )
-from fedweave.stats.regression.formulas import Terms
+from fedweave.stats.regression.formulas import FormulaTerms
 from fedweave.stats.regression.partial_likelihood import PartialLikelihood
-from fedweave.stats.results import concluded, figure, p_value
+from fedweave.stats.results import concluded, degrees, figure, p_value
 
 
 @analysis
@@ -127,23 +127,23 @@ class CoxFit(RegressionFit):
         yield from super()._shown()
         statistic, df = max(2 * (self.llf - self.llnull), 0), len(self.params)
         yield (
-            f"{self.nevents:,} events. Likelihood ratio {figure(statistic)} on {df} degrees of "
-            f"freedom, p {p_value(scipy.special.chdtrc(df, statistic))}."
+            f"{self.nevents:,} events. Likelihood ratio {figure(statistic)} on {degrees(df)}, "
+            f"p {p_value(scipy.special.chdtrc(df, statistic))}."
         )
 
 
-def _with_intercept(terms: Terms) -> Terms:
+def _with_intercept(terms: FormulaTerms) -> FormulaTerms:
     """It is never estimated, but categories are coded and columns are centred as if it were."""
     if terms.outcome or not terms.variables:
         raise FedweaveValueError(
             "A Cox model's formula has terms and no outcome, as in 'age + sex'. "
             "Give the outcome as `duration` and `event`."
         )
-    return Terms(None, terms.variables, [(), *filter(None, terms.terms)])
+    return FormulaTerms(None, terms.variables, [(), *filter(None, terms.terms)])
 
 
 def _fit(
-    likelihood: PartialLikelihood, design: Design, pooled: Pooled, basis: Basis
+    likelihood: PartialLikelihood, design: Design, pooled: PooledTable, basis: Basis
 ) -> tuple[Estimate, dict[str, Any]]:
     basis = basis.without_first()
     evaluate = functools.partial(likelihood.at, pooled, basis.matrix)

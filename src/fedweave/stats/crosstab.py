@@ -18,7 +18,7 @@ from fedweave.stats.pooling.levels import levels_of
 from fedweave.stats.pooling.pool import Pool
 from fedweave.stats.pooling.tables import CellCounts
 from fedweave.stats.pooling.variables import Variables
-from fedweave.stats.results import StatsResult, concluded, figure, p_value
+from fedweave.stats.results import StatsResult, concluded, degrees, figure, p_value
 
 _LEAST_EXPECTED = 5
 
@@ -104,5 +104,5 @@ class CrossTable(StatsResult):
     def _shown(self) -> Iterator[str | pd.DataFrame]:
         shares = self.counts.div(self.counts.sum(axis=1), axis=0)
         yield self.counts.map("{:,}".format) + shares.map(" ({:.1%})".format)
-        df = f"{self.df} degree{'s' * (self.df != 1)} of freedom"
+        df = degrees(self.df)
         yield f"Pearson's chi-square {figure(self.statistic)} on {df}, p {p_value(self.pvalue)}."

@@ -19,7 +19,7 @@ from fedweave.stats.pooling.analyses import analysis
 from fedweave.stats.pooling.census import census
 from fedweave.stats.pooling.levels import MOST_LEVELS, levels_of, some_levels_of
 from fedweave.stats.pooling.moments import Deviations, moments, ratio
-from fedweave.stats.pooling.pool import Pool, Pooled
+from fedweave.stats.pooling.pool import Pool, PooledTable
 from fedweave.stats.pooling.tables import CellCounts
 from fedweave.stats.pooling.variables import Variables
 from fedweave.stats.results import StatsResult, concluded, figure
@@ -156,7 +156,7 @@ def _chosen(variables: Variables, columns: Any, group: str | None) -> list[str]:
 
 
 def _of_numbers(
-    pooled: Pooled,
+    pooled: PooledTable,
     deviations: Deviations,
     next_bytes: ranks.NextBytes,
     numbers: list[str],
@@ -177,7 +177,7 @@ def _of_numbers(
 
 
 def _of_categories(
-    pooled: Pooled, query: CellCounts, categories: list[Codes], sizes: Mapping[str, int]
+    pooled: PooledTable, query: CellCounts, categories: list[Codes], sizes: Mapping[str, int]
 ) -> dict[str, _Records]:
     found, records = pooled.total(query), {}
     for k, category in enumerate(categories):

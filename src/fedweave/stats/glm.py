@@ -12,12 +12,12 @@ import pandas as pd
 from fedweave.analytics.protection import Protection
 from fedweave.errors import FedweaveValueError, require_choice
 from fedweave.frames.fields import Codes, Matrix
-from fedweave.frames.frame import Frame, Selection
+from fedweave.frames.frame import Frame, RowSelection
 from fedweave.names import listed, quoted
 from fedweave.stats.pooling.analyses import analysis
 from fedweave.stats.pooling.census import census
 from fedweave.stats.pooling.levels import levels_of
-from fedweave.stats.pooling.pool import Pool, Pooled
+from fedweave.stats.pooling.pool import Pool, PooledTable
 from fedweave.stats.pooling.queries import Arrays, Query
 from fedweave.stats.pooling.variables import Variables
 from fedweave.stats.regression import newton
@@ -31,7 +31,7 @@ from fedweave.stats.regression.fit import (
     require_sites_apart,
     site_estimates,
 )
-from fedweave.stats.results import concluded, figure
+from fedweave.stats.results import concluded, degrees, figure
 from fedweave.types import Array
 
 
@@ -135,7 +135,7 @@ class GlmFit(RegressionFit):
     def _shown(self) -> Iterator[str | pd.DataFrame]:
         yield from super()._shown()
         robust = f" Standard errors are robust ({self.cov_type})." * (self.cov_type != "nonrobust")
-        df = f"{self.df_resid:,} degrees of freedom"
+        df = degrees(self.df_resid)
         yield f"Deviance {figure(self.deviance)} on {df}, AIC {figure(self.aic)}.{robust}"
 
 
@@ -165,7 +165,7 @@ class GlmSums(Query, frozen=True):
 
 
 def fit_glm(
-    query: GlmSums, cov_type: str, pooled: Pooled, basis: Basis
+    query: GlmSums, cov_type: str, pooled: PooledTable, basis: Basis
 ) -> tuple[Estimate, dict[str, Any]]:
     """With the other fields of a `GlmFit`."""
     kind, width = FAMILIES[query.family], query.width
@@ -195,10 +195,14 @@ def fit_glm(
     fields = {"deviance": deviance, "pearson_chi2": pearson, "df_resid": df, "scale": scale}
     fields["llf"] = kind.likelihood(deviance, rows, scale) + constant
     fields["_df"] = df if kind.has_scale and cov_type == "nonrobust" else np.inf
-    return Estimate.of(basis, theta, covariance, diverging), fields
+    estimate = Estimate.of(basis, theta, covariance, diverging)
+    # Separated rows have no residual, so a sandwich would give their coefficients tight intervals.
+    own = np.flatnonzero(diverging)
+    estimate.covariance[own, own] = Estimate.of(basis, theta, bread).covariance[own, own]
+    return estimate, fields
 
 
-def _two_labels(pool: Pool, selection: Selection, outcome: str) -> tuple[str, ...]:
+def _two_labels(pool: Pool, selection: RowSelection, outcome: str) -> tuple[str, ...]:
     if len(labels := (*levels_of(pool, selection, [outcome])[outcome],)) != 2:
         raise FedweaveValueError(
             f"The binomial outcome {quoted(outcome)} must have two labels, found {listed(labels)}. "

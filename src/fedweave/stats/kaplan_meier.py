@@ -24,7 +24,7 @@ from fedweave.stats.pooling.pool import Pool
 from fedweave.stats.pooling.queries import Arrays, Query
 from fedweave.stats.pooling.risk_sets import Observation, risk_sums
 from fedweave.stats.pooling.variables import Variables
-from fedweave.stats.results import StatsResult, concluded, figure, interval, p_value
+from fedweave.stats.results import StatsResult, concluded, degrees, figure, interval, p_value
 from fedweave.stats.survival_curve import SurvivalCurve
 from fedweave.types import Array
 
@@ -146,7 +146,7 @@ class SurvivalCurves(StatsResult):
         ]
         yield pd.DataFrame(cells, [*self.groups], ["rows", "events", "median", "95% interval"])
         if test := self.logrank:
-            df = f"{test.df} degree{'s' * (test.df != 1)} of freedom"
+            df = degrees(test.df)
             yield f"Log-rank chi-square {figure(test.statistic)} on {df}, p {p_value(test.pvalue)}."
 
 

@@ -23,7 +23,7 @@ from fedweave.frames.frame import Frame
 from fedweave.stats.glm import GlmSums, fit_glm
 from fedweave.stats.pooling.analyses import analysis
 from fedweave.stats.pooling.census import census
-from fedweave.stats.pooling.pool import Pool, Pooled
+from fedweave.stats.pooling.pool import Pool, PooledTable
 from fedweave.stats.pooling.queries import Arrays, Query
 from fedweave.stats.pooling.variables import Variables
 from fedweave.stats.regression import newton
@@ -162,7 +162,7 @@ class _Profile(NamedTuple):
     sites: int
 
 
-def _best(pooled: Pooled, basis: Basis) -> _Profile:
+def _best(pooled: PooledTable, basis: Basis) -> _Profile:
     query = ClientMeans(width := len(basis.active))
     plain = pooled.total(query, basis=basis.matrix, theta=np.zeros(width), ratio=0.0)
     start, sites, df = plain["products"][:-1, -1], int(plain["sites"]), plain["rows"] - width

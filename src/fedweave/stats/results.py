@@ -120,6 +120,10 @@ def p_value(value: float) -> str:
     return "NA" if math.isnan(value) else "<0.001" if value < 0.001 else f"{value:.3f}"
 
 
+def degrees(df: int) -> str:
+    return f"{df:,} degree{'s' * (df != 1)} of freedom"
+
+
 def interval(low: float, high: float, digits: int = 4) -> str:
     return f"{figure(low, digits)} to {figure(high, digits)}"
 

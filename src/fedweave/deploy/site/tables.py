@@ -10,7 +10,7 @@ import numpy as np
 from fedweave.data import ClientData, Column, Schema, load
 from fedweave.deploy.protocol.manifest import TEST, TRAIN, Source
 from fedweave.errors import FedweaveValueError
-from fedweave.frames.frame import Selection
+from fedweave.frames.frame import RowSelection
 from fedweave.names import Names, folded, listed
 from fedweave.tabular.columns import usable_columns
 from fedweave.tabular.recipe import INPUTS, WITH_TARGET, TableRecipe
@@ -48,7 +48,7 @@ def sources(
     }
 
 
-def columns_for(selection: Selection, given: Any) -> ClientData:
+def columns_for(selection: RowSelection, given: Any) -> ClientData:
     """The columns of a file that a statistic reads, as the kinds that it expects."""
     file = given if isinstance(given, File) else File(given)
     kinds = {n: _KINDS[kind] for n, kind in selection.columns.items() if kind != "site"}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from fedweave.errors import FedweaveValueError
-from fedweave.frames.frame import SMALLEST, Census, CensusCounts, Selection
+from fedweave.frames.frame import SMALLEST, Census, CensusCounts, RowSelection
 from fedweave.names import listed, quoted
 from fedweave.stats.pooling.pool import Pool
 from fedweave.stats.pooling.queries import Arrays, Query
@@ -16,7 +16,7 @@ class RowCounts(Query, frozen=True):
 
 def census(
     pool: Pool,
-    selection: Selection,
+    selection: RowSelection,
     *,
     optional: Sequence[str] = (),
     faults: Mapping[str, str] = {},

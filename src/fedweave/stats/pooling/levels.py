@@ -7,7 +7,7 @@ from typing import Any
 from fedweave.data.tables.spellings import by_frequency, label_key, readings
 from fedweave.errors import FedweaveValueError
 from fedweave.frames.fields import EXACT, Field, Spellings
-from fedweave.frames.frame import Frame, Selection
+from fedweave.frames.frame import Frame, RowSelection
 from fedweave.names import quoted
 from fedweave.stats.pooling.blueprints import Blueprint, LabelSketch
 from fedweave.stats.pooling.pool import Pool
@@ -18,11 +18,11 @@ Levels = dict[str, int]  # the rows of each label, in sorted order
 
 # A sketch's room, in labels and in bytes for each. The next is tried if one is too small.
 _FOR_LABELS = (32, 48), (2 * MOST_LEVELS, LONGEST_LABEL)
-_FOR_TIMES = (500, 28), (10_000, 28), (2 * MOST_TIMES, 28)
+_FOR_TIMES = (500, 28), (2500, 28), (12_500, 28), (2 * MOST_TIMES, 28)
 _BATCH = 2**16
 
 
-def levels_of(pool: Pool, selection: Selection, categories: Sequence[str]) -> dict[str, Levels]:
+def levels_of(pool: Pool, selection: RowSelection, categories: Sequence[str]) -> dict[str, Levels]:
     found = some_levels_of(pool, selection, categories)
     for category in (each for each in categories if each not in found):
         raise FedweaveValueError(
@@ -33,14 +33,14 @@ def levels_of(pool: Pool, selection: Selection, categories: Sequence[str]) -> di
 
 
 def some_levels_of(
-    pool: Pool, selection: Selection, categories: Sequence[str]
+    pool: Pool, selection: RowSelection, categories: Sequence[str]
 ) -> dict[str, Levels]:
     """Of those that have few enough labels."""
     found = _counted(pool, selection, [*map(Spellings, dict.fromkeys(categories))], _FOR_LABELS)
     return {name: levels for name, levels in found.items() if len(levels) <= MOST_LEVELS}
 
 
-def event_times(pool: Pool, selection: Selection, duration: str, event: str) -> list[float]:
+def event_times(pool: Pool, selection: RowSelection, duration: str, event: str) -> list[float]:
     found = _counted(pool, selection, [Spellings(duration, only=event)], _FOR_TIMES)
     if duration not in found or len(found[duration]) > MOST_TIMES:
         raise FedweaveValueError(
@@ -51,7 +51,7 @@ def event_times(pool: Pool, selection: Selection, duration: str, event: str) -> 
 
 
 def _counted(
-    pool: Pool, selection: Selection, wanted: list[Spellings], rooms: Sequence[tuple[int, int]]
+    pool: Pool, selection: RowSelection, wanted: list[Spellings], rooms: Sequence[tuple[int, int]]
 ) -> dict[str, Levels]:
     levels = dict[str, Levels]()
     for capacity, longest in rooms:
@@ -70,7 +70,7 @@ def _counted(
 
 
 def _sketched(
-    pool: Pool, selection: Selection, fields: dict[str, Field], capacity: int, longest: int
+    pool: Pool, selection: RowSelection, fields: dict[str, Field], capacity: int, longest: int
 ) -> Any:
     clients = pool.clients.derive(Frame(selection, fields))
     sketch = LabelSketch(capacity, longest + 1, pool.protection.max_rows)

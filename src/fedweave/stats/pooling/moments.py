@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedweave.errors import FedweaveValueError
-from fedweave.stats.pooling.pool import Pooled
+from fedweave.stats.pooling.pool import PooledTable
 from fedweave.stats.pooling.queries import Arrays, Query, tally
 from fedweave.types import Array
 
@@ -47,7 +47,7 @@ class GroupMoments(NamedTuple):
         return GroupMoments(*map(np.vstack, zip((count, mean, squares), self, strict=True)))
 
 
-def moments(pooled: Pooled, query: Deviations) -> GroupMoments:
+def moments(pooled: PooledTable, query: Deviations) -> GroupMoments:
     """It takes two calls, since squares about zero would lose the digits of a narrow spread."""
     first = pooled.total(query, centre=np.zeros((query.groups, query.columns)))
     count = first["count"]

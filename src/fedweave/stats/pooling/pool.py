@@ -30,9 +30,11 @@ class Pool:
         if not self.clients.client_ids:
             raise FedweaveValueError("The data has no clients.")
 
-    def open(self, table: Derived, *queries: Query, calls: int = 1) -> "Pooled":
+    def open(self, table: Derived, *queries: Query, calls: int = 1) -> "PooledTable":
         """Once the clients will answer each query about this table `calls` times."""
-        pooled = Pooled(self, self.clients.derive(table), self.singly and isinstance(table, Frame))
+        pooled = PooledTable(
+            self, self.clients.derive(table), self.singly and isinstance(table, Frame)
+        )
         pooled.clients.request([*map(pooled.request_for, queries)], calls)
         return pooled
 
@@ -51,7 +53,7 @@ class Pool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Pooled:
+class PooledTable:
     """A table that each client has derived from its rows."""
 
     pool: Pool
@@ -64,7 +66,7 @@ class Pooled:
         totals = self.pool.run(self.clients, *self.request_for(query), given)
         return {name: np.asarray(total) for name, total in totals.items()}
 
-    def only(self, ids: Sequence[str]) -> "Pooled":
+    def only(self, ids: Sequence[str]) -> "PooledTable":
         """A real site answers no call to itself alone, so all are asked and the rest send zeros."""
         if self.singly:
             return dataclasses.replace(self, position=self.clients.client_ids.index(ids[0]))

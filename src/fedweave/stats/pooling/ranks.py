@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedweave.stats.pooling.pool import Pooled
+from fedweave.stats.pooling.pool import PooledTable
 from fedweave.stats.pooling.queries import Arrays, Query
 from fedweave.types import Array
 
@@ -49,7 +49,7 @@ class NextBytes(Query, frozen=True):
         return {"counts": counts.reshape(*self.shape, 256)}
 
 
-def quartiles(pooled: Pooled, query: NextBytes, count: Array) -> Array:
+def quartiles(pooled: PooledTable, query: NextBytes, count: Array) -> Array:
     """As R and NumPy interpolate them, for the `count` values of each group and column."""
     lower, share = np.divmod(QUARTILES * (count[..., None] - 1), 1)
     ranks = np.concatenate([lower, lower + (share > 0)], -1).astype(np.int64)

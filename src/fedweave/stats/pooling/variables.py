@@ -8,7 +8,7 @@ import fedweave as fw
 from fedweave.data import ClientData
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
 from fedweave.frames.cells import Cells, ColumnKind
-from fedweave.frames.frame import Selection
+from fedweave.frames.frame import RowSelection
 from fedweave.frames.labels import Labelled
 from fedweave.frames.syntax import Syntax, backticked, names_in, parsed, renamed
 from fedweave.names import Names, quoted
@@ -66,8 +66,8 @@ class Variables:
     def is_category(self, expression: str) -> bool:
         return isinstance(self._trial.value(expression), Labelled)
 
-    def selection(self, *needed: str | None) -> Selection:
-        return Selection({**self._read}, self._where, (*dict.fromkeys(filter(None, needed)),))
+    def selection(self, *needed: str | None) -> RowSelection:
+        return RowSelection({**self._read}, self._where, (*dict.fromkeys(filter(None, needed)),))
 
     def rounding(self, expression: str) -> dict[str, float]:
         """The relative rounding of each column of floats that it reads."""

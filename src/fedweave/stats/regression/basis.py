@@ -12,7 +12,7 @@ import numpy as np
 
 from fedweave.errors import FedweaveValueError
 from fedweave.names import listed, quoted
-from fedweave.stats.pooling.pool import Pooled
+from fedweave.stats.pooling.pool import PooledTable
 from fedweave.stats.pooling.queries import Arrays, Query
 from fedweave.stats.regression.design import Design
 from fedweave.types import Array
@@ -79,7 +79,7 @@ def predictor(width: int) -> dict[str, str]:
     return {"basis": f"float64[{width},{width}]", "theta": f"float64[{width}]"}
 
 
-def basis_of(pooled: Pooled, design: Design) -> Basis:
+def basis_of(pooled: PooledTable, design: Design) -> Basis:
     width = len(design.names)
     matrix, active, dependencies = np.eye(width), np.ones(width, bool), dict[int, Array]()
     for _ in range(MOST_PASSES):

@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedweave.errors import FedweaveValueError
 from fedweave.frames.fields import Codes, Matrix
-from fedweave.frames.frame import Selection
+from fedweave.frames.frame import RowSelection
 from fedweave.frames.labels import Labelled
 from fedweave.frames.syntax import Applied, backticked, names_in, parsed, shown
 from fedweave.names import Names, listed, quoted
@@ -17,7 +17,7 @@ from fedweave.stats.pooling.census import rows
 from fedweave.stats.pooling.levels import Levels, levels_of
 from fedweave.stats.pooling.pool import Pool
 from fedweave.stats.pooling.variables import Variables
-from fedweave.stats.regression.formulas import Factors, Terms, terms_of
+from fedweave.stats.regression.formulas import Factors, FormulaTerms, terms_of
 from fedweave.types import Array
 
 INTERCEPT = "Intercept"
@@ -31,7 +31,9 @@ class Design:
     rounding: Array  # for each column, the relative rounding of each stored one that it reads
 
 
-def model_terms(variables: Variables, formula: Any, roles: Sequence[str | None] = ()) -> Terms:
+def model_terms(
+    variables: Variables, formula: Any, roles: Sequence[str | None] = ()
+) -> FormulaTerms:
     """`roles` are the analysis's other expressions, whose columns `.` does not stand for."""
 
     def others(outcome: str | None) -> list[str]:
@@ -40,16 +42,20 @@ def model_terms(variables: Variables, formula: Any, roles: Sequence[str | None] 
 
     found = terms_of(formula, others, lambda source: variables.meaning("formula", source))
     outcome = found.outcome and variables.checked("formula", found.outcome)
-    return Terms(outcome, [variables.checked("formula", v) for v in found.variables], found.terms)
+    return FormulaTerms(
+        outcome, [variables.checked("formula", v) for v in found.variables], found.terms
+    )
 
 
-def outcome_of(terms: Terms, variables: Variables, may_be_category: bool = False) -> str:
+def outcome_of(terms: FormulaTerms, variables: Variables, may_be_category: bool = False) -> str:
     if terms.outcome is None:
         raise FedweaveValueError("The formula needs an outcome, as in 'y ~ x'.")
     return terms.outcome if may_be_category else variables.number("formula", terms.outcome)
 
 
-def design_of(pool: Pool, variables: Variables, terms: Terms, selection: Selection) -> Design:
+def design_of(
+    pool: Pool, variables: Variables, terms: FormulaTerms, selection: RowSelection
+) -> Design:
     """Its categories have the labels of the selected rows."""
     found = levels_of(pool, selection, [*filter(variables.is_category, terms.variables)])
     pool.warnings += [

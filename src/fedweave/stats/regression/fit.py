@@ -11,7 +11,7 @@ import scipy
 
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
 from fedweave.names import listed
-from fedweave.stats.pooling.pool import Pool, Pooled
+from fedweave.stats.pooling.pool import Pool, PooledTable
 from fedweave.stats.regression.basis import Basis, NoFit, basis_of
 from fedweave.stats.regression.design import INTERCEPT, Design
 from fedweave.stats.results import (
@@ -160,10 +160,10 @@ def require_sites_apart(pool: Pool, each_site: Any) -> None:
 
 
 def site_estimates(
-    pooled: Pooled,
+    pooled: PooledTable,
     design: Design,
     names: list[str],
-    fit: Callable[[Pooled, Basis], tuple[Estimate, Any]],
+    fit: Callable[[PooledTable, Basis], tuple[Estimate, Any]],
 ) -> pd.DataFrame:
     """Of the design's last columns. Each site's rows keep the pooled design, and its references."""
     records = []

@@ -33,7 +33,7 @@ _FACTOR = re.compile(r"v(\d+)(?:\[(?:T\.)?(\d+)\])?")
 
 
 @dataclass(frozen=True)
-class Terms:
+class FormulaTerms:
     """Each of `terms` has the positions of its variables. The intercept has none."""
 
     outcome: str | None
@@ -64,7 +64,7 @@ class Terms:
         ]
 
 
-def terms_of(formula: Any, others: _Others, meaning: _Meaning) -> Terms:
+def terms_of(formula: Any, others: _Others, meaning: _Meaning) -> FormulaTerms:
     if not isinstance(formula, str):
         raise FedweaveTypeError(f"formula must be a string, such as 'y ~ x', got {formula!r}.")
     if len(formula) > MOST_CHARACTERS:
@@ -78,7 +78,7 @@ def terms_of(formula: Any, others: _Others, meaning: _Meaning) -> Terms:
         raise FedweaveValueError(f"Cannot read the formula {quoted(formula)}. {why}") from None
 
 
-def _terms(formula: str, others: _Others, meaning: _Meaning) -> Terms:
+def _terms(formula: str, others: _Others, meaning: _Meaning) -> FormulaTerms:
     tokens, outcome, sources = [*tokenize(formula)], None, dict[Hashable, tuple[int, str]]()
     if tokens[1:] and tokens[1].token.startswith("~") and tokens[0].kind in _VARIABLES:
         outcome = _source(tokens.pop(0))
@@ -113,7 +113,7 @@ def _terms(formula: str, others: _Others, meaning: _Meaning) -> Terms:
     variables = [spellings[int(name[1:])] for name in used]
     if outcome and meaning(outcome) in map(meaning, variables):
         raise FedweaveValueError(f"The outcome {quoted(outcome)} is also among the terms.")
-    return Terms(outcome, variables, sorted(terms, key=len))
+    return FormulaTerms(outcome, variables, sorted(terms, key=len))
 
 
 def _source(token: Token) -> str:

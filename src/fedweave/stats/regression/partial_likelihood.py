@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedweave.data.store import MAX_ROWS
-from fedweave.stats.pooling.pool import Pooled
+from fedweave.stats.pooling.pool import PooledTable
 from fedweave.stats.pooling.queries import Arrays, Query, tally
 from fedweave.stats.pooling.risk_sets import risk_sums
 from fedweave.stats.regression import spans
@@ -39,7 +39,7 @@ class PartialLikelihood(NamedTuple):
             return [OwnRiskSets(*common, self.is_efron)]
         return [SharedRiskSets(*common, self.times), SharedHazards(*common, self.times)]
 
-    def at(self, pooled: Pooled, basis: Array, theta: Array) -> Point:
+    def at(self, pooled: PooledTable, basis: Array, theta: Array) -> Point:
         queries = self.queries
         sets = pooled.total(queries[0], basis=basis, theta=theta)
         if self.times is None:
