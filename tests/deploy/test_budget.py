@@ -124,10 +124,10 @@ def test_a_call_is_charged_before_it_is_computed_and_is_not_tried_again(real, mo
 
     def failing(call, *_):
         seen.append(charged(real, site=call._setting.identity.name))
-        return 0
+        return False
 
     real.begin(THRICE, policy=BUDGET)
-    monkeypatch.setattr(SiteCall, "_compute", failing)
+    monkeypatch.setattr(SiteCall, "_computed", failing)
     with pytest.raises(fw.FedweaveError, match="another would spend it again"):
         real.call(THRICE, real.cohort)
     assert until(lambda: len(seen) == 2) and seen == [1, 1]

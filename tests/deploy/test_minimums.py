@@ -8,6 +8,8 @@ import pandas as pd
 import pytest
 
 import fedweave as fw
+from fedweave.frames.fields import FollowUp
+from fedweave.stats.pooling.risk_sets import Observation
 from tests.deploy.federations import PATIENCE
 from tests.deploy.standing_sites import consortium
 from tests.stats.trials import dealt, trial
@@ -88,6 +90,14 @@ def test_a_model_needs_three_rows_for_each_parameter(visits):
     ):
         fw.stats.glm(visits.select(["c", "a"]), formula)
     assert offered(["b"])["b"] == "connected, and not in this request"
+
+
+def test_sums_by_a_sites_own_times_are_not_standard(sites, visits, monkeypatch):
+    monkeypatch.setattr(Observation, "on", lambda self, times: FollowUp(*self, None))
+    with ThreadPoolExecutor(1) as pool:
+        curves = pool.submit(fw.stats.kaplan_meier, visits, "period", "died")
+        assert all("NEITHER STANDARD" in review for review in sites.decide("reject"))
+        assert "operator rejected" in str(curves.exception(PATIENCE))
 
 
 def test_single_times_need_the_operator_and_coarse_ones_do_not(sites, visits):

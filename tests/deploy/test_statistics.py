@@ -80,7 +80,7 @@ def test_sites_that_read_their_own_files_and_spell_a_label_differently(tmp_path)
         found = fw.stats.crosstab(running.data, **options)
     assert found.counts.equals(fw.stats.crosstab(dealt(table), **options).counts)
     assert all("Columns read, and no others: 'sex', 'age', 'ill'." in text for text in reviews)
-    assert any("learns each value of sex" in text for text in reviews)
+    assert len(reviews) == 2 and "each category's labels" in reviews[0]  # one for each site
 
 
 def test_a_site_that_drops_out(tmp_path):

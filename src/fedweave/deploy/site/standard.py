@@ -106,6 +106,9 @@ def _is_step(manifest: Manifest, scope: AnalysisScope, programs: list[OfferedPro
         return table == scope.census
     allowed = {*scope.census.variables, *_CONSTANTS}
     times = {*scope.census.selection.needed[:1]} if method.is_timed else set()
+    spans = [field for field in table.fields.values() if isinstance(field, FollowUp)]
+    if method.is_timed and any(each.times is None for each in spans):
+        return False  # Its sums would be by this site's own times, which are judged as unsent.
     is_within = table.expressions <= allowed and {*_times_in(table)} <= times
     return table.selection == scope.census.selection and is_within
 
