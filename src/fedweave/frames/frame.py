@@ -100,16 +100,17 @@ class Census(Description, frozen=True, tag="census"):
 
     @property
     def batch_type(self) -> Type:
-        return to_type({"counts": f"int64[?,{2 + sum(self._lengths)}]"})
+        return to_type({"counts": f"int64[?,{self._width}]"})
 
     def apply(self, rows: ClientData, concealment: Concealment = NOTHING_CONCEALED) -> ClientData:
         cells = self.selection.cells(rows, concealment)
         counts = np.stack([*self._counts(cells)], axis=1)
+        counts = np.pad(counts, [(0, 0), (0, self._width - counts.shape[1])])
         return _stored(cells, self.batch_type, np.ones(len(counts), int), [[counts]])
 
     def unpacked(self, totals: Array) -> CensusCounts:
         kept, incomplete = totals[:2].tolist()
-        each, holding, mentioned = np.split(totals[2:], np.cumsum(self._lengths)[:-1])
+        each, holding, mentioned, _ = np.split(totals[2:], np.cumsum(self._lengths))
         undefined, faint, sizeable = each.reshape(-1, 3).T
         return CensusCounts(kept, incomplete, undefined, faint, sizeable, holding, mentioned)
 
@@ -123,6 +124,11 @@ class Census(Description, frozen=True, tag="census"):
     @property
     def _lengths(self) -> list[int]:
         return [3 * len(self.variables), len(self.conditions), len(self.mentions)]
+
+    @property
+    def _width(self) -> int:
+        """With zeros up to a power of two, so that most analyses share one compiled program."""
+        return max(64, 1 << (1 + sum(self._lengths)).bit_length())
 
     def _counts(self, cells: Cells) -> Iterator[Array]:
         starts = np.cumsum(cells.rows.sizes) - cells.rows.sizes
