@@ -30,6 +30,8 @@ SLOW = [
         "deploy/test_network.py",
         "deploy/test_standing.py",
         "deploy/test_minimums.py",
+        "deploy/test_standing_processes.py",
+        "deploy/test_bad_requests.py",
     ),
     # Many whole rounds each.
     *("backends/test_blocks.py", "backends/test_real_sizes.py", "backends/test_resources.py"),

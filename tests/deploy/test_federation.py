@@ -1,6 +1,7 @@
 """Real sites give what the simulation gives."""
 
 import gc
+import tempfile
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ import pytest
 
 import fedweave as fw
 from fedweave.backends.walk import Executable
+from fedweave.deploy.coordinator import attempts, hub
 from fedweave.deploy.protocol import messages
 from tests.deploy.federations import (
     COHORT,
@@ -157,6 +159,25 @@ def test_calls_from_several_threads(real):
 
     with ThreadPoolExecutor(3) as pool:
         assert [*pool.map(total, ["ab", "bc", "abc"])] == [32, 430, 432]
+
+
+def test_answers_that_wait_in_files_add_up_as_those_in_memory_do(tmp_path, monkeypatch):
+    @fw.federated_computation(COHORT, fw.at_server("float32[300000]"))
+    def scaled(cohort, model):
+        own = fw.federated_map(own_total, cohort), fw.federated_broadcast(model)
+        return fw.federated_sum(fw.federated_map(lambda n, x: x / n, own))
+
+    model, files, opened = np.linspace(1, 2, 300_000, dtype="float32"), [], tempfile.TemporaryFile
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: files.append(opened()) or files[-1])
+    with federation(tmp_path, NAMES) as real:
+        real.begin(scaled)
+        in_memory = real.call(scaled, real.cohort, model)
+        assert not files
+        for module in hub, attempts:
+            monkeypatch.setattr(module, "IN_MEMORY", model.nbytes * 3 // 2)
+        np.testing.assert_array_equal(real.call(scaled, real.cohort, model), in_memory)
+    assert len(files) == len(NAMES) + 1 and all(file.closed for file in files)
+    np.testing.assert_allclose(in_memory, scaled(LOCAL.batches(2), model), rtol=1e-6)
 
 
 def test_a_model_larger_than_a_message_travels_in_chunks_and_memory_is_flat(real):

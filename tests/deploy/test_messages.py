@@ -12,8 +12,14 @@ import pytest
 import fedweave as fw
 from fedweave.deploy.protocol import messages as m
 from fedweave.deploy.protocol.manifest import AllowedBatching, Manifest, Source
+from fedweave.deploy.protocol.programs import BLUEPRINT
+from fedweave.deploy.protocol.proposals import AnalysisScope, Proposal
 from fedweave.deploy.site.audit import AUDIT
 from fedweave.deploy.site.folder import SiteFolder
+from fedweave.frames.fields import Codes, FollowUp, Matrix, Spellings
+from fedweave.frames.frame import Census, Frame, RowSelection
+from fedweave.stats.glm import GlmSums
+from fedweave.stats.pooling.blueprints import Blueprint
 
 GOLDEN = Path(__file__).parent / "golden_site_v1"
 CALL, KEY = "0123456789abcdef" * 2, bytes(range(32))
@@ -53,6 +59,34 @@ MESSAGES = [
 PIECED = m.Message(
     "hash", m.PiecedOffer(Manifest("run", ["hash"], SOURCES, 5), [b"pro", b"gram"], [[0, 1]])
 )
+
+CHOSEN = RowSelection({"age": "number", "sex": "text"}, "age > 18", ("sex",))
+CENSUS, SEX = Census(CHOSEN, ("sex",), ("age < 0",)), Codes("sex", ("f", "m"))
+FIELDS = {
+    "x": Matrix(("age", SEX), ((), ((0, None), (1, 1)))),
+    "labels0": Spellings("sex"),
+    "follow_up": FollowUp("age", "True", None, (1.5,)),
+}
+DERIVED = {
+    name: Source("<x=float64[?,2]>", ["a"], [BATCHING], table)
+    for name, table in [("census", CENSUS), ("frame", Frame(CHOSEN, FIELDS))]
+}
+STANDING = [
+    m.Message("ticket", body)
+    for body in [
+        m.Inquiry(),
+        m.Catalogue({"visits": {"age": "number", "sex": "category", "seen": "date"}}),
+        m.Pending("0123456789ab"),
+        m.Ready(("age",)),
+        m.Status("run", "calling", 3, {}, [], 2, {"a": m.Contact("0.2.0", "2027-01-02", "0123")}),
+        m.PiecedOffer(
+            Manifest("run", ["hash"], DERIVED, 5, data="visits", proposal="hash"),
+            [BLUEPRINT + msgspec.json.encode(Blueprint(GlmSums(2), "<x=float64[?,2]>", True))],
+            [[0]],
+            proposal=Proposal("why", (AnalysisScope("visits", "glm", "what", CENSUS, True),)),
+        ),
+    ]
+]
 
 
 def read(chunks, limit=1 << 30):
@@ -135,7 +169,7 @@ def test_the_reader_raises_nothing_but_violations():
     rng, accepted = random.Random(0), 0
     for _ in range(10_000):
         with contextlib.suppress(m.Violation):
-            [message] = read(m.chunks(damaged(rng, rng.choice(MESSAGES))))
+            [message] = read(m.chunks(damaged(rng, rng.choice(MESSAGES + STANDING))))
             assert m.decode(m.encode(message)) == message
             accepted += 1
     assert 100 < accepted < 5000
@@ -159,7 +193,8 @@ def test_protocol_1_is_read_and_written_as_it_was():
     chunks = [*map(bytes.fromhex, (GOLDEN / "messages.hex").read_text().split())]
     assert read(chunks) == MESSAGES
     assert [chunk for message in MESSAGES for chunk in m.chunks(m.encode(message))] == chunks
-    assert {type(message.body) for message in [*MESSAGES, PIECED]} == {*typing.get_args(m.Body)}
+    kinds = {type(message.body) for message in [*MESSAGES, *STANDING, PIECED]}
+    assert kinds == {*typing.get_args(m.Body)}
     assert plain(m.unpacked(TYPES, read(chunks)[6].body.plain)) == LEAVES
 
 
@@ -167,6 +202,22 @@ def test_an_offer_in_pieces_is_read_and_written_as_it_was():
     chunks = [bytes.fromhex((GOLDEN / "pieced_offer.hex").read_text())]
     assert read(chunks) == [PIECED]
     assert [*m.chunks(m.encode(PIECED))] == chunks
+
+
+def test_a_standing_sites_messages_are_read_and_written_as_they_were():
+    chunks = [*map(bytes.fromhex, (GOLDEN / "standing.hex").read_text().split())]
+    assert read(chunks) == STANDING
+    assert [chunk for message in STANDING for chunk in m.chunks(m.encode(message))] == chunks
+
+
+def test_requests_share_one_copy_of_what_they_all_carry():
+    encoder, large = m.SharingEncoder(), m.Values([], [random.Random(0).randbytes(3 << 20)])
+    works = [msgspec.structs.replace(WORK, broadcast=large, keep=keep) for keep in [(), (CALL,)]]
+    requests = [m.Message("", body) for body in [*works, m.Finish(b"model", works[0])]]
+    for message in *requests, *MESSAGES, PIECED:
+        assert [*m.chunks(*encoder.pieces(message))] == [*m.chunks(m.encode(message))]
+    first, *others = (max(encoder.pieces(message), key=len) for message in requests)
+    assert all(other is first for other in others)
 
 
 @pytest.fixture

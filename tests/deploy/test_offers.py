@@ -16,14 +16,15 @@ TABLE = np.random.default_rng(0).normal(size=100_000).astype("float32")
 @pytest.fixture
 def offered(monkeypatch):
     """The size of each offer that is sent."""
-    sizes, encode = [], messages.encode
+    sizes, chunks = [], messages.chunks
 
-    def noted(message):
-        if isinstance(message.body, messages.Offer | messages.PiecedOffer):
-            sizes.append(len(encode(message)))
-        return encode(message)
+    def noted(*pieces):
+        data = b"".join(pieces)
+        if isinstance(messages.decode(data).body, messages.Offer | messages.PiecedOffer):
+            sizes.append(len(data))
+        return chunks(*pieces)
 
-    monkeypatch.setattr(messages, "encode", noted)
+    monkeypatch.setattr(messages, "chunks", noted)
     return sizes
 
 

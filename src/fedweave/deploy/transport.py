@@ -1,12 +1,13 @@
 """gRPC over mutual TLS: the settings of both ends, and the dialling one."""
 
+import collections
 import contextlib
 import os
 import queue
 import re
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from typing import Any
 
@@ -15,7 +16,7 @@ import grpc
 from fedweave.deploy.identity.keys import TLS_NAME, Identity
 from fedweave.deploy.identity.roster import Roster
 from fedweave.deploy.protocol import messages
-from fedweave.deploy.protocol.messages import Hello, Message, PiecedOffer, Status
+from fedweave.deploy.protocol.messages import Hello, Message, PiecedOffer, Status, Violation
 from fedweave.deploy.protocol.offers import HOLDS, NOTHING, RELEASE, STANDING, assembled
 from fedweave.errors import FedweaveRuntimeError, FedweaveValueError, require_number
 
@@ -99,18 +100,29 @@ class Connection:
         self._outbox.put(None)
 
     def __iter__(self) -> Iterator[Message]:
+        return self.requests()
+
+    def requests(self, refuse: Callable[[str, Violation], None] | None = None) -> Iterator[Message]:
+        """With `refuse`, it is given the ticket of any that cannot be read, and the rest follow."""
         try:
-            yield from map(self._whole, messages.received(self._stream, lambda: self._limit))
+            for arrival in messages.arrivals(self._stream):
+                try:
+                    yield from self._whole(arrival.message(self._limit))
+                except Violation as violation:
+                    if not (refuse and arrival.ticket):
+                        raise
+                    refuse(arrival.ticket, violation)
+                    collections.deque(arrival, maxlen=0)
         except grpc.RpcError as error:
             details = (error.details() or "")[:300]
             if error.code() in _FINAL:
                 raise FedweaveRuntimeError(f"The coordinator refuses: {details}") from None
             raise Disconnected(_explained(details, self._address)) from None
 
-    def _whole(self, message: Message) -> Message:
-        if isinstance(message.body, PiecedOffer):
-            return Message(message.ticket, assembled(message.body, self._limit))
-        return message
+    def _whole(self, message: Message | None) -> list[Message]:
+        if message and isinstance(message.body, PiecedOffer):
+            return [Message(message.ticket, assembled(message.body, self._limit))]
+        return [message] if message else []
 
 
 def _proxy_for(address: str) -> str | None:

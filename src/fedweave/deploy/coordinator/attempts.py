@@ -1,24 +1,38 @@
 """One attempt at a call: the coordinator follows the plan, and each phase's clients are sites."""
 
+import contextlib
 import secrets
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
+import jax
+import msgspec
 from msgspec.structs import replace
 
 from fedweave.backends.base import Invocation
 from fedweave.backends.columns import CohortColumn
 from fedweave.backends.shards.work import ClientWork, Held
-from fedweave.deploy.coordinator.hub import READY, Accept, Hub, reasons
+from fedweave.deploy.coordinator.hub import IN_MEMORY, READY, Accept, Hub, reasons
 from fedweave.deploy.coordinator.references import AtSites, SiteCohort
 from fedweave.deploy.identity.roster import Roster
 from fedweave.deploy.protocol.masks import Terms
-from fedweave.deploy.protocol.messages import Body, Given, Kept, Masked, Upload, Violation, Work
+from fedweave.deploy.protocol.messages import (
+    Body,
+    Given,
+    Kept,
+    Masked,
+    Upload,
+    Values,
+    Violation,
+    Work,
+)
 from fedweave.deploy.protocol.programs import Cut, OfferedProgram, bytes_of, packed, unpacked
 from fedweave.deploy.protocol.secure_server import Requests, SecureServer
 from fedweave.errors import FedweaveRuntimeError, FedweaveValueError
-from fedweave.passes.routines import Step, Var
+from fedweave.files import writing_temporary_files
+from fedweave.passes.routines import Step, Var, Vars
 from fedweave.passes.split import aggregation, is_collection
 from fedweave.types import Leaves
 
@@ -39,6 +53,37 @@ class Rules:
 
 class Failed(FedweaveRuntimeError):
     """Nothing came of the attempt. Another may succeed."""
+
+
+class _Uploads:
+    """The sites' plain values until all are in. Past `IN_MEMORY`, they wait in a temporary file."""
+
+    def __init__(self, variables: Vars) -> None:
+        self._variables, self._bytes = variables, 0
+        self._held, self._spans = dict[str, Held](), dict[str, tuple[int, int]]()
+        self._file: IO[bytes] | None = None
+
+    def add(self, name: str, values: Values) -> None:
+        found = unpacked(self._variables, values)  # which checks them
+        self._bytes += sum(map(len, values.blobs))
+        if self._bytes <= IN_MEMORY:
+            self._held[name] = found
+            return
+        with writing_temporary_files():
+            self._file = file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            self._spans[name] = file.tell(), file.write(msgspec.msgpack.encode(values))
+            file.flush()
+
+    def take(self, name: str) -> Held:
+        if name in self._held or self._file is None:
+            return self._held.pop(name)
+        start, size = self._spans[name]
+        self._file.seek(start)
+        return unpacked(self._variables, msgspec.msgpack.decode(self._file.read(size), type=Values))
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
 
 
 class Attempt:
@@ -99,21 +144,24 @@ class Attempt:
             held[var] = AtSites({n: None if n in self.absent else kept for n in self.sites})
 
     def _aggregate(self, cut: Cut, requests: Requests, held: Held) -> None:
-        size, uploads = bytes_of(cut.clear), dict[str, Held]()
+        size, uploads = bytes_of(cut.clear), _Uploads(cut.clear)
         limit = self._rules.most_bytes if size is None else size + _EACH * len(cut.clear) + _SLACK
 
         def take_plain(name: str, answer: Body) -> None:
             if not isinstance(answer, Masked if cut.secure else Upload):
                 raise Violation(f"{type(answer).__name__} is out of turn.")
-            uploads[name] = unpacked(cut.clear, answer.plain)
+            uploads.add(name, answer.plain)
 
-        if cut.secure:
-            self._secure_sums(cut, requests, held, take_plain, limit)
-        else:
-            self._ask(requests, take_plain, limit)
-        for step in cut.plain:
-            sent = aggregation(step).sent
-            self._fold(step, [[uploads[name][v] for v in sent] for name in self.counted], held)
+        with contextlib.closing(uploads):
+            if cut.secure:
+                self._secure_sums(cut, requests, held, take_plain, limit)
+            else:
+                self._ask(requests, take_plain, limit)
+            sent = [aggregation(step).sent for step in cut.plain]
+            taken = map(uploads.take, self.counted)
+            self._fold(
+                cut.plain, ([[own[v] for v in each] for each in sent] for own in taken), held
+            )
 
     def _secure_sums(
         self, cut: Cut, requests: Requests, held: Held, take_plain: Accept, limit: int
@@ -143,8 +191,8 @@ class Attempt:
                 "A value outside a secure sum's bounds does that."
             )
         totals = iter(rings.unpacked(server.totals))
-        for step in cut.secure:
-            self._fold(step, [[next(totals) for _ in aggregation(step).sent]], held)
+        sums: list[Leaves] = [[next(totals) for _ in aggregation(step).sent] for step in cut.secure]
+        self._fold(cut.secure, [sums], held)
 
     def _ask(self, requests: Requests, accept: Accept, limit: int) -> None:
         rules, ticket, enough = self._rules, f"{self.call}.{self.stage}", self._threshold
@@ -155,16 +203,26 @@ class Attempt:
             raise Failed(self.why(lead))
         self.stage += 1
 
-    def _fold(self, step: Step, members: list[Leaves], held: Held) -> None:
-        """In the cohort's order, so the result does not depend on who answered first."""
-        if is_collection(step):
-            held[step.outputs[0]] = members
-            return
-        fold = aggregation(step)
-        carry, captured = ([held[var] for var in part] for part in (fold.zero, fold.captured))
+    def _fold(self, steps: list[Step], members: Iterable[list[Leaves]], held: Held) -> None:
+        """In the cohort's order, so the result does not depend on who answered first.
+
+        Each of the `members` has its values for every step.
+        """
+        run, folds = self.program.executable.host.run, [*map(aggregation, steps)]
+        carries: list[Any] = [
+            [[]] if is_collection(step) else [held[var] for var in fold.zero]
+            for step, fold in zip(steps, folds, strict=True)
+        ]
         for member in members:
-            carry = self.program.executable.host.run(fold.accumulate, [*carry, *member, *captured])  # type: ignore[assignment]
-        held.update(zip(step.outputs, carry, strict=True))
+            jax.block_until_ready(carries)  # or XLA's queue would hold every member
+            for k, (step, fold, own) in enumerate(zip(steps, folds, member, strict=True)):
+                if is_collection(step):
+                    carries[k][0].append(own)
+                else:
+                    captured = [held[var] for var in fold.captured]
+                    carries[k] = run(fold.accumulate, [*carries[k], *own, *captured])
+        for step, carry in zip(steps, carries, strict=True):
+            held.update(zip(step.outputs, carry, strict=True))
 
 
 def _input(var: Var, column: Any, name: str, position: int) -> Any:

@@ -231,6 +231,7 @@ class Coordinator(Backend):
         if invocation.entropy.is_seeded and approved.is_noisy:
             raise FedweaveValueError("Whoever knows a seed can remove the noise. Give no seed.")
         with self._calling:
+            self._require_still_offered(_cohorts_in(arguments))
             self._hub.activity = f"calling {quoted(approved.computation.__name__)}"
             first = Attempt(self._rules(), approved, sites, absent)
             results = self._attempted(first, arguments, invocation)
@@ -279,18 +280,28 @@ class Coordinator(Backend):
         silent = sorted({*map(added, local)} - called)
         terms = _sources(cohorts), require_count("rounds", rounds, 1), table
         step = proposal.hash if proposal and table is None else ""
-        self._manifest = Manifest(run, [*distinct], *terms, local=silent, data=data, proposal=step)
-        self._programs, self._is_automatic = known, False
+        manifest = Manifest(run, [*distinct], *terms, local=silent, data=data, proposal=step)
         loaded = (each for each in known.values() if not each.blueprint)
         kernels = {name: k.fingerprint() for each in loaded for name, k in each.hosts.items()}
-        self._hub.offer(Offering(self._manifest, [*distinct.values()], kernels, proposal))
-        return self._manifest.hash
+        with self._calling:
+            self._manifest, self._programs, self._is_automatic = manifest, known, False
+            self._hub.offer(Offering(manifest, [*distinct.values()], kernels, proposal))
+        return manifest.hash
 
     def _is_offered(self, program: Expression, arguments: Leaves) -> bool:
         """Whether the call goes by the manifest on offer, and not by one of its own."""
         if not any(cohort.data.offers_itself for cohort in _cohorts_in(arguments)):
             return True
         return program in self._programs and not self._is_automatic
+
+    def _require_still_offered(self, cohorts: list[SiteCohort]) -> None:
+        """Two statistics can have one program, which would then run on the other's rows."""
+        for cohort in cohorts:
+            source = self._offered().sources.get(cohort.request.source)
+            if source and source.derived != cohort.derived:
+                raise FedweaveRuntimeError(
+                    "Another request has replaced this one. A coordinator takes one at a time."
+                )
 
     def _offer_one_call(self, program: Expression, arguments: Leaves) -> None:
         computation, cohorts = Computation(program), _cohorts_in(arguments)

@@ -9,6 +9,7 @@ late is sent nothing until it has answered, so it never falls further behind.
 import collections
 import datetime
 import secrets
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -39,10 +40,13 @@ from fedweave.deploy.protocol.messages import (
 )
 from fedweave.deploy.protocol.offers import HOLDS, NOTHING, RELEASE, STANDING, Offering
 from fedweave.errors import FedweaveError, FedweaveValueError
+from fedweave.files import writing_temporary_files
 from fedweave.names import printable, quoted
 
 READY, ABSENT, LATE = "ready", "not connected", "no answer by the deadline"
 BUSY, UNKNOWN = "still working on an earlier request", "not in the roster"
+
+IN_MEMORY = 1 << 27  # bytes of all the sites' answers together. Any more wait in temporary files.
 
 _UNCONCERNED = "connected, and not in this request"
 _TOO_OLD = "refused: It runs Fedweave 0.1.0, which cannot read this request. Upgrade that site."
@@ -107,7 +111,8 @@ class Hub:
         self._requests: dict[str, Message] = {}
         self._answers: dict[str, Body | Violation] = {}
         self._refused = collections.deque[str](maxlen=20)
-        self._limit = _LEAST_LIMIT
+        self._limit, self._encoder = _LEAST_LIMIT, messages.SharingEncoder()
+        self._taking_in = threading.Lock()  # an answer from its temporary file
         service, method = messages.METHOD[1:].split("/")
         methods = {method: grpc.stream_stream_rpc_method_handler(self._stream)}
         handler = grpc.method_handlers_generic_handler(service, methods)
@@ -138,6 +143,9 @@ class Hub:
         with self._changed:
             self._offer, self._ticket = offer, offer.manifest.hash
             self.round = None
+            for link in self._links.values():
+                if link.is_standing and link.state.startswith("refused"):  # Its cause may be gone.
+                    link.offered = ""
             self._changed.notify_all()
 
     def states(self, names: Collection[str]) -> dict[str, str]:
@@ -170,8 +178,10 @@ class Hub:
         }
 
     def withheld(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
-        links = self._connected().items()
-        return {name: link.withheld for name, link in links if link.withheld and name in names}
+        """Even of a site that has lost its connection, since it will withhold the same again."""
+        with self._changed:
+            links = ((name, self._links.get(name)) for name in names)
+            return {name: link.withheld for name, link in links if link and link.withheld}
 
     def status(self, in_full: bool = True) -> Status:
         with self._changed:
@@ -219,6 +229,7 @@ class Hub:
                     if not self._answers:
                         self._changed.wait(min(left, _POLL))
                     answers, self._answers = self._answers, {}
+                    self._changed.notify_all()
                 waiting -= answers.keys()
                 while answers:
                     name, answer = answers.popitem()
@@ -228,6 +239,8 @@ class Hub:
         finally:
             with self._changed:
                 self._requests, self._answers = {}, {}
+                self._encoder = messages.SharingEncoder()
+                self._changed.notify_all()
 
     def _connected(self) -> dict[str, _Link]:
         with self._changed:
@@ -288,10 +301,11 @@ class Hub:
             with self._changed:
                 while not link.end and not (message := self._due(link)):
                     self._changed.wait()
+                encoder = self._encoder
             if link.end:
                 break
-            yield from messages.chunks(messages.encode(message))  # type: ignore[arg-type]
-            message = None
+            yield from messages.chunks(*encoder.pieces(message))  # type: ignore[arg-type]
+            del message, encoder
             if link.purpose != "join":
                 return
         context.set_code(link.end[0])
@@ -330,12 +344,8 @@ class Hub:
 
         strays, name = 0, link.certificate.name
         try:
-            for message in messages.received(chunks, limit):
-                with self._changed:
-                    strays = 0 if self._heard(link, message) else strays + 1
-                    self.changes += 1
-                    self._changed.notify_all()
-                del message
+            for arrival in messages.arrivals(chunks):
+                strays = 0 if self._taken_in(link, arrival, limit()) else strays + 1
                 if strays > _MOST_STRAYS:
                     raise Violation(f"It sent {strays} messages in a row that nobody asked for.")
         except FedweaveError as error:
@@ -348,6 +358,26 @@ class Hub:
             pass
         if link.purpose == "join":
             self._end(link, _Code.CANCELLED, "")
+
+    def _taken_in(self, link: _Link, arrival: messages.Arrival, limit: int) -> bool:
+        """No site waits for another to send, and yet few large answers are in memory at once."""
+
+        def told(message: Message | None) -> bool:
+            with self._changed:
+                self.changes += 1
+                self._changed.notify_all()
+                return message is not None and self._heard(link, message)
+
+        if arrival.size <= max(IN_MEMORY // max(len(self._links), 1), messages.CHUNK_BYTES):
+            return told(arrival.message(limit))
+        arrival.require_within(limit)
+        with writing_temporary_files(), tempfile.TemporaryFile() as file:
+            file.writelines(arrival)
+            file.seek(0)
+            with self._taking_in:
+                with self._changed:
+                    self._changed.wait_for(lambda: not self._answers)
+                return told(None if arrival.lacks else messages.decode(file.read()))
 
     def _heard(self, link: _Link, message: Message) -> bool:
         """Whether the message was one that is waited for."""

@@ -4,8 +4,10 @@ A reader has only these types to build, and a value is checked against the type 
 own copy of the program gives it.
 """
 
-import itertools
+import re
+import secrets
 import struct
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
@@ -34,6 +36,7 @@ Listing = Annotated[
 ]
 
 _SIZE = struct.Struct("<Q")
+_TICKET = re.compile(rb"\x82\xa6ticket(?:[\xa0-\xbf]|\xd9.)([\w.]*)\xa4body", re.DOTALL)
 
 
 class Violation(FedweaveRuntimeError):
@@ -213,6 +216,8 @@ class Message(Record, frozen=True):
 
 
 _DECODER = msgspec.msgpack.Decoder(Message)
+# The field that is the same for every site.
+_BULK: dict[type, str] = {Work: "broadcast", Finish: "model", PiecedOffer: "pieces"}
 
 
 def encode(message: Message) -> bytes:
@@ -226,31 +231,91 @@ def decode(data: bytes | bytearray) -> Message:
         raise Violation(f"A message cannot be read: {str(error)[:200]}.") from None
 
 
-def chunks(data: bytes) -> Iterator[bytes]:
-    """The first begins with the size of the whole."""
-    yield _SIZE.pack(len(data)) + data[:CHUNK_BYTES]
-    for start in range(CHUNK_BYTES, len(data), CHUNK_BYTES):
-        yield data[start : start + CHUNK_BYTES]
+class SharingEncoder:
+    """Encodes many sites' requests in pieces, with one copy of the model that they all carry."""
+
+    def __init__(self) -> None:
+        self._lock, self._mark = threading.Lock(), msgspec.msgpack.encode(secrets.token_bytes(16))
+        self._encoded = dict[int, tuple[Any, bytes]]()  # by id, which stays while that is held
+
+    def pieces(self, message: Message) -> list[bytes]:
+        """Joined, they are what `encode` gives."""
+        shared = list[bytes]()
+        marked = Message(message.ticket, self._marked(message.body, shared))
+        first, *rest = encode(marked).split(self._mark)
+        return [first, *(piece for pair in zip(shared, rest, strict=True) for piece in pair)]
+
+    def _marked(self, body: Any, shared: list[bytes]) -> Any:
+        """With the mark in the place of each part that it adds to `shared`."""
+        if not (field := _BULK.get(type(body))):
+            return body
+        shared.append(self._once(getattr(body, field)))
+        inner = {"scoring": self._marked(body.scoring, shared)} if isinstance(body, Finish) else {}
+        return msgspec.structs.replace(body, **inner, **{field: msgspec.Raw(self._mark)})
+
+    def _once(self, value: Any) -> bytes:
+        with self._lock:
+            if id(value) not in self._encoded:
+                self._encoded[id(value)] = value, msgspec.msgpack.encode(value)
+            return self._encoded[id(value)][1]
+
+
+def chunks(*pieces: bytes) -> Iterator[bytes]:
+    """Of the message that the pieces make up. The first begins with the size of the whole."""
+    parts: list[Any] = [_SIZE.pack(sum(map(len, pieces)))]
+    room = CHUNK_BYTES
+    for piece in pieces:
+        rest = memoryview(piece)
+        while len(rest) > room:
+            yield b"".join([*parts, rest[:room]])
+            parts, rest, room = [], rest[room:], CHUNK_BYTES
+        parts.append(rest)
+        room -= len(rest)
+    yield b"".join(parts)
+
+
+class Arrival:
+    """A message of which only the first chunk has been read. Iterating gives all its chunks."""
+
+    def __init__(self, first: bytes, stream: Iterator[bytes]) -> None:
+        if len(first) < _SIZE.size:
+            raise Violation("A message does not begin with its size.")
+        self.size = self.lacks = _SIZE.unpack_from(first)[0]
+        found = _TICKET.match(first, _SIZE.size)
+        self.ticket = found[1].decode() if found else ""  # for refusing what cannot be read
+        self._unread, self._stream = [first[_SIZE.size :]], stream
+
+    def __iter__(self) -> Iterator[bytes]:
+        while self.lacks:
+            if (chunk := self._unread.pop() if self._unread else next(self._stream, None)) is None:
+                return
+            if len(chunk) != min(CHUNK_BYTES, self.lacks):
+                raise Violation("A message's chunks do not add up to its size.")
+            self.lacks -= len(chunk)
+            yield chunk
+
+    def require_within(self, limit: int) -> None:
+        if self.size > limit:
+            raise Violation(f"A message of {self.size:,} bytes is past the limit of {limit:,}.")
+
+    def message(self, limit: int) -> Message | None:
+        """None if the stream ends first."""
+        self.require_within(limit)
+        data = bytearray()
+        for chunk in self:
+            data += chunk
+        return None if self.lacks else decode(data)
+
+
+def arrivals(stream: Iterable[bytes]) -> Iterator[Arrival]:
+    """Each must be read to its end before the next is asked for."""
+    stream = iter(stream)
+    return (Arrival(first, stream) for first in stream)
 
 
 def received(stream: Iterable[bytes], limit: Callable[[], int]) -> Iterator[Message]:
     """The messages in a stream of chunks. One past the limit is refused at its first chunk."""
-    stream = iter(stream)
-    for first in stream:
-        if len(first) < _SIZE.size:
-            raise Violation("A message does not begin with its size.")
-        if (size := _SIZE.unpack_from(first)[0]) > limit():
-            raise Violation(f"A message of {size:,} bytes is past the limit of {limit():,}.")
-        data, rest = bytearray(), itertools.chain([first[_SIZE.size :]], stream)
-        while len(data) < size:
-            if (chunk := next(rest, None)) is None:
-                return
-            if len(chunk) != min(CHUNK_BYTES, size - len(data)):
-                raise Violation("A message's chunks do not add up to its size.")
-            data += chunk
-        message = decode(data)
-        del data  # or it would be held while the stream is idle
-        yield message
+    return filter(None, (arrival.message(limit()) for arrival in arrivals(stream)))
 
 
 def packed(types: Iterable[Type], leaves: Iterable[Any]) -> Values:

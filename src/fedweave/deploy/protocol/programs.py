@@ -24,7 +24,7 @@ from fedweave.compiler.transfers import varying_of
 from fedweave.deploy.protocol import messages
 from fedweave.deploy.protocol.messages import Rows, Values, Work
 from fedweave.deploy.protocol.rings import Rings
-from fedweave.errors import FedweaveValueError
+from fedweave.errors import FedweaveError, FedweaveValueError
 from fedweave.kernels.base import Traceable
 from fedweave.kernels.host import HostFunction
 from fedweave.language.computation import Computation
@@ -160,6 +160,8 @@ def _blueprint_in(file: bytes) -> "Blueprint":
     try:
         blueprint = Blueprint.of(file.removeprefix(BLUEPRINT))
         blueprint.computation  # noqa: B018  Its sizes may not fit its type.
+    except FedweaveError as error:
+        raise FedweaveValueError(f"its blueprint is refused: {error.message[:300]}") from None
     except Exception as error:
         raise FedweaveValueError(
             f"this release cannot build it from its blueprint ({str(error)[:200]}). "

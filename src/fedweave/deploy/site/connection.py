@@ -123,7 +123,9 @@ class Site:
         with self._dialled("check") as connection:
             for message in connection:
                 if isinstance(message.body, Offer):
-                    return self._reviewed(message.body)
+                    if (review := self._reviewed(message.body)).fault:
+                        raise review.fault
+                    return review
         raise FedweaveRuntimeError("The coordinator has nothing on offer.")
 
     def run(self, patience: float = 3600) -> None:
@@ -192,6 +194,8 @@ class Site:
             self._setting = self._call = None
             try:
                 self._record_approval(review := self._reviewed(offer))
+                if review.fault:
+                    raise review.fault
             except Exception as error:
                 refusal = _refusal(error, "The site's data does not fit.")
                 return self._declined(manifest, refusal, error)

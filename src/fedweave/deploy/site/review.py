@@ -60,6 +60,7 @@ class Review:
     request: str
     needs_operator: bool  # even if a policy approves its kind
     withheld: tuple[str, ...]
+    fault: Exception | None  # A refusal that the rows cause tells of them, so it needs approval.
     _lines: Callable[[], Iterable[str]]
 
     @property
@@ -111,20 +112,30 @@ def reviewed(
         raise Violation(" ".join(["The site's policy forbids it.", *faults]))
 
     scope = scope_of(manifest, offer.proposal, programs.values())
-    is_private = programs.keys() <= {*proofs, *manifest.local}
+    is_derived = any(source.derived for source in manifest.sources.values())
+    is_private = programs.keys() <= {*proofs, *manifest.local} and not is_derived
     kind: RequestKind = "standard" if scope else "private" if is_private else "other"
     proposal = offer.proposal if scope else None
-    whole = _own(wanted, _sources(manifest, wanted, data, site, budget is not None), site)
-    minimums = {name: _minimum(policy, data, rows) for name, rows in whole.items()}
-    parts = {
-        name: _guarded(name, manifest.sources[name], rows, minimums[name], scope)
-        for name, rows in whole.items()
-    }
+    whole, minimums, parts, fault = {}, {}, {}, None
+    try:
+        whole = _own(wanted, _sources(manifest, wanted, data, site, budget is not None), site)
+        minimums = {name: _minimum(policy, data, rows) for name, rows in whole.items()}
+        parts = {
+            name: _guarded(name, manifest.sources[name], rows, minimums[name], scope)
+            for name, rows in whole.items()
+        }
+    except Exception as error:
+        if not isinstance(data, ServedData) and not isinstance(error, Violation):
+            raise  # which stops a site that only joined
+        fault = error
     own = {name: part.rows for name, part in parts.items()}
 
     def lines() -> Iterator[str]:
         asker = roster.coordinator.name
         yield from plain_words.heading(asker, manifest, proposal, kind)
+        if fault:
+            why = fault.message if isinstance(fault, FedweaveError) else repr(fault)
+            yield f"If you approve, the site will still refuse this step, and say so: {why}"
         if proposal:
             yield from plain_words.proposed(proposal, whole, next(iter(minimums.values()), None))
         else:
@@ -137,7 +148,7 @@ def reviewed(
     request = proposal.hash if proposal else manifest.hash
     needs_operator = any(part.has_small_times for part in parts.values())
     withheld = sorted(shown(each) for part in parts.values() for each in part.withheld)
-    about = kind, request, needs_operator, (*withheld,)
+    about = kind, request, needs_operator, (*withheld,), fault
     return Review(manifest, programs, own, proofs, account, *about, lines)
 
 

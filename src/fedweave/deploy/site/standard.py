@@ -95,6 +95,8 @@ def _is_step(manifest: Manifest, scope: AnalysisScope, programs: list[OfferedPro
         return False
     if manifest.table or manifest.local:
         return False
+    if any((b.epochs, b.steps, b.drop_last) != (1, None, False) for b in source.batchings):
+        return False  # A sum over some of the batches may be over one row.
     for blueprint in (program.blueprint for program in programs):
         if blueprint is None or blueprint.batch_type != source.batch_type:
             return False

@@ -13,6 +13,8 @@ from fedweave.names import printable, quoted
 
 MOST_PENDING, MOST_BYTES, SHORT_ID = 100, 1_000_000, 12
 
+_MOST_FILE_BYTES = 7 * MOST_BYTES  # JSON may spell a byte with six.
+
 Decision = Literal["pending", "approved", "rejected"]
 
 
@@ -38,10 +40,14 @@ class Inbox:
     def get(self, id_: str) -> Letter | None:
         path = self._folder / f"{id_}.json"
         try:
-            return msgspec.json.decode(path.read_bytes(), type=Letter)
+            if path.stat().st_size > _MOST_FILE_BYTES:
+                raise ValueError("it is too long")
+            if (letter := msgspec.json.decode(path.read_bytes(), type=Letter)).id != id_:
+                raise ValueError("it has another request's id")
+            return letter
         except FileNotFoundError:
             return None
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise FedweaveValueError(
                 f"{printable(path)} is damaged, or is of a later release: {printable(error)}. "
                 "Delete it, and the request can be made again."

@@ -9,8 +9,10 @@ import hashlib
 import random
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+import msgspec
 
 from fedweave.deploy import transport
 from fedweave.deploy.protocol.manifest import Manifest
@@ -18,6 +20,7 @@ from fedweave.deploy.protocol.messages import (
     Body,
     Catalogue,
     Inquiry,
+    Listing,
     Message,
     Offer,
     Pending,
@@ -31,28 +34,35 @@ from fedweave.deploy.site.review import Review, ServedData, reviewed
 from fedweave.deploy.standing.datasets import Export, Snapshot
 from fedweave.deploy.standing.inbox import SHORT_ID, Inbox
 from fedweave.deploy.standing.site_file import SiteFile
-from fedweave.errors import FedweaveError
+from fedweave.errors import FedweaveError, FedweaveRuntimeError
 from fedweave.experiment.config import parts
 from fedweave.names import listed, printable, quoted
+
+MOST_PROGRAMS, MOST_TERMS_BYTES = 100, 4_000_000  # in an offer; of its manifest and proposal
 
 _FIRST_PAUSE, _LONGEST_PAUSE, _POLL = 0.1, 2.0, 0.2  # seconds
 
 
 class _Undecided(Exception):
-    """The request is in the inbox."""
+    """The request is in the inbox, under the id that is its argument."""
 
 
 class StandingSite(Site):
     _is_standing = True
 
     def __init__(self, file: SiteFile, log: Callable[[str], None]) -> None:
+        def tell(line: str) -> None:
+            with contextlib.suppress(OSError):  # Its own output may be on the disk that is full.
+                log(line)
+
         who = file.coordinator, file.identity, file.roster, None, file.out
         policy = next(iter(file.policies.values()))
-        super().__init__(*who, approve=lambda _: False, policy=policy, idle=file.idle, tell=log)
+        super().__init__(*who, approve=lambda _: False, policy=policy, idle=file.idle, tell=tell)
         self._file, self._inbox = file, Inbox(file.out)
         self._exports = {
             name: Export(each, self._identity.name) for name, each in file.data.items()
         }
+        self._listings = dict[str, Listing]()  # as each data set was last read
         self._pinned: tuple[str, Snapshot] | None = None  # the latest run and data, with its rows
         self._awaited: str | None = None  # the request in the inbox that is on offer
         self._is_understood = False  # A coordinator of release 0.1.0 knows no `Pending`.
@@ -68,6 +78,7 @@ class StandingSite(Site):
         for name, export in self._exports.items():
             with parts.under(f"data.{name}"):
                 snapshots[name] = export.snapshot()
+            self._listings[name] = snapshots[name].listing
         return snapshots
 
     def serve(self) -> None:
@@ -88,32 +99,39 @@ class StandingSite(Site):
         has_answered, self._is_understood, self._awaited = False, False, None
         try:
             with self._dialled("join") as self._connection:
-                for request in () if self._stopped.is_set() else self._connection:
+                requests = self._connection.requests(self._refuse_unread)
+                for request in () if self._stopped.is_set() else requests:
                     answer = self._answer(request)
                     if self._is_understood or not isinstance(answer.body, Pending):
                         self._connection.send(self._audited(answer))
                     has_answered, self._said = True, ""
                     del request, answer
-            self._setting = self._call = self._last = self._pinned = (
-                None  # Its coordinator is done.
-            )
+            self._setting = self._call = self._last = self._pinned = None  # The run is over.
         except transport.Disconnected as error:
-            if not has_answered:
+            if not (has_answered or self._stopped.is_set()):
                 self._say_once(f"Cannot reach {self._address}: {error.message} Still trying.")
         except Exception as error:  # such as a full disk, or a revoked key. Either may pass.
-            self._say_once(error.message if isinstance(error, FedweaveError) else repr(error))
+            self._say_once(_words(error))
             return False
         return has_answered
+
+    def _refuse_unread(self, ticket: str, violation: Violation) -> None:
+        """Hanging up would only bring the same request again, and the coordinator would wait."""
+        assert self._connection
+        self._call = self._awaited = None
+        self._log(f"Refused a request: {_words(violation)}")
+        hint = "If the coordinator's release is later, upgrade this site."
+        refusal = Refused(f"{violation.message} {hint}")
+        self._connection.send(self._audited(Message(ticket, refusal)))
 
     def _watch_inbox(self) -> None:
         """Once the operator has decided, it dials again, and so is offered the request again."""
         while not self._stopped.wait(_POLL):
             with contextlib.suppress(FedweaveError, OSError):
-                awaited, connection = self._awaited, self._connection
-                letter = self._inbox.get(awaited) if awaited else None
-                if letter and connection and letter.decision != "pending":
-                    self._awaited = None
-                    connection.close()
+                if (connection := self._connection) and (awaited := self._awaited):
+                    letter = self._inbox.get(awaited)
+                    if letter is None or letter.decision != "pending":
+                        connection.close()
 
     def _answer(self, request: Message) -> Message:
         if isinstance(request.body, Inquiry):
@@ -128,22 +146,30 @@ class StandingSite(Site):
                 )
         return super()._answer(request)
 
+    def _worked(self, request: Body) -> Body:
+        try:
+            return super()._worked(request)
+        except FedweaveError:
+            raise
+        except Exception as error:  # such as a lack of memory, which a second try would meet too
+            raise FedweaveRuntimeError(repr(error)) from None
+
     def _catalogue(self) -> Catalogue:
-        listings = {}
+        """Data that cannot be read just now stays listed, or analyses would go on without it."""
         for name, export in self._exports.items():
             try:
-                listings[name] = export.snapshot().listing
-            except (FedweaveError, OSError) as error:
-                self._log(f"The data {quoted(name)} cannot be served: {_words(error)}")
-        return Catalogue(listings)
+                self._listings[name] = export.snapshot().listing
+            except Exception as error:
+                self._log(f"The data {quoted(name)} cannot be read: {_words(error)}")
+        return Catalogue({**self._listings})
 
     def _offered(self, offer: Offer) -> Body:
         self._awaited = None
         try:
             return super()._offered(offer)
-        except _Undecided:
-            assert self._awaited
-            return Pending(self._awaited[:SHORT_ID])
+        except _Undecided as undecided:
+            self._awaited = id_ = str(undecided)
+            return Pending(id_[:SHORT_ID])
 
     def _declined(self, manifest: Manifest, refusal: Refused, error: Exception) -> Body:
         if isinstance(error, _Undecided):
@@ -152,12 +178,26 @@ class StandingSite(Site):
         return refusal
 
     def _reviewed(self, offer: Offer) -> Review:
+        if len(offer.programs) > MOST_PROGRAMS:
+            raise Violation(f"A request has at most {MOST_PROGRAMS} programs.")
+        if len(msgspec.json.encode([offer.manifest, offer.proposal])) > MOST_TERMS_BYTES:
+            raise Violation(
+                f"A request has at most {MOST_TERMS_BYTES:,} bytes beside its programs."
+            )
         name = self._dataset_for(offer.manifest)
         snapshot, self._policy = self._snapshot(offer.manifest.run, name), self._file.policies[name]
         served = ServedData(name, snapshot.rows, snapshot.units, snapshot.noun)
         return reviewed(
             offer, self._identity.name, self._roster, self._policy, {}, served, self._folder
         )
+
+    def _record_approval(self, review: Review) -> None:
+        """Until a run is approved it has read nothing, so its rows may still change."""
+        super()._record_approval(review)
+        assert self._pinned
+        (key, snapshot), log = self._pinned, self._folder.log
+        if key not in log.memory.data:
+            log.add("data", run=key, sha256=snapshot.rows.fingerprint)
 
     @property
     def _policy_digest(self) -> str:
@@ -168,8 +208,12 @@ class StandingSite(Site):
             return review.hash
         policy = self._policy_digest
         id_ = hashlib.sha256(f"{review.request} {policy}".encode()).hexdigest()
-        if (letter := self._inbox.get(id_)) is None:
-            self._inbox.add(id_, str(review))
+        with self._kept_here("The site cannot use its inbox just now."):
+            letter = self._inbox.get(id_)
+        if letter is None:
+            text = str(review)
+            with self._kept_here("The site cannot use its inbox just now."):
+                self._inbox.add(id_, text)
             self._log(
                 f"The request {id_[:SHORT_ID]} waits for approval. See: fedweave site pending"
             )
@@ -179,8 +223,7 @@ class StandingSite(Site):
             self._folder.log.add("approved", manifest=review.request, policy=policy)
             self._inbox.remove(id_)
             return review.request
-        self._awaited = id_
-        raise _Undecided
+        raise _Undecided(id_)
 
     def _results_folder(self, manifest: Manifest) -> Path:
         name = re.sub(r"[^\w-]+", "-", manifest.run, flags=re.ASCII)[:64]
@@ -205,13 +248,24 @@ class StandingSite(Site):
         key, export, log = f"{name}: {run}", self._exports[name], self._folder.log
         if self._pinned and self._pinned[0] == key:
             return self._pinned[1]
-        self._pinned, self._has_noticed, snapshot = None, False, export.snapshot()
-        if (first := log.memory.data.get(key)) is None:
-            log.add("data", run=key, sha256=snapshot.rows.fingerprint)
-        elif first != snapshot.rows.fingerprint:
+        self._pinned, self._has_noticed = None, False
+        with self._kept_here("The site cannot read its data just now."):
+            snapshot = export.snapshot()
+        if log.memory.data.get(key) not in (None, snapshot.rows.fingerprint):
             raise Violation("The site's data has changed since this run began. Start a new run.")
         self._pinned = key, snapshot
         return snapshot
+
+    @contextlib.contextmanager
+    def _kept_here(self, said: str) -> Iterator[None]:
+        """An error of the site's own is for its operator. The coordinator is told only `said`."""
+        try:
+            yield
+        except Violation:
+            raise
+        except Exception as error:
+            self._log(_words(error))
+            raise Violation(f"{said} Its operator has the error.") from None
 
     def _say_once(self, line: str) -> None:
         if line != self._said:

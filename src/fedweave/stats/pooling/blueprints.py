@@ -4,15 +4,19 @@ So a site knows exactly what it runs, whatever version of JAX the coordinator ha
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Union
 
 import msgspec
 
 import fedweave as fw
+from fedweave.data.store import row_bytes
+from fedweave.errors import FedweaveValueError
 from fedweave.stats.pooling.queries import Query, program_of
 
-_MOST_SIZE = 1 << 20  # of any size in a query
+_MOST_SIZE, _MOST_CELLS = 1 << 20, 1 << 27  # of any size in a query, and of their product
+_MOST_COLUMNS, _MOST_ROW_BYTES = 2000, 1 << 17  # of the table that it reads
 
 _Size = Annotated[int, msgspec.Meta(ge=1, le=_MOST_SIZE)]
 
@@ -41,9 +45,7 @@ class Blueprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def of(text: bytes) -> "Blueprint":
         found = msgspec.json.decode(text, type=Blueprint)
         query = msgspec.convert(found.query, Union[LabelSketch, *_kinds(Query)])
-        sizes = (x for x in msgspec.structs.astuple(query) if isinstance(x, int))
-        if isinstance(query, Query) and not all(0 <= size <= _MOST_SIZE for size in sizes):
-            raise ValueError("a size is out of range")
+        _require_within_limits(query, fw.to_type(found.batch_type))
         return msgspec.structs.replace(found, query=query)
 
     @property
@@ -60,6 +62,21 @@ def _built(blueprint: Blueprint) -> fw.Computation:
     return fw.analytics.heavy_hitters(
         batch_type, capacity=query.capacity, max_bytes=query.longest, protection=protection
     )
+
+
+def _require_within_limits(query: msgspec.Struct, batch_type: fw.Type) -> None:
+    """It comes before any tracing. A tuple's sizes lie side by side, and the others multiply."""
+    fields = [x if isinstance(x, tuple) else [x] for x in msgspec.structs.astuple(query)]
+    # A sketch checks its own.
+    sizes = [f for f in fields if isinstance(query, Query) and all(isinstance(x, int) for x in f)]
+    if not all(0 <= size <= _MOST_SIZE for field in sizes for size in field):
+        raise FedweaveValueError(f"a size in a query is from 0 to {_MOST_SIZE:,}")
+    if math.prod(max(sum(f), 1) for f in sizes) > _MOST_CELLS:
+        raise FedweaveValueError(f"a query has at most {_MOST_CELLS:,} cells")
+    if len(batch_type.leaves) > _MOST_COLUMNS or row_bytes(batch_type) > _MOST_ROW_BYTES:
+        raise FedweaveValueError(
+            f"a query reads at most {_MOST_COLUMNS:,} columns, in {_MOST_ROW_BYTES:,} bytes a row"
+        )
 
 
 def _kinds(base: Any) -> Iterator[type[Query]]:
