@@ -58,6 +58,8 @@ os.environ.update(COMPILING | dict(os.environ))
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # or the workers' threads spin, waiting for cores
 # Keras reads this as it is first imported, which TensorFlow may do.
 os.environ.setdefault("KERAS_BACKEND", "jax")
+# Typer sets and deletes it for each option, which fails when commands start in several threads.
+os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
 
 settings.register_profile(
     "seeded",

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -89,6 +90,7 @@ def in_thread(*words):
         try:
             future.set_result(command(*words))
         except BaseException as error:
+            traceback.print_exc()  # The test may fail before it looks at the future.
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
