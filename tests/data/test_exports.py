@@ -114,6 +114,9 @@ def test_a_first_record_with_words_is_not_taken_for_units(tmp_path):
         'x;w\n1;a\n2;"\n3;"\n',
         'w,x\na,1\n",2\nb,3\n",4\n',
         'w\na\n"\n"\n',
+        'name,w,x\nBo,a,1\n"Lee, Ann",",2\nBo,",3\n',
+        'w,name\na,Bo\n",Bo\n","Lee, Ann"\n',
+        'c,w,x\na,a,1\nb,",2\n \nb,a,3,\nb,",4\n',
     ],
 )
 def test_ditto_marks_are_refused(text, tmp_path):
@@ -124,6 +127,10 @@ def test_ditto_marks_are_refused(text, tmp_path):
 def test_a_quoted_cell_that_may_hold_rows_gets_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="line 2: .* whole rows, down to line 3"):
         load(write(tmp_path / "t.csv", 'c,size,x\na,"big,1\nb,12",2\n'))
+    with pytest.warns(UserWarning, match="line 2: .* whole rows, down to line 4"):
+        load(write(tmp_path / "t.csv", 'c,name,x\na,"Lee, Ann,1\nb,Bo,2\nb,"Al",3\n'))
+    data = load(write(tmp_path / "t.csv", 'note\n"\nwell"\nill\n'))
+    assert contents(data)[1]["note"] == ["well", "ill"]
     data = load(write(tmp_path / "t.csv", 'c,address,x\na,"1 High St,\nLeeds",2\n'))
     assert contents(data)[1]["address"] == ["1 High St,\nLeeds"]
 

@@ -85,16 +85,28 @@ def _records(lines: Iterable[str], separator: str, where: str) -> Iterator[Recor
             opens = f"{where}, line {line}: a quote opens here and"
             if not operator.length_hint(end):
                 raise FedweaveValueError(f"{opens} never closes.")
-            marks = {row.count(separator) for row in separator.join(cells).split("\n") if row}
-            if marks <= {len(cells) - 1}:
+            if _holds_rows(cells, separator):
                 opens += f" takes in whole rows, down to line {last}."
-                if any("\n" in cell and cell.lstrip(" ")[0] in (separator, "\n") for cell in cells):
+                if any(_is_ditto(cell, separator) for cell in cells):
                     raise FedweaveValueError(f'{opens} If " means "as above", write the value out.')
                 if len(cells) > 1 and not warned:
                     warnings.warn(f"{opens} If they are rows, remove the quotes.", stacklevel=2)
                     warned = True
         yield line, cells
         line = last + 1
+
+
+def _holds_rows(cells: list[str], separator: str) -> bool:
+    """Whether each line of a record has as many fields as the record, or more."""
+    text = separator.join(cell if "\n" in cell else "" for cell in cells)
+    return all(row.count(separator) >= len(cells) - 1 for row in text.split("\n") if row.strip())
+
+
+def _is_ditto(cell: str, separator: str) -> bool:
+    """Whether its first quote would be a whole field. Real text may start with a new line."""
+    if (cell := cell.strip(" ")).startswith("\n"):
+        return cell.endswith((separator, "\n"))
+    return "\n" in cell and cell.startswith(separator)
 
 
 def _split(lines: Iterable[str], separator: str) -> Any:
