@@ -119,6 +119,7 @@ def test_a_typed_number_has_no_decimal_mark(kind, tmp_path):
         ("site,x,x \na,1,2\n", "line 1: columns 2 and 3 are both called 'x'"),
         ("site,x,y\na,1,2\nb,3\nc,4,5\n", "line 3: found 2 fields .* line 1 names 3"),
         ("site,x\na,1\nb,3,5\nc,4\n", "line 3: found 3 fields .* Put quotes"),
+        ("site,x\na,1,\nb,3\n", "line 3: found 2 fields .* the rows above have 3"),
         ("site,x\na,1,5\nb,3,5\n", "line 2: found 3 fields"),
         ('site,x\na,"two\nlines"\nb,"open\nc,d\n', "line 4: a quote opens here"),
         ('Title\n\nsite,x,y\na,"two\nlines",1\n\nb,t,2\nb,t,oops\n', "line 8, column 'y': 'oops'"),

@@ -39,13 +39,15 @@ def below_header(
         regular = width <= len(names) and {*map(len, rows)} == {width}
         for line, cells in () if regular else batch:
             if len(cells) != width or any(map(tidy, cells[len(names) :])):
-                fix = f" Put quotes around a value that holds {separator!r}." * bool(separator)
                 found = f"{len(cells)} field{'s' * (len(cells) > 1)} ({listed(cells, 3)})"
-                raise FedweaveValueError(
-                    f"{outline.where}, line {line}: found {found}, but "
-                    f"{f'line {header}' if header else 'columns='} names {needed} columns."
-                    + (fix if len(cells) > needed else " Complete the row, or delete it.")
-                )
+                but = f"{f'line {header}' if header else 'columns='} names {needed} columns."
+                if len(cells) < needed:
+                    but += " Complete the row, or delete it."
+                elif len(cells) < width:
+                    but = f"the rows above have {width}. End all rows alike, with no empty extras."
+                elif separator:
+                    but += f" Put quotes around a value that holds {separator!r}."
+                raise FedweaveValueError(f"{outline.where}, line {line}: found {found}, but {but}")
         if needed > 1 and given in rows:
             place = f"{outline.where}, line {lines[rows.index(given)]}"
             raise FedweaveValueError(f"{place}: the header is repeated here. Delete that row.")
