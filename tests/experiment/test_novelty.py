@@ -43,6 +43,7 @@ def test_inputs():
     for rows, message in [
         (["M,40,", "F,40,", "male,40,"], "'sex' has a label .* in 2 of 3 rows: 'F', 'M'"),
         (["male,480,", "male,-999,", "male,40,"], "'age' is far outside .* in 2 of 3 rows"),
+        (["male,0.4,", "male,0.6,", "male,40,"], "'age' is far outside .* in 2 of 3 rows"),
         (["male,,", "female,,"], "'age' is empty in every row"),
     ]:
         with pytest.warns(UserWarning, match=message):

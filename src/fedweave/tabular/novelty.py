@@ -93,9 +93,14 @@ def novelties(features: Features, seen: Seen, rows: ClientData, target: bool) ->
 
 
 def _far(number: Number | Quantity, span: tuple[float, float], values: Array) -> Iterator[Novelty]:
-    """Far is beyond the span by more than its own width."""
+    """Far is beyond the span by more than its own width, or under half of a positive span's start.
+
+    A larger unit shrinks positive values towards zero, which is seldom a whole width away.
+    """
     centre, scale, width = np.array(number.centre), np.array(number.scale), span[1] - span[0]
     low, high = centre + scale * (span[0] - width), centre + scale * (span[1] + width)
+    start = centre + scale * span[0]
+    low = np.where(start > 0, np.maximum(low, start / 2), low)
     x = values.reshape(len(values), -1)
     if count := int((present(x) & ((x < low) | (x > high))).any(1).sum()):
         yield Novelty(
