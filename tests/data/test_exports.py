@@ -286,6 +286,13 @@ def test_spss_missing_codes_and_labels_for_only_some_values(tmp_path, caplog):
     assert contents(load(path, schema={"pain": "category"}))[1]["pain"] == ["no", "2", "bad"]
 
 
+def test_codes_with_one_label_stay_apart(tmp_path):
+    labels = {"site": {1: "General", 2: "general", 3: "Mercy"}}
+    frame = pd.DataFrame({"site": [1, 2, 3], "x": [4, 5, 6]})
+    pyreadstat.write_sav(frame, tmp_path / "t.sav", variable_value_labels=labels)
+    assert load(tmp_path / "t.sav", "site").client_ids == ["General (1)", "Mercy", "general (2)"]
+
+
 def test_statas_lettered_missing_values_and_short_floats(tmp_path):
     frame = pd.DataFrame({"x": [1.5, "a"]}, dtype=object)
     pyreadstat.write_dta(frame, tmp_path / "a.dta", missing_user_values={"x": ["a"]})
@@ -348,6 +355,21 @@ def test_a_partitions_key_may_be_in_its_files_too(tmp_path):
         rows[:1].to_parquet(tmp_path / f"site={site}/part-0.parquet")
         rows[1:].drop(columns="site").to_csv(tmp_path / f"site={site}/part-1.csv")
     assert contents(load(tmp_path, "site")) == DOSES
+
+
+def test_a_partition_gives_its_subfolders_but_not_unfinished_copies(partitioned):
+    for name, x in [("batch 2/a", 4), ("_temporary/a", 5), ("_a", 6)]:
+        (path := partitioned / f"site=b/year=2024/{name}.parquet").parent.mkdir(0o700, True, True)
+        pq.write_table(pa.table({"x": [x]}), path)
+    assert load(partitioned, "site")["b"]["x"].tolist() == [4]
+
+
+@pytest.mark.parametrize("folder", ["year=2024/site=b", "site=__HIVE_DEFAULT_PARTITION__/year=1"])
+def test_a_partition_that_names_no_client_is_refused(partitioned, folder):
+    (partitioned / folder).mkdir(parents=True)
+    pq.write_table(pa.table({"x": [4]}), partitioned / folder / "a.parquet")
+    with pytest.raises(fw.FedweaveError, match=r"a\.parquet .* names its 'site'"):
+        load(partitioned)
 
 
 def test_folders_that_are_not_plainly_partitioned(partitioned, caplog):

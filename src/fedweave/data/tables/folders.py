@@ -24,7 +24,7 @@ _NO_TABLE = re.compile(
 class TablePart(NamedTuple):
     client: str  # if no column names one
     read: Callable[[Begin], Blocks]
-    is_shard: bool = False  # whether other parts may have the same client
+    key: str = ""  # that gives a partition's client, which other parts may have too
 
 
 def parts_of(source: Any, hints: Hints) -> list[TablePart]:
@@ -50,14 +50,19 @@ def _tables_in(folder: Path) -> list[Path]:
 
 
 def _shards(folder: Path, keys: dict[str, str], hints: Hints) -> Iterator[TablePart]:
-    """The tables in folders such as `site=a/year=2024`. The first key's value is the client."""
-    for path in _tables_in(folder) if keys else ():
-        read = functools.partial(_read_shard, path, keys, hints)
-        yield TablePart(tidy(next(iter(keys.values()))), read, is_shard=True)
-    for entry in entries(folder):
-        if entry.is_dir() and (found := re.fullmatch("([^=]+)=(.*)", entry.name)):
+    """The tables in folders such as `site=a/year=2024`. The first key's value is the client.
+
+    As in Spark and Arrow, a name with a leading `_` is not data: `_temporary` holds copies.
+    """
+    for path in (p for p in _tables_in(folder) if keys and not p.name.startswith("_")):
+        key, client = next(iter(keys.items()))
+        yield TablePart(tidy(client), functools.partial(_read_shard, path, keys, hints), key)
+    for entry in filter(Path.is_dir, entries(folder)):
+        if found := re.fullmatch("([^=]+)=(.*)", entry.name):
             value = "" if found[2] == "__HIVE_DEFAULT_PARTITION__" else unquote(found[2])
             yield from _shards(entry, keys | {tidy(unquote(found[1])): value}, hints)
+        elif keys and not entry.name.startswith("_"):
+            yield from _shards(entry, keys, hints)
 
 
 def _read_shard(path: Path, keys: dict[str, str], hints: Hints, begin: Begin) -> Blocks:

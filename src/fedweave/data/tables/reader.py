@@ -19,7 +19,7 @@ from fedweave.data.tables.collector import Gathered
 from fedweave.data.tables.inference import CellEvidence
 from fedweave.errors import FedweaveTypeError, FedweaveValueError
 from fedweave.files import writing_temporary_files
-from fedweave.names import Names, quoted
+from fedweave.names import Names, folded, quoted
 from fedweave.types import TEXT, Array, TensorType, to_type
 
 
@@ -57,7 +57,12 @@ def _by_position(names: Sequence[str], entries: Mapping[str, Any], default: Any)
 def _files(table: Gathered) -> tuple[Array, Array]:
     """Each file, or each partition of a folder, is a client."""
     ids, positions = distinct_texts([part.client for part in table.parts])
-    if len(ids) < len(positions) and not table.parts[0].is_shard:
+    key = table.parts[0].key
+    for part, outline in zip(table.parts, table.outlines, strict=True) if key else ():
+        if folded(part.key) != folded(key) or not part.client:
+            problem = f"{outline.where} is not under a first folder that names its {quoted(key)}"
+            raise FedweaveValueError(f"{problem}, so it has no client. Move or remove it.")
+    if len(ids) < len(positions) and not key:
         twice = np.bincount(positions).argmax()
         first, second = (table.outlines[k].where for k in np.flatnonzero(positions == twice)[:2])
         problem = f"{first} and {second} would both be the client {quoted(ids[twice])}"

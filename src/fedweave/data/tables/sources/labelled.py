@@ -1,6 +1,7 @@
 """Reads the files of Stata, SPSS and SAS, which keep labels and missing codes beside the values."""
 
 import re
+from collections import Counter
 from datetime import time
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from fedweave import extras
 from fedweave.data.paths import entries, reading
 from fedweave.data.tables.blocks import Begin, Blocks, Hints, Outline, note, typed_blocks
-from fedweave.data.tables.spellings import spelled
+from fedweave.data.tables.spellings import label_key, spelled
 from fedweave.names import folded, listed, printable, quoted, tidy
 
 _STARTS = {
@@ -32,7 +33,7 @@ def read(path: Path, format_: str, hints: Hints, begin: Begin) -> Blocks:
     labelled, notes = [], {}
     kinds = {name: column.kind for name, column in hints.declared().items()}
     for k, (name, values) in enumerate(columns.items()):
-        labels, kind = label_sets.get(name, {}), kinds.get(folded(name))
+        labels, kind = _distinct(label_sets.get(name, {})), kinds.get(folded(name))
         present = set(filter(spelled, values)) if labels and not kind else set()
         if labels and (kind == "category" or (present and present <= labels.keys())):
             columns[name] = [labels.get(value, value) for value in values]
@@ -42,6 +43,13 @@ def read(path: Path, format_: str, hints: Hints, begin: Begin) -> Blocks:
     for k in notes.keys() & begin(Outline(where, list(map(tidy, columns)), labelled=labelled)):
         note(f"{where}: {notes[k]}, so none is used. If one means missing, declare that.")
     return typed_blocks(enumerate(zip(*columns.values(), strict=True), 1))
+
+
+def _distinct(labels: dict[Any, str]) -> dict[Any, str]:
+    """Codes that share a label, as two hospitals may, stay apart."""
+    counts = Counter(map(label_key, labels.values()))
+    shared = {code: text for code, text in labels.items() if counts[label_key(text)] > 1}
+    return labels | {code: f"{text} ({spelled(code)})" for code, text in shared.items()}
 
 
 def _contents(path: Path, format_: str, encoding: str | None) -> tuple[Any, Any]:
