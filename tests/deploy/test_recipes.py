@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 import fedweave as fw
 from fedweave.deploy import Policy, Site
-from fedweave.deploy.site.tables import File, sources
+from fedweave.deploy.site.tables import File, rows_for
 from fedweave.tabular.features import Category, Classes, Features, Number
 from fedweave.tabular.recipe import TableRecipe
 from tests.deploy.federations import Rigged, federation
@@ -29,7 +29,9 @@ def file(tmp_path):
 
 def rows(file, is_wary=True, header=(), **columns):
     schema = replace(fw.data.Schema.of(KINDS | columns), header=header)
-    return sources(replace(RECIPE, schema=schema), ["train"], file, "a", is_wary)["train"]
+    table = replace(RECIPE, schema=schema)
+    own = rows_for(table, file, "a", is_wary)
+    return table.view("inputs", own.take(table.sides(own)[0]))
 
 
 def units(found):

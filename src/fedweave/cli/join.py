@@ -1,7 +1,7 @@
 """`fedweave join`: one site of a real federation."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +10,7 @@ import typer
 from fedweave.cli import options
 from fedweave.cli.terminal import say, show, warn
 from fedweave.errors import FedweaveValueError
+from fedweave.names import quoted
 
 
 def join(
@@ -71,11 +72,30 @@ def join(
     terms: dict[str, Any] = {"policy": policy, "host": kernels, "idle": idle, "tell": warn}
     site = Site(address, identity, roster, file, out, approve=approved, **terms)
     if check:
-        show(f"{site.check()}\n\nThe file fits, and the policy allows it.")
+        review = site.check()
+        show(
+            "\n".join(
+                [str(review), "", *_ranges(review), "The file fits, and the policy allows it."]
+            )
+        )
         return
     say(f"Joining {address}. Everything that this site sends is logged in {out}.")
     site.run(patience)
     say(f"The run is over. Its results are in {out}.")
+
+
+def _ranges(review: Any) -> Iterator[str]:
+    """A file fits in any units, so only its operator can tell whether they are the agreed ones."""
+    from fedweave.deploy.standing.preview import range_in_words
+    from fedweave.tabular.columns import text_columns
+
+    if review.table is None or (schema := review.manifest.table.schema) is None:
+        return
+    yield "This site's own ranges, shown only to you. Check that the units are the agreed ones."
+    for name in review.manifest.table.columns:
+        if name not in text_columns(review.table):
+            kind = "date" if name in schema.columns and schema.columns[name].kind == "date" else ""
+            yield f"  {quoted(name)}: {range_in_words(review.table.column(name), kind)}"
 
 
 def _kernels(given: Any) -> Mapping[str, Any]:

@@ -4,13 +4,14 @@ import contextlib
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from fedweave.cli import options
 from fedweave.cli.runs import new_folder, overrides_of, show_notes, source_of
 from fedweave.cli.terminal import say, warn
+from fedweave.names import quoted
 
 
 def serve(
@@ -42,6 +43,7 @@ def serve(
     assignments: options.Assignments = None,
 ) -> None:
     """Run an experiment at the roster's sites."""
+    from fedweave.clients import LeftOut
     from fedweave.deploy import Coordinator
     from fedweave.deploy.coordinator.experiment import at_sites, hand_out
     from fedweave.experiment import runner
@@ -64,11 +66,17 @@ def serve(
             out.mkdir(parents=True, exist_ok=True)
         say(f"Listening at {coordinator.address}. Run folder: {out}")
         try:
-            ready = at_sites(
-                experiment, coordinator, out, resume=resume, wait=wait, survey=survey, log=say
-            )
-            show_notes(ready)
-            result = ready.train(out, resume)
+            terms: dict[str, Any] = {"resume": resume, "wait": wait, "survey": survey, "log": say}
+            without, result = dict[str, str](), None
+            while result is None:
+                try:
+                    ready = at_sites(experiment, coordinator, out, without=without, **terms)
+                    show_notes(ready)
+                    result = ready.train(out, resume)
+                except LeftOut as refusal:  # for a minimum count, before any round
+                    without |= refusal.reasons
+                    for site, why in refusal.reasons.items():
+                        warn(f"{quoted(site)} is left out: {why}")
             hand_out(ready, result, coordinator, out)
         except BaseException:
             if (out / folder.MANIFEST).exists():

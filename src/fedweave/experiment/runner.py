@@ -23,7 +23,7 @@ from fedweave.experiment.monitors import early_stopping
 from fedweave.experiment.storage import folder
 from fedweave.experiment.task import Defaults, TableSource, Task, task_of
 from fedweave.names import listed, printable
-from fedweave.privacy.price import CLIENT, Price
+from fedweave.privacy.price import CLIENT, Price, Unit
 from fedweave.tabular.models.classifier import Classifier
 from fedweave.tabular.models.config import for_scaled_dp_sgd
 from fedweave.tabular.roles import unit_column
@@ -172,16 +172,24 @@ def planned(
         ids, unit = task.train.client_ids, experiment.unit
         if unit and unit.column:
             unit = msgspec.structs.replace(unit, column=unit_column(task.train.sample, unit))
-        experiment = _settled(_continued(experiment, earlier), task.defaults, len(ids))
-        with parts.under("sampler"):  # A cohort that cannot be had would else leave a folder.
-            task.train.select(builders.sampler(experiment)(ids, 1))
-        composed = builders.aggregator(experiment, ids)
-        process, price = builders.process(_bound(experiment, task), task.model, composed, ids, unit)
+        experiment, process, price = assembled(_continued(experiment, earlier), task, unit)
         spend = builders.forecast(experiment, price, ids) if price else None
     ready = ReadyExperiment(experiment, task, process, [*task.notes], [*task.warnings])
     ready.notes.extend(_notes(ready, price, spend))
     ready.warnings.extend(_warnings(ready, spend))
     return ready
+
+
+def assembled(
+    experiment: Experiment, task: Task[TableClients], unit: Unit | None
+) -> tuple[Experiment, Any, Price | None]:
+    """The experiment with every default settled, its process, and the price of a round."""
+    ids = task.train.client_ids
+    experiment = _settled(experiment, task.defaults, len(ids))
+    with parts.under("sampler"):  # A cohort that cannot be had would else leave a folder.
+        task.train.select(builders.sampler(experiment)(ids, 1))
+    composed = builders.aggregator(experiment, ids)
+    return experiment, *builders.process(_bound(experiment, task), task.model, composed, ids, unit)
 
 
 def _bound(experiment: Experiment, task: Task[TableClients]) -> Experiment:

@@ -31,6 +31,7 @@ from fedweave.tabular.models.architecture import Algorithm, architecture_of
 from fedweave.tabular.models.config import Defaults, ModelConfig, for_dp_sgd
 from fedweave.tabular.recipe import INPUTS, WITH_TARGET, TableRecipe
 from fedweave.tabular.roles import agreed_schema, columns_of, declared_schema, group_of, unit_column
+from fedweave.tabular.scales import scale_warnings, scales_in
 from fedweave.tabular.sources import DataConfig
 
 __all__ = ["DataConfig", "Defaults", "ModelConfig", "Task", "prepare"]
@@ -178,6 +179,7 @@ def _on_features(
     for rows, allowed in [(clients.rows, labels), (source.test, ())]:
         notes += left_out(rows, target, allowed) if rows and not private else []
     codes = missing_code_warnings(clients.rows) if clients.rows and not private else []
+    codes += scale_warnings(scales_in(clients.rows)) if clients.rows and not private else []
     clients = clients.prepare(recipe, WITH_TARGET)
     given = source.test and with_target(source.test, target)
     train, test, recipe = hold_out(clients, given, recipe, config, private, bool(partition), notes)

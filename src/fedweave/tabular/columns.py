@@ -26,8 +26,12 @@ def text_columns(data: ClientData) -> list[str]:
 
 def with_target(data: ClientData, target: str, labels: tuple[str, ...] = ()) -> ClientData:
     """The rows that have a target, and one of `labels` if there are any."""
+    return data if (kept := has_target(data, target, labels)).all() else data.take(kept)
+
+
+def has_target(data: ClientData, target: str, labels: tuple[str, ...] = ()) -> Array:
     missing, unlisted = _unusable(data, target, labels)
-    return data.take(~lost) if (lost := missing | unlisted).any() else data
+    return ~(missing | unlisted)
 
 
 def left_out(data: ClientData, target: str, labels: tuple[str, ...] = ()) -> list[str]:

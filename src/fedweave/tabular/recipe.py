@@ -12,7 +12,7 @@ from fedweave.data.splits import held_out, held_out_by_hash
 from fedweave.errors import FedweaveValueError
 from fedweave.ir.private.units import has_id
 from fedweave.names import quoted
-from fedweave.tabular.columns import usable_columns, with_target
+from fedweave.tabular.columns import has_target, usable_columns, with_target
 from fedweave.tabular.features import Features, Rows, as_labels, present
 from fedweave.types import TEXT, Array
 
@@ -39,6 +39,11 @@ class TableRecipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_
     def surveyed(self) -> list[str]:
         return [name for name in self.columns if name != self.group]
 
+    @property
+    def unfitted(self) -> "TableRecipe":
+        """What a run's survey and its training have in common."""
+        return msgspec.structs.replace(self, features=None, binned=False)
+
     def view(self, name: str, rows: ClientData) -> ClientData:
         if name == WITH_TARGET:
             return rows if self.target is None else with_target(rows, self.target, self.labels)
@@ -57,12 +62,24 @@ class TableRecipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_
         """
         if self.test is None:
             return rows, rows
-        if self.hashed:
-            held = self._held_out_by_hash(rows, self.test)
-        else:
-            groups = _groups(rows, self.group) if self.group else None
-            held = held_out(rows, self.test, groups, self.seed, at_least_one=whole_federation)
+        held = self._held_out(rows, self.test, whole_federation)
         return rows.take(~held), rows.take(held)
+
+    def sides(self, rows: ClientData) -> tuple[Array, Array]:
+        """Masks of one site's rows: those with a target that `split` puts on each side."""
+        usable = np.ones(rows.sizes.sum(), bool)
+        usable = usable if self.target is None else has_target(rows, self.target, self.labels)
+        if self.test is None:
+            return usable, usable
+        held = np.zeros(len(usable), bool)
+        held[usable] = self._held_out(self.view(WITH_TARGET, rows), self.test, False)
+        return usable & ~held, held
+
+    def _held_out(self, rows: ClientData, test: float, whole_federation: bool) -> Array:
+        if self.hashed:
+            return self._held_out_by_hash(rows, test)
+        groups = _groups(rows, self.group) if self.group else None
+        return held_out(rows, test, groups, self.seed, at_least_one=whole_federation)
 
     def _held_out_by_hash(self, rows: ClientData, test: float) -> Array:
         """A row that names no unit may be that of one who trains, so it is never scored."""

@@ -4,6 +4,8 @@ import dataclasses
 from typing import Any
 
 from fedweave.clients import TableClients
+from fedweave.errors import FedweaveValueError
+from fedweave.names import quoted
 from fedweave.tabular.columns import text_columns
 from fedweave.tabular.features import Features
 from fedweave.tabular.inputs import Known, fit_inputs
@@ -11,7 +13,7 @@ from fedweave.tabular.models.config import ModelConfig
 from fedweave.tabular.recipe import TableRecipe
 from fedweave.tabular.sources import DataConfig
 from fedweave.tabular.survey import Survey
-from fedweave.tabular.targets import fit_target
+from fedweave.tabular.targets import MOST_INFERRED_CLASSES, fit_target
 
 
 def survey_of(
@@ -41,6 +43,25 @@ def fitted(
     columns: list[Known], data: DataConfig, model: ModelConfig, benchmark: bool, notes: list[str]
 ) -> Features:
     positive = tuple(str(v).lower() if isinstance(v, bool) else str(v) for v in data.positive)
+    _require_enough_known(columns[-1], bool(positive or model.task))
     target, why = fit_target(columns[-1], model.task, positive, benchmark)
     notes.insert(0, why)
     return Features(fit_inputs(columns[:-1], notes), target)
+
+
+def _require_enough_known(target: Known, has_task: bool) -> None:
+    """Real sites may withhold rare values. What is left of a quantity can look like classes."""
+    if (facts := target.facts) is None or target.labels or target.bounds:
+        return
+    if facts.missing.any() and not facts.count.any():
+        raise FedweaveValueError(
+            f"The sites withheld every value of {quoted(target.name)}, as too few patients have "
+            "each. Declare its labels in data.schema, or its range in data.ranges."
+        )
+    labels = facts.labels or {}
+    is_partial = sum(labels.values()) < (facts.count + facts.missing).sum()
+    if is_partial and 0 < len(labels) <= MOST_INFERRED_CLASSES and not (has_task or facts.text):
+        raise FedweaveValueError(
+            f"The sites withheld the rare values of {quoted(target.name)}, so it is not clear "
+            'whether it names classes. Set model.task to "classification" or "regression".'
+        )

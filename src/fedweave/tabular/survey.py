@@ -12,7 +12,7 @@ import numpy as np
 
 import fedweave as fw
 from fedweave.analytics.sketch import shortened
-from fedweave.clients import LocalClients, Request, TableClients
+from fedweave.clients import LocalClients, TableClients
 from fedweave.data import ClientData
 from fedweave.data.tables.spellings import by_frequency, commonest_spellings
 from fedweave.names import folded
@@ -45,6 +45,12 @@ class Facts:
     whole: bool
     labels: dict[str, int] | None  # commonest first; None if too many, or not counted
 
+    @classmethod
+    def of_count(cls, rows: int) -> "Facts":
+        """Of a column of numbers about which nothing else is known."""
+        nan = np.full(1, np.nan)
+        return cls((), False, np.array([rows]), np.zeros(1), nan, nan, nan, nan, False, None)
+
     def pooled(self) -> tuple[float, float]:
         """The mean and the variance of all the elements together. There must be a value."""
         some = self.count > 0
@@ -73,6 +79,21 @@ class Survey:
     ) -> None:
         self._clients, self._recipe, self._labelled = clients, recipe, labelled
         self._answers, self._requested, self._secure = answers, False, secure
+
+    @cached_property
+    def questions(self) -> list[tuple[str, fw.Computation, int]]:
+        """All that it may ask: a view, the program that reads it, and the size of its batches."""
+        numbers = self._numbers.batch_type
+        found = [(NUMBERS, fw.analytics.summary(numbers), BATCH)]
+        found += [(LABELS + name, _label_counts(), LABEL_BATCH) for name in self._labelled]
+        if self._recipe.binned:
+            found.append((NUMBERS, bins.counter(numbers, self._secure), bins.BATCH))
+        return found
+
+    @property
+    def calls(self) -> int:
+        """The most of any one program."""
+        return _ATTEMPTS * max(1 + len(self._labelled), bins.MOST_PASSES * self._recipe.binned)
 
     def facts(self) -> dict[str, Facts]:
         """Of each column, with the labels of those that hold text."""
@@ -109,7 +130,8 @@ class Survey:
         if _EDGES not in self._answers:
             self._request()
             wanted = np.concatenate([np.full(len(places[n]), n in names) for n in places])
-            counter, cohort = self._counting
+            _, counter, size = self.questions[-1]
+            cohort = self._cohort(NUMBERS, size)
             found = bins.quantile_edges(
                 lambda cuts: self._clients.run(counter, cuts, cohort), wanted
             )
@@ -123,27 +145,24 @@ class Survey:
     def _request(self) -> None:
         if self._requested:
             return
-        requests = [*map(self._question, [NUMBERS, *(LABELS + name for name in self._labelled)])]
-        calls = len(requests)
-        if self._recipe.binned:
-            requests, calls = [*requests, self._counting], max(calls, bins.MOST_PASSES)
-        self._numbers.request(requests, _ATTEMPTS * calls)
+        requests = [(program, self._cohort(view, size)) for view, program, size in self.questions]
+        self._numbers.request(requests, self.calls)
         self._requested = True
 
     def _answer(self, view: str) -> Any:
         if view not in self._answers:
             self._request()
-            answer = self._clients.run(*self._question(view))
+            _, program, size = next(each for each in self.questions if each[0] == view)
+            answer = self._clients.run(program, self._cohort(view, size))
             if view != NUMBERS and (schema := self._clients.schema):
                 column = schema.columns[view.removeprefix(LABELS)]
                 answer = {"labels": _merged_spellings(answer["labels"], column.labels)}
             self._answers[view] = answer
         return self._answers[view]
 
-    def _question(self, view: str) -> Request:
-        if view == NUMBERS:
-            return self._summary, self._numbers.batches(BATCH)
-        return _label_counts(), self._clients.prepare(self._recipe, view).batches(LABEL_BATCH)
+    def _cohort(self, view: str, size: int) -> Any:
+        clients = self._numbers if view == NUMBERS else self._clients.prepare(self._recipe, view)
+        return clients.batches(size)
 
     @cached_property
     def _numbers(self) -> TableClients:
@@ -156,15 +175,6 @@ class Survey:
         shapes: list[Any] = [types[name].shape[1:] for name in names]
         ends = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
         return {name: range(*pair) for name, pair in zip(names, ends, strict=True)}
-
-    @cached_property
-    def _counting(self) -> Request:
-        counter = bins.counter(self._numbers.batch_type, self._secure)
-        return counter, self._numbers.batches(bins.BATCH)
-
-    @cached_property
-    def _summary(self) -> fw.Computation:
-        return fw.analytics.summary(self._numbers.batch_type)
 
 
 def facts_of(data: ClientData) -> dict[str, Facts]:

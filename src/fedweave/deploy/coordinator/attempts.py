@@ -49,6 +49,7 @@ class Rules:
     deadline: float
     most_bytes: int
     keep: Callable[[str], list[str]]
+    uploads: dict[str, Values] | None = None  # to be filled with what each site sends in the clear
 
 
 class Failed(FedweaveRuntimeError):
@@ -151,17 +152,19 @@ class Attempt:
             if not isinstance(answer, Masked if cut.secure else Upload):
                 raise Violation(f"{type(answer).__name__} is out of turn.")
             uploads.add(name, answer.plain)
+            if self._rules.uploads is not None:
+                self._rules.uploads[name] = answer.plain
 
         with contextlib.closing(uploads):
             if cut.secure:
                 self._secure_sums(cut, requests, held, take_plain, limit)
             else:
                 self._ask(requests, take_plain, limit)
-            sent = [aggregation(step).sent for step in cut.plain]
-            taken = map(uploads.take, self.counted)
-            self._fold(
-                cut.plain, ([[own[v] for v in each] for each in sent] for own in taken), held
-            )
+            self.add_up(cut, map(uploads.take, self.counted), held)
+
+    def add_up(self, cut: Cut, uploads: Iterable[Held], held: Held) -> None:
+        sent = [aggregation(step).sent for step in cut.plain]
+        self._fold(cut.plain, ([[own[v] for v in each] for each in sent] for own in uploads), held)
 
     def _secure_sums(
         self, cut: Cut, requests: Requests, held: Held, take_plain: Accept, limit: int

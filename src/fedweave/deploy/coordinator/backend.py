@@ -128,6 +128,7 @@ class Coordinator(Backend):
         self._calling = threading.Lock()  # A site has one call open.
         self._manifest: Manifest | None = None
         self.counted = list[str]()
+        self._uploads: dict[str, Any] | None = None  # kept only while `with_shares` calls
         self._hub = Hub(address, identity, self.roster, idle)
         self.address = self._hub.address
         say = tell or (lambda line: print(printable(line), file=sys.stderr))
@@ -378,7 +379,7 @@ class Coordinator(Backend):
             return sorted({call for holder in [*self._holders] for call in holder.calls(site)})
 
         terms = self._offered().hash, self._quorum, self._deadline, self._most_bytes
-        return Rules(self._hub, self.roster, *terms, keep)
+        return Rules(self._hub, self.roster, *terms, keep, self._uploads)
 
     def _note(self, attempt: Attempt) -> None:
         """Logs a site when it drops out, and not again in each round that it stays out."""

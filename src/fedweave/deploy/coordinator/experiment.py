@@ -1,6 +1,6 @@
 """An experiment at the sites. It takes a simulation's path, and then hands out the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import fedweave as fw
@@ -11,6 +11,7 @@ from fedweave.deploy.coordinator.tables import (
     SiteTables,
     read_manifest,
     sample_of,
+    served_sample,
 )
 from fedweave.errors import FedweaveValueError
 from fedweave.experiment import runner
@@ -22,6 +23,7 @@ from fedweave.experiment.scores import Scorer
 from fedweave.experiment.storage.folder import MODEL
 from fedweave.experiment.task import TableSource
 from fedweave.tabular.roles import declared_schema
+from fedweave.tabular.scales import scale_warnings
 
 
 def at_sites(
@@ -33,8 +35,12 @@ def at_sites(
     wait: float,
     survey: bool,
     log: Callable[[str], None],
+    without: Mapping[str, str] = {},
 ) -> ReadyExperiment:
-    """With `survey`, features are fitted to the sites' statistics, except under DP."""
+    """With `survey`, features are fitted to the sites' statistics, except under DP.
+
+    `without` has the sites that withheld an earlier attempt, with their reasons.
+    """
     simulated = {
         "data.function": experiment.source,
         "data.test_path": experiment.data.test_path,
@@ -45,11 +51,23 @@ def at_sites(
             f"Each site brings its own rows, so leave out {' and '.join(given)}."
         )
     declared = declared_schema(experiment.data, experiment.unit)
-    sample = sample_of(experiment.data, declared)
-    sites = SiteTables(coordinator, sample, out.resolve().name, wait, log)
+    config, is_begun = experiment.data, resume and (out / MANIFEST).exists()
+    if config.name:
+        table = read_manifest(out).table if is_begun else None
+        served = coordinator.dataset(config.name, wait=wait)
+        served = served.select(name for name in served if name not in without)
+        names, sample = served_sample(
+            served, config, declared, table and table.columns, coordinator._log
+        )
+    else:
+        names = [name for name in coordinator.roster.sites if name not in without]
+        sample = sample_of(config, declared)
+    if not names:
+        raise FedweaveValueError("No site can take part.")
+    sites = SiteTables(coordinator, sample, out.resolve().name, wait, log, names, config.name or "")
     if experiment.privacy:
         sites.check_private(experiment.seed, builders.sampler(experiment))
-    if resume and (out / MANIFEST).exists():  # Its features are settled, one way or the other.
+    if is_begun:  # Its features are settled, one way or the other.
         survey = (out / SURVEY).exists()
         if experiment.budget.unit:  # A site whose budget is spent would refuse a new manifest.
             sites.approved_calls = read_manifest(out).rounds
@@ -57,7 +75,11 @@ def at_sites(
         stored = fw.compiler.decode_value((out / SURVEY).read_bytes())
         sites.answers |= {question: stored[question] for question in dir(stored)}
     source = TableSource(sites, declared, sites.answers if survey else None)
-    return runner.planned(experiment, out if resume else None, source)
+    sites.proposer.describe(experiment)
+    ready = runner.planned(experiment, out if resume else None, source)
+    sites.proposer.settle(ready, sites.answers)
+    ready.warnings.extend(scale_warnings(sites.scales))
+    return ready
 
 
 def hand_out(ready: ReadyExperiment, result: Result, coordinator: Coordinator, out: Path) -> None:

@@ -35,6 +35,7 @@ def proposed(
 ) -> Iterator[str]:
     yield from ("", "What is computed. One approval covers all of it.")
     for number, scope in enumerate(proposal.scopes, 1):
+        assert isinstance(scope, AnalysisScope)
         first, *rest = _analysis(scope, data.get(scope.data))
         yield from (f"  {number}. {first}", *(f"     {line}" for line in rest))
     if minimum:

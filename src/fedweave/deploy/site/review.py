@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,10 +10,10 @@ import fedweave as fw
 from fedweave.compiler.storage import files
 from fedweave.data import ClientData
 from fedweave.deploy.identity.roster import Roster
-from fedweave.deploy.protocol.manifest import Manifest, Source
+from fedweave.deploy.protocol.manifest import TEST, TRAIN, Manifest, Source
 from fedweave.deploy.protocol.messages import Offer, Violation
 from fedweave.deploy.protocol.programs import OfferedProgram, offered
-from fedweave.deploy.protocol.proposals import Scope
+from fedweave.deploy.protocol.proposals import AnalysisScope, Proposal
 from fedweave.deploy.site import plain_words
 from fedweave.deploy.site.account import SiteAccount
 from fedweave.deploy.site.costs import paid_for, privacy_lines
@@ -24,7 +24,10 @@ from fedweave.deploy.site.policy import Policy, budget_of, objections
 from fedweave.deploy.site.proofs import Proof, proved, units_at_sites
 from fedweave.deploy.site.recipes import require_units_apart
 from fedweave.deploy.site.standard import Guarded, guarded, scope_of
-from fedweave.deploy.site.tables import as_one_client, columns_for, columns_of, sources
+from fedweave.deploy.site.tables import as_agreed, as_one_client, columns_for, columns_of, rows_for
+from fedweave.deploy.site.training import words
+from fedweave.deploy.site.training.minimums import Views, views_of
+from fedweave.deploy.site.training.programs import Rebuilt, rebuilt
 from fedweave.errors import FedweaveError, FedweaveValueError
 from fedweave.frames.minimums import Minimum
 from fedweave.frames.syntax import shown
@@ -61,6 +64,7 @@ class Review:
     needs_operator: bool  # even if a policy approves its kind
     withheld: tuple[str, ...]
     fault: Exception | None  # A refusal that the rows cause tells of them, so it needs approval.
+    table: ClientData | None  # the columns that an experiment reads
     _lines: Callable[[], Iterable[str]]
 
     @property
@@ -111,45 +115,120 @@ def reviewed(
     if faults:
         raise Violation(" ".join(["The site's policy forbids it.", *faults]))
 
-    scope = scope_of(manifest, offer.proposal, programs.values())
     is_derived = any(source.derived for source in manifest.sources.values())
     is_private = programs.keys() <= {*proofs, *manifest.local} and not is_derived
-    kind: RequestKind = "standard" if scope else "private" if is_private else "other"
+    if table:
+        use = _of_table(offer, wanted, data, site, policy, folder, programs, is_private)
+    else:
+        use = _of_data(offer, wanted, data, site, policy, programs)
+    if use.fault and not isinstance(data, ServedData) and not isinstance(use.fault, Violation):
+        raise use.fault  # which stops a site that only joined
+    kind: RequestKind = "standard" if use.proposal else "private" if is_private else "other"
+
+    def lines() -> Iterator[str]:
+        asker, is_one_step = roster.coordinator.name, use.request != manifest.hash
+        yield from plain_words.heading(asker, manifest, use.proposal, kind)
+        if fault := use.fault:
+            why = fault.message if isinstance(fault, FedweaveError) else repr(fault)
+            yield f"If you approve, the site will still refuse this step, and say so: {why}"
+        yield from use.lines()
+        yield from ("", *plain_words.recipients(asker, manifest, site))
+        yield from privacy_lines(manifest, verdicts, account)
+        yield from (*doubts, "", "In detail" + ", for the first step" * is_one_step)
+        yield from described(manifest, programs.values(), use.data, policy, verdicts, account)
+
+    about = kind, use.request, use.needs_operator, (*sorted(use.withheld),), use.fault, use.table
+    return Review(manifest, programs, use.data, proofs, account, *about, lines)
+
+
+class _Use(NamedTuple):
+    """What a manifest does with the site's data. Only a standard one has a `proposal`."""
+
+    data: dict[str, ClientData]
+    proposal: Proposal | None
+    request: str
+    needs_operator: bool
+    withheld: Iterable[str]
+    fault: Exception | None
+    lines: Callable[[], Iterable[str]]
+    table: ClientData | None = None
+
+
+def _of_data(
+    offer: Offer,
+    wanted: list[str],
+    data: Any,
+    site: str,
+    policy: Policy,
+    programs: Mapping[str, OfferedProgram],
+) -> _Use:
+    manifest = offer.manifest
+    scope = scope_of(manifest, offer.proposal, programs.values())
     proposal = offer.proposal if scope else None
     whole, minimums, parts, fault = {}, {}, {}, None
     try:
-        whole = _own(wanted, _sources(manifest, wanted, data, site, budget is not None), site)
+        whole = _own(wanted, _sources(manifest, wanted, data), site)
         minimums = {name: _minimum(policy, data, rows) for name, rows in whole.items()}
         parts = {
             name: _guarded(name, manifest.sources[name], rows, minimums[name], scope)
             for name, rows in whole.items()
         }
     except Exception as error:
-        if not isinstance(data, ServedData) and not isinstance(error, Violation):
-            raise  # which stops a site that only joined
         fault = error
     own = {name: part.rows for name, part in parts.items()}
 
     def lines() -> Iterator[str]:
-        asker = roster.coordinator.name
-        yield from plain_words.heading(asker, manifest, proposal, kind)
-        if fault:
-            why = fault.message if isinstance(fault, FedweaveError) else repr(fault)
-            yield f"If you approve, the site will still refuse this step, and say so: {why}"
         if proposal:
-            yield from plain_words.proposed(proposal, whole, next(iter(minimums.values()), None))
-        else:
-            yield from plain_words.unproposed(manifest, programs.values(), own)
-        yield from ("", *plain_words.recipients(asker, manifest, site))
-        yield from privacy_lines(manifest, verdicts, account)
-        yield from (*doubts, "", "In detail" + ", for the first step" * bool(proposal))
-        yield from described(manifest, programs.values(), own, policy, verdicts, account)
+            return plain_words.proposed(proposal, whole, next(iter(minimums.values()), None))
+        return plain_words.unproposed(manifest, programs.values(), own)
 
-    request = proposal.hash if proposal else manifest.hash
     needs_operator = any(part.has_small_times for part in parts.values())
-    withheld = sorted(shown(each) for part in parts.values() for each in part.withheld)
-    about = kind, request, needs_operator, (*withheld,), fault
-    return Review(manifest, programs, own, proofs, account, *about, lines)
+    withheld = [shown(each) for part in parts.values() for each in part.withheld]
+    return _Use(own, proposal, (proposal or manifest).hash, needs_operator, withheld, fault, lines)
+
+
+def _of_table(
+    offer: Offer,
+    wanted: list[str],
+    data: Any,
+    site: str,
+    policy: Policy,
+    folder: SiteFolder,
+    programs: Mapping[str, OfferedProgram],
+    is_private: bool,
+) -> _Use:
+    """A private run has no minimum counts, since a refusal would tell of the rows with no noise."""
+    manifest, table = offer.manifest, offer.manifest.table
+    assert table is not None
+    rows, minimum, step, why, fault = None, None, None, None, None
+    views, own = Views({}, frozenset(), False), {}
+    try:
+        given = as_agreed(table, data.rows) if isinstance(data, ServedData) else data
+        rows = rows_for(table, given, site, budget_of(policy) is not None)
+        if not is_private:
+            found, minimum = rebuilt(manifest, offer.proposal, rows), _minimum(policy, data, rows)
+            step, why = (found, None) if isinstance(found, Rebuilt) else (None, found)
+        views = views_of(manifest, wanted, rows, minimum, step)
+        for name, view in views.data.items():
+            own[name] = _guarded(name, manifest.sources[name], view, minimum, None).rows
+    except Exception as error:
+        fault = error
+
+    def lines() -> Iterator[str]:
+        if step:
+            yield from words.standard(step, manifest, own, minimum)
+            return
+        yield from [f"  It is not standard. {why}"] if why else ()
+        yield from plain_words.unproposed(manifest, programs.values(), own)
+        if manifest.sources.keys() - {TRAIN, TEST}:
+            yield "  It reads a survey's data."
+            yield from (f"  {line}" for line in words.survey(manifest, minimum))
+
+    proposal, request = offer.proposal if step else None, manifest.hash
+    # A survey's approval covers its training. One of training alone never covers a survey.
+    if proposal and step and (step.is_survey or proposal.hash in folder.log.memory.approvals):
+        request = proposal.hash
+    return _Use(own, proposal, request, views.needs_operator, views.withheld, fault, lines, rows)
 
 
 def _verdicts(
@@ -225,7 +304,11 @@ def _minimum(policy: Policy, data: Any, rows: ClientData) -> Minimum | None:
 
 
 def _guarded(
-    name: str, source: Source, rows: ClientData, minimum: Minimum | None, scope: Scope | None
+    name: str,
+    source: Source,
+    rows: ClientData,
+    minimum: Minimum | None,
+    scope: AnalysisScope | None,
 ) -> Guarded:
     part = guarded(source.derived, rows, minimum, scope) if source.derived else Guarded(rows)
     if str(part.rows.batch_type) != source.batch_type:
@@ -234,18 +317,12 @@ def _guarded(
     return part
 
 
-def _sources(
-    manifest: Manifest, wanted: list[str], data: Any, site: str, is_wary: bool
-) -> Mapping[str, ClientData]:
+def _sources(manifest: Manifest, wanted: list[str], data: Any) -> Mapping[str, ClientData]:
     """The site's `data`, as `Site` takes it, by name."""
     if isinstance(data, Mapping):
         return data
     if isinstance(data, ServedData):
-        if manifest.table is None:
-            return {name: columns_of(manifest.sources[name], data.rows) for name in wanted}
-        data = data.rows
-    if manifest.table is not None:
-        return sources(manifest.table, wanted, data, site, is_wary)
+        return {name: columns_of(manifest.sources[name], data.rows) for name in wanted}
     if isinstance(data, ClientData):
         return {_OWN: data}
     if _OWN not in wanted or not (derived := manifest.sources[_OWN].derived):

@@ -10,7 +10,7 @@ from fedweave.data import ClientData
 from fedweave.deploy.protocol.manifest import Manifest
 from fedweave.deploy.protocol.messages import WITHHELD, Violation
 from fedweave.deploy.protocol.programs import OfferedProgram
-from fedweave.deploy.protocol.proposals import AnalysisScope, Proposal, Scope
+from fedweave.deploy.protocol.proposals import AnalysisScope, Proposal
 from fedweave.frames import minimums
 from fedweave.frames.cells import Concealment
 from fedweave.frames.fields import FollowUp, Spellings
@@ -66,21 +66,24 @@ class Guarded(NamedTuple):
 
 def scope_of(
     manifest: Manifest, proposal: Proposal | None, programs: Iterable[OfferedProgram]
-) -> Scope | None:
+) -> AnalysisScope | None:
     """The part of the proposal that the manifest is within, if there is one."""
     if proposal is None or manifest.proposal != proposal.hash:
         return None
-    return next((s for s in proposal.scopes if _is_step(manifest, s, [*programs])), None)
+    analyses = [each for each in proposal.scopes if isinstance(each, AnalysisScope)]
+    if len(analyses) < len(proposal.scopes):  # A training run is proposed alone.
+        return None
+    return next((each for each in analyses if _is_step(manifest, each, [*programs])), None)
 
 
 def guarded(
-    table: Derived, rows: ClientData, minimum: Minimum | None, scope: Scope | None
+    table: Derived, rows: ClientData, minimum: Minimum | None, scope: AnalysisScope | None
 ) -> Guarded:
     """A description goes on without some variables. Any other statistic is withheld whole."""
     if minimum is None:
         return Guarded(table.apply(rows))
     withheld = frozenset[str]()
-    if isinstance(scope, AnalysisScope) and scope.method == "describe":
+    if scope and scope.method == "describe":
         withheld = minimums.withheld_variables(scope.census, rows, minimum)
     concealment = Concealment(withheld, minimum.is_few)
     derived, cells = table.apply(rows, concealment), table.selection.cells(rows, concealment)

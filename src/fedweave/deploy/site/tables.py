@@ -1,19 +1,20 @@
 """A site's own file, as the sources that `fedweave serve` asks for."""
 
 import dataclasses
-from collections.abc import Collection
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from fedweave.data import ClientData, Column, Schema, load
-from fedweave.deploy.protocol.manifest import TEST, TRAIN, Source
+from fedweave.deploy.protocol.manifest import Source
+from fedweave.deploy.protocol.messages import Violation
 from fedweave.errors import FedweaveValueError
 from fedweave.frames.frame import RowSelection
-from fedweave.names import Names, folded, listed
+from fedweave.names import Names, folded, quoted
 from fedweave.tabular.columns import usable_columns
-from fedweave.tabular.recipe import INPUTS, WITH_TARGET, TableRecipe
+from fedweave.tabular.features import as_labels, codes_of
+from fedweave.tabular.recipe import TableRecipe
 from fedweave.tabular.sources import is_table
 from fedweave.types import StructType, TensorType, to_type
 
@@ -32,20 +33,34 @@ class File:
     encoding: str | None = None
 
 
-def sources(
-    table: TableRecipe, wanted: Collection[str], given: Any, site: str, is_wary: bool = False
-) -> dict[str, ClientData]:
-    """A site with a privacy budget `is_wary` of the coordinator's schema."""
-    file = given if isinstance(given, File) else File(given)
-    rows = as_one_client(_read(table, file, is_wary), site)
-    train, test = table.split(table.view(WITH_TARGET, rows), whole_federation=False)
-    sides = {TRAIN: train, TEST: test}
-    if unknown := {INPUTS, WITH_TARGET}.intersection(wanted):
-        raise FedweaveValueError(f"A table has no data {listed(unknown)}.")
-    return {
-        name: table.view(INPUTS, sides[name]) if name in sides else table.view(name, train)
-        for name in wanted
-    }
+def rows_for(table: TableRecipe, given: Any, site: str, is_wary: bool = False) -> ClientData:
+    """The recipe's columns. A site with a privacy budget `is_wary` of the coordinator's schema."""
+    return as_one_client(
+        _read(table, given if isinstance(given, File) else File(given), is_wary), site
+    )
+
+
+def as_agreed(table: TableRecipe, rows: ClientData) -> ClientData:
+    """A standing site's rows, with the kinds and the missing values that the recipe declares."""
+    declared, own = (table.schema or Schema()).columns, Names([*usable_columns(rows)], "The data")
+    columns, kinds = {}, rows.schema.columns if rows.schema else {}
+    for name in table.columns:
+        spelled = own.names[own.find(name, "which the manifest names")]
+        values, column, kind = (
+            rows.column(spelled),
+            declared.get(name, Column()),
+            kinds[spelled].kind,
+        )
+        if (column.kind, kind) == ("category", "number"):
+            values = as_labels(values)
+        elif column.kind not in (None, kind):
+            raise Violation(f"{quoted(name)} is a {kind} here, and not a {column.kind}.")
+        if column.missing and name != table.unit:  # The coordinator may not redraw the units.
+            is_missing = codes_of(name, values, column.missing) >= 0
+            values = np.where(is_missing, "" if values.dtype == object else np.nan, values)
+        columns[name] = values
+    numbers = {name: "float64" for name, values in columns.items() if values.dtype != object}
+    return ClientData.from_arrays(columns, np.zeros(rows.sizes.sum(), int), numbers)
 
 
 def columns_for(selection: RowSelection, given: Any) -> ClientData:

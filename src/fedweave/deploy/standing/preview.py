@@ -26,7 +26,7 @@ def preview(file: SiteFile, name: str, snapshot: Snapshot) -> Iterator[str]:
     width = max(map(len, map(quoted, snapshot.listing)))
     for column, kind in snapshot.listing.items():
         values = rows.column(column)
-        about = _labels(values, minimum) if kind == "category" else _range(values, kind)
+        about = _labels(values, minimum) if kind == "category" else range_in_words(values, kind)
         absent = int((values == "" if kind == "category" else np.isnan(values)).sum())
         yield f"  {quoted(column):{width}}  {kind:8}  {about}" + f"; {absent:,} missing" * bool(
             absent
@@ -50,7 +50,7 @@ def _labels(values: Array, minimum: Minimum) -> str:
     return ", ".join(shown) or "no labels"
 
 
-def _range(values: Array, kind: str) -> str:
+def range_in_words(values: Array, kind: str) -> str:
     if not (present := values[np.isfinite(values)]).size:
         return "no values"
     ends = np.quantile(present, [0, 1, 0.5])

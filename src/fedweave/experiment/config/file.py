@@ -149,6 +149,11 @@ def read(
         return _parsed(tables, reader)
 
 
+def described(tables: Table) -> Experiment:
+    """From another party's tables. Its reader has no folder and no code, so they can name none."""
+    return _parsed(tables, parts.BuiltInReader())
+
+
 def _parsed(tables: Table, reader: PartReader) -> Experiment:
     # First, since a later version may have keys that this one lacks.
     version = tables.get(settings.match("version", tables) or "")

@@ -143,11 +143,17 @@ class PartReader:
                 return dict(value)  # It amends the default, which depends on the data.
             return self.part(key, value, kinds.OPTIMIZER)
         if key.endswith((".path", "_path")):
-            return settings.located(key, value, self.folder)
+            return self._located(key, value)
         value = settings.typed(key, value, hint)
         if key.endswith(".learning_rate") and isinstance(value, int | float) and value < 0:
             raise FedweaveValueError(f"{key} must not be negative, got {value}.")
         return value
+
+    def _located(self, key: str, given: Any) -> str:
+        return settings.located(key, given, self.folder)
+
+    def _own(self, key: str, given: Any) -> tuple[str, Function]:
+        return self.code.function(key, given)
 
     def _function(
         self, key: str, table: Mapping[str, Any], kind: Kind, default: str
@@ -157,7 +163,7 @@ class PartReader:
             raise FedweaveValueError(f"{key} has both a name and a function. Leave one out.")
         [(which, given)] = head.items()
         if which == "function" or ":" in str(given):
-            return self.code.function(dotted(key, which), given)
+            return self._own(dotted(key, which), given)
         if given == "":
             raise FedweaveValueError(
                 f"{key}.name is missing. {settings.suggestion('', kind.names)}"
@@ -166,6 +172,19 @@ class PartReader:
             raise FedweaveValueError(f"{key}: {shown(given)} belongs in the table [privacy].")
         name = settings.named(f"{key}.name", given, kind.names)
         return name, kind.names[name]
+
+
+class BuiltInReader(PartReader):
+    """For another party's tables. It has no way to the user's code, or to a file."""
+
+    def __init__(self) -> None:
+        self.for_sites = True
+
+    def _located(self, key: str, given: Any) -> str:
+        raise FedweaveValueError(f"{key} names a file.")
+
+    def _own(self, key: str, given: Any) -> tuple[str, Function]:
+        raise FedweaveValueError(f"{key} names a function that is not built in.")
 
 
 def names_function(table: Mapping[str, Any]) -> bool:

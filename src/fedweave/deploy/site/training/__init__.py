@@ -1,0 +1,1 @@
+"""A built-in model's survey and training, as a standard request at a site."""
