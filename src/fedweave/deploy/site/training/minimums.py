@@ -35,7 +35,7 @@ def views_of(
     minimum: Minimum | None,
     step: Rebuilt | None,
 ) -> Views:
-    """Any survey is held to the `minimum`. Training is only if it is a standard `step`."""
+    """Any survey is held to the `minimum`. Only a standard `step` is withheld for its batches."""
     table = manifest.table
     assert table is not None
     if unknown := {INPUTS, WITH_TARGET}.intersection(wanted):
@@ -44,11 +44,11 @@ def views_of(
     surveyed = [name for name in wanted if name not in (TRAIN, TEST)]
     data, withheld = _surveyed(table, surveyed, rows.take(train), minimum and minimum.of(train))
     needs_operator = bool(minimum and step and step.has_trees)
-    if minimum and step and table.features and step.parameters:
+    if minimum and table.features:  # Approved as standard, it may come again with no description.
         if isinstance(target := table.features.target, Classes):  # A withheld class is not learned.
             train = train & (target.encode(rows.column(target.column)) >= 0)
         test = test & (not minimum.is_few(test))
-        if TRAIN in wanted:
+        if step and step.parameters and TRAIN in wanted:
             _require_enough(manifest, minimum.of(train))
             needs_operator |= train.sum() < ROWS_PER_PARAMETER * step.parameters
     for name, side in {TRAIN: train, TEST: test}.items():
