@@ -84,7 +84,8 @@ class Survey:
     def questions(self) -> list[tuple[str, fw.Computation, int]]:
         """All that it may ask: a view, the program that reads it, and the size of its batches."""
         numbers = self._numbers.batch_type
-        found = [(NUMBERS, fw.analytics.summary(numbers), BATCH)]
+        summary = fw.analytics.summary(numbers)
+        found: list[tuple[str, fw.Computation, int]] = [(NUMBERS, summary, BATCH)]
         found += [(LABELS + name, _label_counts(), LABEL_BATCH) for name in self._labelled]
         if self._recipe.binned:
             found.append((NUMBERS, bins.counter(numbers, self._secure), bins.BATCH))

@@ -57,7 +57,7 @@ def at_sites(
         served = coordinator.dataset(config.name, wait=wait)
         served = served.select(name for name in served if name not in without)
         names, sample = served_sample(
-            served, config, declared, table and table.columns, coordinator._log
+            served, config, declared, table.columns if table else None, coordinator._log
         )
     else:
         names = [name for name in coordinator.roster.sites if name not in without]
