@@ -265,3 +265,9 @@ def test_a_simulation_warns_of_a_site_in_other_units(tmp_path):
     task = prepare(data, ModelConfig(), seed=0, private=False)
     [warning] = [each for each in task.warnings if "other units" in each]
     assert "'chol'" in warning and "'south'" in warning and "'north'" not in warning
+
+
+def test_recoded_numbers_with_gaps_stay_numbers(tmp_path):
+    (path := tmp_path / "t.csv").write_text("age,chol\n40,0\n50,\n60,245\n")
+    own = Export(DatasetConfig(str(path), recode={"chol": {"0": ""}}), "north").snapshot()
+    np.testing.assert_equal(own.rows.column("chol"), [np.nan, np.nan, 245])

@@ -134,6 +134,8 @@ def _recoded(column: Array, table: Mapping[str, Any]) -> Array:
     is_exact = found.is_exact and column.dtype == object
     places = Labelled(np.arange(len(found.labels)), found.labels, is_exact).places([*table])
     labels = [label if k < 0 else targets[k] for label, k in zip(found.labels, places, strict=True)]
+    used = {*np.unique(found.codes).tolist()}  # A missing number has a label too, and no row.
+    labels = [label if k in used else "" for k, label in enumerate(labels)]
     numbers = [readings(label).get(".") if label else np.nan for label in labels]
     if None in numbers or any(value and isinstance(value, str) for value in table.values()):
         return np.array([*labels, ""], object)[found.codes]
