@@ -189,8 +189,8 @@ def test_serve_and_join_equal_train_though_the_coordinator_is_killed(address):
         rounds = kill_and_resume(address, kills=2, seed=0)
         assert [site.wait(LONG) for site in sites] == [0, 0]
     operators.assert_simulation_agrees("run", rounds)
-    # The survey, the run, and the run with its last round brought forward.
-    assert len(logged("at-north", "approved")) == 3
+    # The whole request, its survey, the run, and the run with its last round brought forward.
+    assert len(logged("at-north", "approved")) == 4
 
 
 def test_a_killed_private_run_is_charged_for_every_call_that_a_site_saw(address):

@@ -244,8 +244,9 @@ def test_minimum_counts_bind_training(offers, review):
         (table, 9, "a batch has fewer than 9"),
         (table.assign(patient=np.arange(120) // 12), 3, "a round may see fewer than 3"),
     ]:
-        with pytest.raises(Violation, match=why):
-            review(training, own, least)
+        for offer in training, replace(training, proposal=None):
+            fault = review(offer, own, least).fault
+            assert isinstance(fault, Violation) and why in fault.message
 
 
 def test_a_survey_shows_no_number_of_a_few_patients(offers, review):

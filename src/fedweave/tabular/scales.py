@@ -10,7 +10,7 @@ from fedweave.names import quoted
 from fedweave.tabular.columns import usable_columns
 from fedweave.types import TEXT
 
-_FAR, _FEWEST_ROWS, _MOST_CLIENTS = 3, 10, 50
+_FAR, _FEWEST_ROWS, _MOST_CLIENTS = 3, 10, 20
 
 
 class Scale(NamedTuple):

@@ -35,7 +35,7 @@ def views_of(
     minimum: Minimum | None,
     step: Rebuilt | None,
 ) -> Views:
-    """Any survey is held to the `minimum`. Only a standard `step` is withheld for its batches."""
+    """Any survey is held to the `minimum`, and so is any training on fitted features."""
     table = manifest.table
     assert table is not None
     if unknown := {INPUTS, WITH_TARGET}.intersection(wanted):
@@ -48,9 +48,9 @@ def views_of(
         if isinstance(target := table.features.target, Classes):  # A withheld class is not learned.
             train = train & (target.encode(rows.column(target.column)) >= 0)
         test = test & (not minimum.is_few(test))
-        if step and step.parameters and TRAIN in wanted:
+        if TRAIN in wanted:
             _require_enough(manifest, minimum.of(train))
-            needs_operator |= train.sum() < ROWS_PER_PARAMETER * step.parameters
+            needs_operator |= train.sum() < ROWS_PER_PARAMETER * ((step and step.parameters) or 0)
     for name, side in {TRAIN: train, TEST: test}.items():
         if name in wanted:
             data[name] = table.view(INPUTS, rows if side.all() else rows.take(side))
