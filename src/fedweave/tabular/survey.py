@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -84,8 +84,7 @@ class Survey:
     def questions(self) -> list[tuple[str, fw.Computation, int]]:
         """All that it may ask: a view, the program that reads it, and the size of its batches."""
         numbers = self._numbers.batch_type
-        summary = fw.analytics.summary(numbers)
-        found: list[tuple[str, fw.Computation, int]] = [(NUMBERS, summary, BATCH)]
+        found = [(NUMBERS, _summary(numbers), BATCH)]
         found += [(LABELS + name, _label_counts(), LABEL_BATCH) for name in self._labelled]
         if self._recipe.binned:
             found.append((NUMBERS, bins.counter(numbers, self._secure), bins.BATCH))
@@ -206,6 +205,11 @@ def _as_answer(counts: Mapping[str, int], complete: bool) -> Any:
     strings = np.array(by_frequency(counts), object)
     totals = np.array([counts[label] for label in strings], np.int64)
     return {"strings": strings, "counts": totals, "complete": complete}
+
+
+@lru_cache(maxsize=4)
+def _summary(numbers: fw.Type) -> fw.Computation:
+    return fw.analytics.summary(numbers)
 
 
 @cache

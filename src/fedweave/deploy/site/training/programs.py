@@ -35,6 +35,8 @@ from fedweave.types import Type
 MOST_BYTES, MOST_PARAMETERS, MOST_ROUNDS, MOST_CACHED = 20_000, 2_000_000, 100_000, 10**8
 _MOST_LAYERS, _MOST_REPEATS = 16, 256  # A part's whole number may be the length of a loop.
 
+_kept_hash = functools.lru_cache(maxsize=8)(files.content_hash)  # Surveys share their programs.
+
 
 @dataclass(frozen=True)
 class Rebuilt:
@@ -145,7 +147,7 @@ def _survey(
     for view, _, size in survey.questions:
         _, batchings = sources.setdefault(view, (str(table.view(view, sample).batch_type), []))
         batchings.append(AllowedBatching(size, 1, None, False))
-    hashes = {*map(files.content_hash, {program for _, program, _ in survey.questions})}
+    hashes = {*(_kept_hash(program) for _, program, _ in survey.questions)}
     return _Expected(Rebuilt(scope, experiment), hashes, sources, survey.calls)
 
 
