@@ -12,15 +12,16 @@ import pytest
 from msgspec.structs import replace
 
 import fedweave as fw
+from fedweave.deploy import transport
 from fedweave.deploy.protocol import messages as m
-from fedweave.deploy.protocol.offers import Offering
+from fedweave.deploy.protocol.offers import RELEASE, Offering
 from fedweave.deploy.protocol.programs import BLUEPRINT
 from fedweave.deploy.protocol.proposals import MOST_SCOPES
 from fedweave.deploy.standing import site_file
 from fedweave.deploy.standing.inbox import Inbox
 from fedweave.deploy.standing.service import StandingSite
 from fedweave.stats.pooling import blueprints
-from tests.deploy.federations import PATIENCE, until
+from tests.deploy.federations import PATIENCE, federation, plain_total, until
 from tests.deploy.standing_sites import consortium, write_site
 from tests.deploy.test_messages import mutated
 from tests.stats.trials import trial
@@ -234,6 +235,15 @@ def test_a_damaged_letter_is_named_and_standard_requests_go_on(two, offers, tmp_
             assert path.name in error.message and "use its inbox" in site._offered(other).reason
             refused += 1
     assert refused > 100 and site._offered(offers[0]) == m.Ready()
+
+
+@pytest.mark.parametrize(("header", "why"), [(RELEASE, "only joined"), ("none", "Upgrade that")])
+def test_a_site_that_only_joined_is_told_apart(tmp_path, monkeypatch, header, why):
+    monkeypatch.setattr(transport, "RELEASE", header)  # Release 0.1.0 sets none.
+    with federation(tmp_path, ["a", "b"]) as real:
+        real.begin(plain_total)
+        with pytest.raises(fw.FedweaveError, match=f"'a': It .*{why}"):
+            real.coordinator.dataset("visits")
 
 
 def test_a_site_dials_every_two_seconds_however_long_nobody_listens(two, tmp_path):

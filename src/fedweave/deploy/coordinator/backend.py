@@ -21,7 +21,7 @@ from fedweave.compiler.storage import files
 from fedweave.deploy.coordinator.analyses import AnalysableSites
 from fedweave.deploy.coordinator.attempts import Attempt, Failed, Rules
 from fedweave.deploy.coordinator.datasets import SiteDataset
-from fedweave.deploy.coordinator.hub import ABSENT, BUSY, LATE, Hub
+from fedweave.deploy.coordinator.hub import ABSENT, BUSY, LATE, Hub, reasons
 from fedweave.deploy.coordinator.readiness import Readiness
 from fedweave.deploy.coordinator.references import AtSites, SiteCohort, SiteData
 from fedweave.deploy.identity.keys import Identity, PathLike
@@ -172,13 +172,17 @@ class Coordinator(Backend):
         self._patience = require_number("wait", wait, "[0, inf]")
         catalogues = self._readiness.catalogues([*self.roster.sites], self._patience)
         listings = {site: each.data[name] for site, each in catalogues.items() if name in each.data}
+        joined = self._hub.joined()
         if not listings:
             served = listed(sorted({data for each in catalogues.values() for data in each.data}))
             fix = f"They serve {served}." if served else "Start them with `fedweave site run`."
-            raise FedweaveKeyError(f"No site serves the data {quoted(str(name))}. {fix}")
+            raise FedweaveKeyError(
+                f"No site serves the data {quoted(str(name))}. {fix}{reasons(joined)}"
+            )
         data = SiteDataset(self, name, listings, [columns] if isinstance(columns, str) else columns)
         out = dict.fromkeys(self.roster.sites.keys() - catalogues.keys(), "It is not connected.")
         out |= dict.fromkeys(catalogues.keys() - listings.keys(), "It does not serve that data.")
+        out |= joined
         out |= {} if columns is None else data.lacking(data.kinds)
         data = data.without(dict(sorted(out.items())))
         for note in data.notes:

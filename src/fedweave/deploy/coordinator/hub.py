@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import grpc
 from msgspec.structs import replace
@@ -112,7 +112,8 @@ class Hub:
         self._answers: dict[str, Body | Violation] = {}
         self._refused = collections.deque[str](maxlen=20)
         self._limit, self._encoder = _LEAST_LIMIT, messages.SharingEncoder()
-        self._taking_in = threading.Lock()  # an answer from its temporary file
+        # Each thread's heap keeps what it once held, so one thread reads all the large answers.
+        self._reader = ThreadPoolExecutor(1)
         service, method = messages.METHOD[1:].split("/")
         methods = {method: grpc.stream_stream_rpc_method_handler(self._stream)}
         handler = grpc.method_handlers_generic_handler(service, methods)
@@ -170,6 +171,13 @@ class Hub:
     def standing(self) -> set[str]:
         return {name for name, link in self._connected().items() if link.is_standing}
 
+    def joined(self) -> dict[str, str]:
+        """Why each site that is not a standing one serves no named data."""
+        old = "It runs Fedweave 0.1.0. Upgrade that site, and start it with `fedweave site run`."
+        new = "It only joined. Start it with `fedweave site run`."
+        links = (pair for pair in self._connected().items() if not pair[1].is_standing)
+        return {name: old if link.release == _FIRST_RELEASE else new for name, link in links}
+
     def pending(self) -> dict[str, str]:
         """The id of the offer in the inbox of each site whose operator has yet to decide."""
         links = self._connected().items()
@@ -214,6 +222,8 @@ class Hub:
         """
         deadline, waiting, out = time.monotonic() + seconds, {*requests}, dict[str, str]()
         awaited = {READY} if enough else {READY, BUSY}
+        for body in [*requests.values()][:1]:  # What they share is then in this thread's heap.
+            self._encoder.pieces(Message(ticket, body))
         with self._changed:
             self._limit = max(self._limit, limit)  # or a late answer would be cut off
             self._requests = {name: Message(ticket, body) for name, body in requests.items()}
@@ -368,16 +378,18 @@ class Hub:
                 self._changed.notify_all()
                 return message is not None and self._heard(link, message)
 
+        def read(file: IO[bytes]) -> bool:
+            with self._changed:
+                self._changed.wait_for(lambda: not self._answers)
+            return told(None if arrival.lacks else messages.decode(file.read()))
+
         if arrival.size <= max(IN_MEMORY // max(len(self._links), 1), messages.CHUNK_BYTES):
             return told(arrival.message(limit))
         arrival.require_within(limit)
         with writing_temporary_files(), tempfile.TemporaryFile() as file:
             file.writelines(arrival)
             file.seek(0)
-            with self._taking_in:
-                with self._changed:
-                    self._changed.wait_for(lambda: not self._answers)
-                return told(None if arrival.lacks else messages.decode(file.read()))
+            return self._reader.submit(read, file).result()
 
     def _heard(self, link: _Link, message: Message) -> bool:
         """Whether the message was one that is waited for."""
