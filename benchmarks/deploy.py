@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import re
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -102,15 +103,29 @@ def sites(rounds: int = 200, megabytes: int = 20) -> Iterator[Row]:
     yield Row("added by a plain round of four sites", np.median(added[10:]) * 1e3, 50, "ms")
 
     with _federation(2, megabytes * 250_000 // FEATURES) as (coordinator, process, cohort, pids):
-        state, resident = process.initialize(), []
+        state, sizes = process.initialize(), []
         for _ in range(rounds):
             with fw.using(coordinator):
                 _, (state, _) = timed(process.next, state, cohort)
-            resident.append([*map(_resident, ["self", *pids])])
-    _, early, _, late = (np.median(part, 0) for part in np.array_split(resident, 4))
+            sizes.append([*map(resident, ["self", *pids])])
+    _, early, _, late = (np.median(part, 0) for part in np.array_split(sizes, 4))
     for who, before, after in zip(["coordinator", "site 1", "site 2"], early, late, strict=True):
         detail = f"from {before:.0f} MB, over {rounds} rounds of a {megabytes} MB model"
         yield Row(f"growth of memory, {who}", after - before, 100, "MB", detail)
+
+
+def fifty(count: int = 50, megabytes: int = 20, rounds: int = 5) -> Iterator[Row]:
+    """Each site has its own connection, and they all upload at once."""
+    outputs = megabytes * 250_000 // FEATURES
+    with _federation(count, outputs, processes=1) as (coordinator, process, cohort, _):
+        state, start = process.initialize(), time.perf_counter()
+        with fw.using(coordinator):
+            for _ in range(rounds):
+                _, (state, _) = timed(process.next, state, cohort)
+        seconds = (time.perf_counter() - start) / rounds
+        assert len(coordinator.counted) == count, "A site dropped out."
+    detail = f"{count} sites, a {megabytes} MB model, {seconds:.1f} s a round"
+    yield Row("peak memory of the coordinator", resident("self", "VmHWM"), 1500, "MB", detail)
 
 
 def _rows(names: list[str]) -> fw.data.ClientData:
@@ -118,14 +133,34 @@ def _rows(names: list[str]) -> fw.data.ClientData:
     return fw.data.ClientData.from_arrays({"x": np.tile(x, (len(names), 1))}, np.repeat(names, 20))
 
 
-def _join(address: str, folder: Path, name: str) -> None:
-    who = folder / name, folder / "roster.toml", _rows([name]), folder / name / "out"
-    Site(address, *who, approve=lambda review: True).run(patience=10)
+def _join(address: str, folder: Path, names: list[str]) -> None:
+    """The sites of one process have the same rows, so the first computes for all of them."""
+    turn, answers = threading.Lock(), dict[str, messages.Message]()
+
+    class Twin(Site):
+        def _answer(self, request: messages.Message) -> messages.Message:
+            with turn:
+                if isinstance(request.body, messages.Offer):
+                    return super()._answer(request)
+                if request.ticket not in answers:
+                    answers.clear()
+                    answers[request.ticket] = super()._answer(request)
+                return answers[request.ticket]
+
+    def run(name: str) -> None:
+        who = folder / name, folder / "roster.toml", _rows([name]), folder / name / "out"
+        kind = Twin if len(names) > 1 else Site
+        kind(address, *who, approve=lambda review: True).run(patience=10)
+
+    for thread in (threads := [threading.Thread(target=run, args=[name]) for name in names]):
+        thread.start()
+    for thread in threads:
+        thread.join()
 
 
 @contextlib.contextmanager
-def _federation(count: int, outputs: int) -> Iterator[tuple]:
-    """FedAvg of a linear model, with each site in a process of its own."""
+def _federation(count: int, outputs: int, processes: int | None = None) -> Iterator[tuple]:
+    """FedAvg of a linear model, by default with each site in a process of its own."""
     batch_type, weights = _rows(["any"]).batch_type, np.zeros((FEATURES, outputs), np.float32)
 
     def loss(weights, rows):
@@ -139,16 +174,16 @@ def _federation(count: int, outputs: int) -> Iterator[tuple]:
     ):
         cohort, pids = coordinator.data(batch_type).batches(10), []
         coordinator.offer("benchmark", [process], [cohort], 1000)
-        for name in roster.sites:
-            site = _SPAWN.Process(target=_join, args=(coordinator.address, folder, name))
+        for names in np.array_split([*roster.sites], processes or count):
+            site = _SPAWN.Process(target=_join, args=(coordinator.address, folder, names.tolist()))
             site.start()
             running.callback(site.join)
             pids.append(site.pid)
-        coordinator.wait(120)
+        coordinator.wait(600)
         yield coordinator, process, cohort, pids
 
 
-def _resident(pid: object) -> float:
-    return (
-        int(re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) * 1024 / 1e6
-    )
+def resident(pid: object, field: str = "VmRSS") -> float:
+    """In megabytes."""
+    [kilobytes] = re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kilobytes) * 1024 / 1e6
