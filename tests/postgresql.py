@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -19,6 +19,7 @@ class Database(NamedTuple):
 
     url: str
     password: str
+    stopped: Any  # a context in which the server is down
 
     def run(self, statements):
         """Commits them, and gives the rows of the last, if it has any."""
@@ -57,8 +58,18 @@ def _server(initdb, folder):
     login = "-U", "tester", "--pwfile=password", "--auth=scram-sha-256"
     run("initdb", *login, "--encoding=UTF8", "--locale=C", "--no-sync")
     settings = f"-h 127.0.0.1 -p {port} -F -c unix_socket_directories= -c timezone=Asia/Kolkata"
-    run("pg_ctl", "start", "-w", "-l", "log", "-o", settings)
+    start = "pg_ctl", "start", "-w", "-l", "log", "-o", settings
+
+    @contextlib.contextmanager
+    def stopped():
+        run("pg_ctl", "stop", "-w", "-m", "fast")
+        try:
+            yield
+        finally:
+            run(*start)
+
+    run(*start)
     try:
-        yield Database(f"postgresql://tester@127.0.0.1:{port}/postgres", password)
+        yield Database(f"postgresql://tester@127.0.0.1:{port}/postgres", password, stopped)
     finally:
         run("pg_ctl", "stop", "-w", "-m", "immediate")
