@@ -29,6 +29,7 @@ SLOW = [
         "deploy/test_statistics.py",
         "deploy/test_network.py",
         "deploy/test_standing.py",
+        "deploy/test_standing_training.py",
         "deploy/test_minimums.py",
         "deploy/test_standing_processes.py",
         "deploy/test_bad_requests.py",

@@ -113,7 +113,7 @@ def status(
     say(f"{[*found.sites.values()].count(READY)} of {len(found.sites)} sites are ready.")
     for name, state in found.sites.items():
         say(f"  {name}: {state}")
-        if contact := found.contacts.get(name):
-            say(f"    Fedweave {contact.version}, last heard at {contact.time}")
+    for name, contact in found.contacts.items():
+        say(f"Last heard from {name} at {contact.time}. It runs Fedweave {contact.version}.")
     for refusal in found.refused:
         say(f"Refused from {refusal}")

@@ -58,7 +58,7 @@ def t_test(
         >>> rows = {"age": [50.0, 60.0, 64.0, 74.0], "arm": ["drug", "drug", "placebo", "placebo"]}
         >>> data = fw.data.ClientData.from_arrays(rows, clients=["a", "b", "a", "b"])
         >>> test = fw.stats.t_test(data, column="age", by="arm")
-        >>> print(test.difference, round(test.statistic, 2), test.df)
+        >>> print(test.difference, round(test.statistic, 2), round(test.df, 2))
         -14.0 -1.98 2.0
     """
     variables = Variables(pool := Pool(data, protection), where)
