@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import jax
 import msgspec
 
 from fedweave.deploy import transport
@@ -41,6 +42,7 @@ from fedweave.names import listed, printable, quoted
 MOST_PROGRAMS, MOST_TERMS_BYTES = 100, 4_000_000  # in an offer; of its manifest and proposal
 
 _FIRST_PAUSE, _LONGEST_PAUSE, _POLL = 0.1, 2.0, 0.2  # seconds
+_MOST_TRACED = 48  # programs, after which JAX is made to forget them
 
 
 class _Undecided(Exception):
@@ -62,6 +64,7 @@ class StandingSite(Site):
         self._exports = {
             name: Export(each, self._identity.name) for name, each in file.data.items()
         }
+        self._traced = set[str]()  # the programs since JAX last forgot
         self._listings = dict[str, Listing]()  # as each data set was last read
         self._pinned: tuple[str, Snapshot] | None = None  # the latest run and data, with its rows
         self._awaited: str | None = None  # the request in the inbox that is on offer
@@ -184,12 +187,20 @@ class StandingSite(Site):
             raise Violation(
                 f"A request has at most {MOST_TERMS_BYTES:,} bytes beside its programs."
             )
+        self._forget_old_traces(offer.manifest)
         name = self._dataset_for(offer.manifest)
         snapshot, self._policy = self._snapshot(offer.manifest.run, name), self._file.policies[name]
         served = ServedData(name, snapshot.rows, snapshot.units, snapshot.noun)
         return reviewed(
             offer, self._identity.name, self._roster, self._policy, {}, served, self._folder
         )
+
+    def _forget_old_traces(self, manifest: Manifest) -> None:
+        """JAX's own caches keep thousands, long after their programs are gone."""
+        self._traced.update(manifest.programs)
+        if len(self._traced) > _MOST_TRACED:
+            jax.clear_caches()
+            self._traced = {*manifest.programs}
 
     def _record_approval(self, review: Review) -> None:
         """Until a run is approved it has read nothing, so its rows may still change."""
