@@ -23,17 +23,10 @@ SLOW = [
     *("backends/test_large_programs.py", "kernels/test_masking.py", "kernels/test_rewrites.py"),
     *("aggregators/test_contract.py", "analytics", "learning/test_contract.py"),
     *("learning/test_vectors.py", "passes/test_normalise.py", "compiler/test_files.py"),
-    *(
-        "privacy/test_leaks.py",
-        "stats",
-        "deploy/test_statistics.py",
-        "deploy/test_network.py",
-        "deploy/test_standing.py",
-        "deploy/test_standing_training.py",
-        "deploy/test_minimums.py",
-        "deploy/test_standing_processes.py",
-        "deploy/test_bad_requests.py",
-    ),
+    *("privacy/test_leaks.py", "stats", "deploy/test_statistics.py"),
+    # Sites that stay up, and what stands between them and their coordinator.
+    *("deploy/test_standing.py", "deploy/test_standing_training.py", "deploy/test_minimums.py"),
+    *("deploy/test_standing_processes.py", "deploy/test_bad_requests.py", "deploy/test_network.py"),
     # Many whole rounds each.
     *("backends/test_blocks.py", "backends/test_real_sizes.py", "backends/test_resources.py"),
     *("learning/test_adjustments.py", "learning/test_losses.py", "kernels/test_exact_sizes.py"),

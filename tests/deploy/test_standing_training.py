@@ -16,7 +16,8 @@ from fedweave.deploy.coordinator.hub import Hub
 from fedweave.deploy.protocol import messages
 from fedweave.deploy.protocol.messages import Violation
 from fedweave.deploy.site.folder import SiteFolder
-from fedweave.deploy.site.review import ServedData, reviewed
+from fedweave.deploy.site.review import reviewed
+from fedweave.deploy.site.uses import ServedData
 from fedweave.deploy.standing.datasets import Export
 from fedweave.deploy.standing.site_file import DatasetConfig
 from fedweave.experiment.config import file

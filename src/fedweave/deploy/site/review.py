@@ -2,18 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 import fedweave as fw
 from fedweave.compiler.storage import files
 from fedweave.data import ClientData
 from fedweave.deploy.identity.roster import Roster
-from fedweave.deploy.protocol.manifest import TEST, TRAIN, Manifest, Source
+from fedweave.deploy.protocol.manifest import Manifest
 from fedweave.deploy.protocol.messages import Offer, Violation
 from fedweave.deploy.protocol.programs import OfferedProgram, offered
-from fedweave.deploy.protocol.proposals import AnalysisScope, Proposal
 from fedweave.deploy.site import plain_words
 from fedweave.deploy.site.account import SiteAccount
 from fedweave.deploy.site.costs import paid_for, privacy_lines
@@ -23,31 +20,12 @@ from fedweave.deploy.site.plain_words import RequestKind
 from fedweave.deploy.site.policy import Policy, budget_of, objections
 from fedweave.deploy.site.proofs import Proof, proved, units_at_sites
 from fedweave.deploy.site.recipes import require_units_apart
-from fedweave.deploy.site.standard import Guarded, guarded, scope_of
-from fedweave.deploy.site.tables import as_agreed, as_one_client, columns_for, columns_of, rows_for
-from fedweave.deploy.site.training import words
-from fedweave.deploy.site.training.minimums import Views, views_of
-from fedweave.deploy.site.training.programs import Rebuilt, rebuilt
+from fedweave.deploy.site.uses import OWN, ServedData, use_of_data, use_of_table
 from fedweave.errors import FedweaveError, FedweaveValueError
-from fedweave.frames.minimums import Minimum
-from fedweave.frames.syntax import shown
 from fedweave.kernels.base import LocalFunction
 from fedweave.names import listed, printable, quoted
 from fedweave.tabular.recipe import TableRecipe
-from fedweave.types import Array, FunctionType, to_type
-from fedweave.types.assignability import difference
-
-_OWN = "data"  # the name of a site's one data set or file, whatever a manifest calls its views
-
-
-@dataclass(frozen=True)
-class ServedData:
-    """One of a standing site's data sets. `units` numbers each row's, and `noun` names them."""
-
-    name: str
-    rows: ClientData
-    units: Array
-    noun: str
+from fedweave.types import FunctionType
 
 
 @dataclass(frozen=True, repr=False)
@@ -118,9 +96,9 @@ def reviewed(
     is_derived = any(source.derived for source in manifest.sources.values())
     is_private = programs.keys() <= {*proofs, *manifest.local} and not is_derived
     if table:
-        use = _of_table(offer, wanted, data, site, policy, folder, programs, is_private)
+        use = use_of_table(offer, wanted, data, site, policy, folder, programs, is_private)
     else:
-        use = _of_data(offer, wanted, data, site, policy, programs)
+        use = use_of_data(offer, wanted, data, site, policy, programs)
     if use.fault and not isinstance(data, ServedData) and not isinstance(use.fault, Violation):
         raise use.fault  # which stops a site that only joined
     kind: RequestKind = "standard" if use.proposal else "private" if is_private else "other"
@@ -139,96 +117,6 @@ def reviewed(
 
     about = kind, use.request, use.needs_operator, (*sorted(use.withheld),), use.fault, use.table
     return Review(manifest, programs, use.data, proofs, account, *about, lines)
-
-
-class _Use(NamedTuple):
-    """What a manifest does with the site's data. Only a standard one has a `proposal`."""
-
-    data: dict[str, ClientData]
-    proposal: Proposal | None
-    request: str
-    needs_operator: bool
-    withheld: Iterable[str]
-    fault: Exception | None
-    lines: Callable[[], Iterable[str]]
-    table: ClientData | None = None
-
-
-def _of_data(
-    offer: Offer,
-    wanted: list[str],
-    data: Any,
-    site: str,
-    policy: Policy,
-    programs: Mapping[str, OfferedProgram],
-) -> _Use:
-    manifest = offer.manifest
-    scope = scope_of(manifest, offer.proposal, programs.values())
-    proposal = offer.proposal if scope else None
-    whole, minimums, parts, fault = {}, {}, {}, None
-    try:
-        whole = _own(wanted, _sources(manifest, wanted, data), site)
-        minimums = {name: _minimum(policy, data, rows) for name, rows in whole.items()}
-        parts = {
-            name: _guarded(name, manifest.sources[name], rows, minimums[name], scope)
-            for name, rows in whole.items()
-        }
-    except Exception as error:
-        fault = error
-    own = {name: part.rows for name, part in parts.items()}
-
-    def lines() -> Iterator[str]:
-        if proposal:
-            return plain_words.proposed(proposal, whole, next(iter(minimums.values()), None))
-        return plain_words.unproposed(manifest, programs.values(), own)
-
-    needs_operator = any(part.has_small_times for part in parts.values())
-    withheld = [shown(each) for part in parts.values() for each in part.withheld]
-    return _Use(own, proposal, (proposal or manifest).hash, needs_operator, withheld, fault, lines)
-
-
-def _of_table(
-    offer: Offer,
-    wanted: list[str],
-    data: Any,
-    site: str,
-    policy: Policy,
-    folder: SiteFolder,
-    programs: Mapping[str, OfferedProgram],
-    is_private: bool,
-) -> _Use:
-    """A private run has no minimum counts, since a refusal would tell of the rows with no noise."""
-    manifest, table = offer.manifest, offer.manifest.table
-    assert table is not None
-    rows, minimum, step, why, fault = None, None, None, None, None
-    views, own = Views({}, frozenset(), False), {}
-    try:
-        given = as_agreed(table, data.rows) if isinstance(data, ServedData) else data
-        rows = rows_for(table, given, site, budget_of(policy) is not None)
-        if not is_private:
-            found, minimum = rebuilt(manifest, offer.proposal, rows), _minimum(policy, data, rows)
-            step, why = (found, None) if isinstance(found, Rebuilt) else (None, found)
-        views = views_of(manifest, wanted, rows, minimum, step)
-        for name, view in views.data.items():
-            own[name] = _guarded(name, manifest.sources[name], view, minimum, None).rows
-    except Exception as error:
-        fault = error
-
-    def lines() -> Iterator[str]:
-        if step:
-            yield from words.standard(step, manifest, own, minimum)
-            return
-        yield from [f"  It is not standard. {why}"] if why else ()
-        yield from plain_words.unproposed(manifest, programs.values(), own)
-        if manifest.sources.keys() - {TRAIN, TEST}:
-            yield "  It reads a survey's data."
-            yield from (f"  {line}" for line in words.survey(manifest, minimum))
-
-    proposal, request = offer.proposal if step else None, manifest.hash
-    # A survey's approval covers its training. One of training alone never covers a survey.
-    if proposal and step and (step.is_survey or proposal.hash in folder.log.memory.approvals):
-        request = proposal.hash
-    return _Use(own, proposal, request, views.needs_operator, views.withheld, fault, lines, rows)
 
 
 def _verdicts(
@@ -279,55 +167,12 @@ def _refusals(
 def _names(wanted: list[str], data: Any) -> dict[str, list[str]]:
     """The site's own names for each source's rows. Only its operator can give a second budget."""
     if not isinstance(data, Mapping):
-        return {name: [data.name if isinstance(data, ServedData) else _OWN] for name in wanted}
+        return {name: [data.name if isinstance(data, ServedData) else OWN] for name in wanted}
     return {
         name: [key for key, rows in data.items() if rows.fingerprint == data[name].fingerprint]
         for name in wanted
         if name in data
     }
-
-
-def _own(wanted: list[str], found: Mapping[str, ClientData], site: str) -> dict[str, ClientData]:
-    if absent := [name for name in wanted if name not in found]:
-        raise FedweaveValueError(
-            f"The manifest needs the data {quoted(absent[0])}, and the site has {listed(found)}."
-        )
-    return {name: as_one_client(found[name], site) for name in wanted}
-
-
-def _minimum(policy: Policy, data: Any, rows: ClientData) -> Minimum | None:
-    if policy.min_cell == 1:
-        return None
-    if isinstance(data, ServedData):
-        return Minimum(policy.min_cell, data.units, data.noun)
-    return Minimum(policy.min_cell, np.arange(rows.sizes.sum()), "rows")
-
-
-def _guarded(
-    name: str,
-    source: Source,
-    rows: ClientData,
-    minimum: Minimum | None,
-    scope: AnalysisScope | None,
-) -> Guarded:
-    part = guarded(source.derived, rows, minimum, scope) if source.derived else Guarded(rows)
-    if str(part.rows.batch_type) != source.batch_type:
-        why = difference(to_type(source.batch_type), part.rows.batch_type)
-        raise FedweaveValueError(f"The data {quoted(name)} does not fit: {printable(why)}.")
-    return part
-
-
-def _sources(manifest: Manifest, wanted: list[str], data: Any) -> Mapping[str, ClientData]:
-    """The site's `data`, as `Site` takes it, by name."""
-    if isinstance(data, Mapping):
-        return data
-    if isinstance(data, ServedData):
-        return {name: columns_of(manifest.sources[name], data.rows) for name in wanted}
-    if isinstance(data, ClientData):
-        return {_OWN: data}
-    if _OWN not in wanted or not (derived := manifest.sources[_OWN].derived):
-        raise FedweaveValueError("This coordinator describes no table. Join it from Python.")
-    return {_OWN: columns_for(derived.selection, data)}
 
 
 def _programs(offer: Offer, host: Mapping[str, Any]) -> list[OfferedProgram]:

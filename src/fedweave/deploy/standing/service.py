@@ -31,7 +31,8 @@ from fedweave.deploy.protocol.messages import (
 )
 from fedweave.deploy.site.connection import Site
 from fedweave.deploy.site.policy import digest_of
-from fedweave.deploy.site.review import Review, ServedData, reviewed
+from fedweave.deploy.site.review import Review, reviewed
+from fedweave.deploy.site.uses import ServedData
 from fedweave.deploy.standing.datasets import Export, Snapshot
 from fedweave.deploy.standing.inbox import SHORT_ID, Inbox
 from fedweave.deploy.standing.site_file import SiteFile
