@@ -7,6 +7,7 @@ what that party's operator would type.
 import argparse
 import contextlib
 import itertools
+import json
 import shlex
 import socket
 import subprocess
@@ -114,5 +115,6 @@ with contextlib.ExitStack() as running:
 
 for name in HOSPITALS:
     [scores] = (home / f"at-{name}").glob("runs/*/metrics.json")
-    print(f"At {name}: {scores.read_text()}", end="")
+    found = json.loads(scores.read_text())
+    print(f"At {name}: accuracy {found['accuracy']:.3f}, AUC {found.get('auc')}")
 print(f"The study, the run, and each site's file, audit log and model are in {home}.")
