@@ -30,6 +30,11 @@ class RowSelection(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     where: str | None
     needed: Expressions
 
+    @property
+    def read(self) -> list[str]:
+        """The table's own columns among them, which the `site` is not."""
+        return [name for name, kind in self.columns.items() if kind != "site"]
+
     def cells(self, rows: ClientData, concealment: Concealment = NOTHING_CONCEALED) -> Cells:
         return Cells(rows.select(sorted({*rows.client_ids})), self.columns, concealment)
 

@@ -303,7 +303,7 @@ class Coordinator(Backend):
         """Two statistics can have one program, which would then run on the other's rows."""
         for cohort in cohorts:
             source = self._offered().sources.get(cohort.request.source)
-            if source and source.derived != cohort.derived:
+            if source and source.derived != cohort.data.derived:
                 raise FedweaveRuntimeError(
                     "Another request has replaced this one. A coordinator takes one at a time."
                 )
@@ -435,5 +435,5 @@ def _sources(cohorts: Iterable[Any]) -> dict[str, Source]:
             )
         batchings = [*dict.fromkeys([*earlier.batchings, cohort.request.batching])]
         sites = sorted({*earlier.sites, *cohort.client_ids})
-        sources[name] = Source(batch_type, sites, batchings, cohort.derived)
+        sources[name] = Source(batch_type, sites, batchings, cohort.data.derived)
     return sources

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedweave.clients import LeftOut, Request
 from fedweave.deploy.coordinator.analyses import AnalysableSites
+from fedweave.deploy.coordinator.references import programs_and_cohorts
 from fedweave.deploy.protocol.messages import Listing
 from fedweave.errors import FedweaveValueError
 from fedweave.frames.frame import Derived
@@ -59,7 +60,7 @@ class SiteDataset(AnalysableSites):
         return reasons
 
     def derive(self, table: Derived) -> Any:
-        read = [name for name, kind in table.selection.columns.items() if kind != "site"]
+        read = table.selection.read
         if reasons := {name: why for name, why in self.lacking(read).items() if name in self}:
             raise LeftOut(reasons)
         return super().derive(table)
@@ -71,9 +72,7 @@ class SiteDataset(AnalysableSites):
         local: Iterable[Request] = (),
         run: str | None = None,
     ) -> None:
-        called, silent = [*requests], [*local]
-        programs, scoring = (dict.fromkeys(each for each, _ in side) for side in (called, silent))
-        cohorts = [cohort for _, cohort in called + silent]
+        programs, scoring, cohorts = programs_and_cohorts(requests, local)
         name = run or f"request {secrets.token_hex(8)}"
         self._coordinator._offer(name, programs, cohorts, calls, local=scoring)
         self._coordinator._await_approval()

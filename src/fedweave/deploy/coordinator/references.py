@@ -122,10 +122,19 @@ class SiteData(Clients):
         return f"<data {self.name!r} at {len(self)} sites: {self.batch_type}>"
 
 
+def programs_and_cohorts(
+    requests: Iterable[Request], local: Iterable[Request]
+) -> tuple[list[Any], list[Any], list[Cohort]]:
+    """For an offer: the distinct programs that are called, the local ones, and every cohort."""
+    called, silent = [*requests], [*local]
+    programs, scoring = ([*dict.fromkeys(each for each, _ in side)] for side in (called, silent))
+    return programs, scoring, [cohort for _, cohort in called + silent]
+
+
 class SiteCohort(Cohort):
     def __init__(self, data: SiteData, request: Rows) -> None:
         self.batch_type, self.client_ids, self.request = data.batch_type, data.client_ids, request
-        self.data, self.derived = data, data.derived
+        self.data = data
         self.backend = data._coordinator if data.offers_itself else None
         self.lengths = self.rows = np.zeros(len(data), int)  # which only the sites know
 

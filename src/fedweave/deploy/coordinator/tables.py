@@ -14,7 +14,7 @@ from fedweave.data import ClientData, Column, Schema
 from fedweave.deploy.coordinator.backend import Coordinator
 from fedweave.deploy.coordinator.datasets import SiteDataset
 from fedweave.deploy.coordinator.proposer import Proposer
-from fedweave.deploy.coordinator.references import SiteCohort, SiteData
+from fedweave.deploy.coordinator.references import SiteCohort, SiteData, programs_and_cohorts
 from fedweave.deploy.coordinator.shares import with_shares
 from fedweave.deploy.protocol.manifest import TEST, TRAIN, Manifest
 from fedweave.errors import FedweaveValueError
@@ -78,9 +78,7 @@ class SiteTables(SiteData, TableClients):
         local: Iterable[Request] = (),
         run: str | None = None,
     ) -> None:
-        called, silent = [*requests], [*local]
-        cohorts = [cohort for _, cohort in called + silent]
-        programs, scoring = (dict.fromkeys(each for each, _ in side) for side in (called, silent))
+        programs, scoring, cohorts = programs_and_cohorts(requests, local)
         calls = max(calls, self.approved_calls)
         coordinator, proposal = self._coordinator, self.proposer.proposal(self._recipe)
         terms = calls, self._recipe, scoring, proposal, self._data

@@ -79,7 +79,7 @@ def _terms(manifest: Manifest, data: Mapping[str, ClientData]) -> Iterator[str]:
 
 
 def _derivation(table: Derived, rows: ClientData) -> Iterator[str]:
-    read = [name for name, kind in table.selection.columns.items() if kind != "site"]
+    read = table.selection.read
     yield f"  Columns read, and no others: {listed(read, len(read))}."
     if table.selection.where:
         yield f"  Only rows where {table.selection.where}"

@@ -56,7 +56,7 @@ def unproposed(
         yield f"  On the columns {listed(columns, 100) or 'that it is sent'}, in {rows:,} rows."
     uploads = (u for program in called for p in program.explanation.phases for u in p.uploads)
     is_secure = all(upload.protection == SECURE for upload in uploads)
-    yield f"  What leaves: the numbers that are listed below, {_how(is_secure)}."
+    yield f"  What leaves: the numbers that are listed below, {visibility(is_secure)}."
 
 
 def recipients(asker: str, manifest: Manifest, site: str) -> Iterator[str]:
@@ -74,7 +74,7 @@ def _analysis(scope: AnalysisScope, rows: ClientData | None) -> Iterator[str]:
     variables = [shown(each) for each in scope.census.variables if each != selection.where]
     yield f"{method.what}, of {listed(variables, len(variables))}."
     yield f"It is described as: {scope.title}"
-    read = [name for name, kind in selection.columns.items() if kind != "site"]
+    read = selection.read
     yield f"Columns: {listed(read, len(read))}, of the data {quoted(scope.data)}."
     where = f", where {selection.where}" if selection.where else ""
     try:
@@ -84,10 +84,10 @@ def _analysis(scope: AnalysisScope, rows: ClientData | None) -> Iterator[str]:
         yield f"Rows: {used.sum():,} of this site's {len(used):,}{where}."
     except (FedweaveError, KeyError):
         yield f"Rows: those of the data{where}."
-    yield f"What leaves: each category's labels; {method.leaves}; {_how(scope.secure)}."
+    yield f"What leaves: each category's labels; {method.leaves}; {visibility(scope.secure)}."
 
 
-def _how(is_secure: bool) -> str:
+def visibility(is_secure: bool) -> str:
     if is_secure:
         return "in secure sums, so that only totals over the sites are seen"
     return "with this site's own share visible"

@@ -66,7 +66,7 @@ def as_agreed(table: TableRecipe, rows: ClientData) -> ClientData:
 def columns_for(selection: RowSelection, given: Any) -> ClientData:
     """The columns of a file that a statistic reads, as the kinds that it expects."""
     file = given if isinstance(given, File) else File(given)
-    kinds = {n: _KINDS[kind] for n, kind in selection.columns.items() if kind != "site"}
+    kinds = {name: _KINDS[selection.columns[name]] for name in selection.read}
     return _loaded(file, Schema(kinds), [*kinds])
 
 

@@ -1,7 +1,6 @@
 """The clients of one analysis. Every call of it is answered by the same ones, or it fails."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -66,11 +65,11 @@ class PooledTable:
         totals = self.pool.run(self.clients, *self.request_for(query), given)
         return {name: np.asarray(total) for name, total in totals.items()}
 
-    def only(self, ids: Sequence[str]) -> "PooledTable":
+    def only(self, client: str) -> "PooledTable":
         """A real site answers no call to itself alone, so all are asked and the rest send zeros."""
         if self.singly:
-            return dataclasses.replace(self, position=self.clients.client_ids.index(ids[0]))
-        return dataclasses.replace(self, clients=self.clients.select(ids))
+            return dataclasses.replace(self, position=self.clients.client_ids.index(client))
+        return dataclasses.replace(self, clients=self.clients.select([client]))
 
     def request_for(self, query: Query) -> tuple[Blueprint, Any]:
         about = str(self.clients.batch_type), self.pool.protection.secure, self.singly

@@ -169,7 +169,7 @@ def site_estimates(
     records = []
     for site in pooled.clients:
         try:
-            (params, covariance, unsure), _ = fit(own := pooled.only([site]), basis_of(own, design))
+            (params, covariance, unsure), _ = fit(own := pooled.only(site), basis_of(own, design))
             errors = np.sqrt(np.abs(covariance.diagonal()))
             found = np.where(unsure | ~(errors > 0), np.nan, [params, errors])[:, -len(names) :]
         except NoFit:

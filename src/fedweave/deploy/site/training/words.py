@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from fedweave.data import ClientData
 from fedweave.deploy.protocol.manifest import TEST, TRAIN, Manifest
+from fedweave.deploy.site.plain_words import visibility
 from fedweave.deploy.site.training.programs import Rebuilt
 from fedweave.frames.minimums import ROWS_PER_PARAMETER, Minimum
 from fedweave.names import listed, quoted
@@ -43,9 +44,7 @@ def standard(
     rounds = f"{experiment.rounds:,} rounds" if experiment.rounds else "the usual number of rounds"
     yield f"    It takes {rounds} of {experiment.algorithm.summary()}."
     layers = experiment.aggregator.layers() if experiment.aggregator else ()
-    how = "with this site's own share visible"
-    if experiment.budget.secure or any(layer.name == "secure" for layer in layers):
-        how = "in secure sums, so that only totals over the sites are seen"
+    how = visibility(experiment.budget.secure or any(layer.name == "secure" for layer in layers))
     sent = "this site's change to the model"
     if step.has_trees:
         sent = "histograms of each column at each node, whose cells MAY BE ONE PATIENT'S"
